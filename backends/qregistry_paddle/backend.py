@@ -1,0 +1,196 @@
+"""The Paddle backend: finding layers, turning them into quantized ones, and calling them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from qregistry.arrays import Array
+from qregistry.backend import Backend, Slot
+from qregistry.errors import QuantizationError, require
+from qregistry.linear import LinearMethod, PackedLinearMethod, product_of
+from qregistry.loading import Loader
+from qregistry.names import classify
+
+from .experts import FloatStack, QuantStack, stack_slots
+from .layers import QuantEmbedding, Quantized, QuantLinear
+from .runtime import PaddleRuntime
+
+
+def _is_head(layer: nn.Layer) -> bool:
+    """paddleformers' head: a linear layer whose weight is [out, in]."""
+    return type(layer).__name__ == "LMHead" and "weight" in layer._parameters
+
+
+class QuantHead(QuantLinear):
+    def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:
+        return super().forward(input)
+
+
+class _Product(paddle.autograd.PyLayer):
+    """Passes gradients to the input. It keeps only the packed weight for that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, run: Callable, gradient: Callable) -> Tensor:
+        ctx.gradient, ctx.rows = gradient, x.shape[0]
+        return run(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        dx = ctx.gradient(dy.contiguous())
+        if dx.shape[0] == ctx.rows:
+            return dx
+        return dx.reshape([ctx.rows, -1, dx.shape[1]]).astype("float32").sum(1).astype(dy.dtype)
+
+
+class _BiasGradient(paddle.autograd.PyLayer):
+    """The identity on a product that already includes its bias."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, bias: Tensor) -> Tensor:
+        ctx.needs_y, ctx.dtype = not y.stop_gradient, bias.dtype
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple:
+        return dy if ctx.needs_y else None, dy.astype("float32").sum(0).astype(ctx.dtype)
+
+
+class PaddleBackend(PaddleRuntime, Backend):
+    name = "paddle"
+
+    def slot(self, layer: Any, name: str) -> Slot | None:
+        if isinstance(layer, FloatStack):
+            k, n = layer.members[0].weight.shape
+            return Slot(name, classify(name, "expert"), (n, k), lambda: layer, len(layer.members))
+        base = next((cls for cls in (nn.Linear, nn.Embedding) if isinstance(layer, cls)), None)
+        if isinstance(layer, Quantized) or not (base or _is_head(layer)) or 0 in layer.weight.shape:
+            return None
+        n, k = layer.weight.shape[:: -1 if base is nn.Linear else 1]
+        kind = "embedding" if base is nn.Embedding else classify(name, "linear")
+        if kind == "embedding" and base is nn.Linear:
+            kind = "linear"
+        plain = base is None or type(layer).forward is base.forward
+        obstacle = None if plain else f"{type(layer).__name__} has its own forward pass"
+        return Slot(name, kind, (n, k), lambda: layer, obstacle=obstacle)
+
+    def slots(self, model: nn.Layer) -> Iterator[Slot]:
+        stacked: set[str] = set()
+        for name, layer in list(self.modules(model)):
+            for stack in stack_slots(layer, name):
+                stacked.update(member.name for member in stack.layers())
+                yield stack
+            if name not in stacked and (slot := self.slot(layer, name)):
+                yield slot
+
+    def modules(self, model: nn.Layer) -> Iterator[tuple[str, Any]]:
+        if not isinstance(model, nn.Layer):
+            raise QuantizationError(f"a Paddle Layer is expected, not a {type(model).__name__}")
+        return model.named_sublayers(include_self=True)
+
+    def float_weight(self, layer: Any, expert: int | None = None) -> Tensor:
+        layer = layer if expert is None else layer.members[expert]
+        return layer.weight.detach().T if self.is_transposed(layer) else layer.weight
+
+    def state(self, model: nn.Layer) -> Mapping[str, Tensor]:
+        return model.state_dict()
+
+    def is_transposed(self, layer: Any) -> bool:
+        return isinstance(layer, nn.Linear)
+
+    def row_order(self, model: Any, name: str) -> np.ndarray | None:
+        """paddleformers arranges a fused qkv_proj by key head: its queries, its key, its value."""
+        parent, _, leaf = name.rpartition(".")
+        attention = dict(self.modules(model)).get(parent) if leaf == "qkv_proj" else None
+        if attention is None or not type(attention).__module__.startswith("paddleformers"):
+            return None
+        heads, size = attention.num_key_value_heads, attention.head_dim
+        ends = np.cumsum([attention.num_heads * size, heads * size, heads * size])
+        parts = np.split(np.arange(ends[-1]), ends[:-1])
+        return np.concatenate([part.reshape(heads, -1) for part in parts], axis=1).reshape(-1)
+
+    def allocate(
+        self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
+    ) -> None:
+        holder = layer.members[0] if isinstance(layer, FloatStack) else layer
+        like = holder._parameters.get("weight")
+        like = list(layer._buffers.values())[-1] if like is None else like
+        place = like.place if like._is_initialized() else paddle.framework._current_expected_place()
+        layer._buffers.clear()
+        for name, (shape, dtype) in buffers.items():
+            kind = getattr(paddle, dtype) if dtype else like.dtype
+            layer._buffers[name] = paddle._C_ops.full(list(shape), 0, kind, place)
+
+    def write(self, tensor: Tensor, array: Array) -> None:
+        if not tensor._is_initialized():  # made under LazyGuard
+            paddle.empty(tensor.shape, tensor.dtype)._share_buffer_to(tensor)
+        if tensor.place.is_cpu_place():
+            self.array(tensor)[...] = array
+        else:
+            paddle.assign(self.tensor(array, tensor, self.dtype(tensor)), tensor)
+            paddle.device.synchronize()
+
+    def drop_weight(self, layer: Any) -> None:
+        if isinstance(layer, FloatStack):
+            layer.release()
+        else:
+            del layer._parameters["weight"]
+
+    def adopt(self, layer: Any, method: LinearMethod) -> None:
+        kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding, nn.Linear: QuantLinear}
+        layer.quant_method = method
+        cls = next((to for of, to in kinds.items() if isinstance(layer, of)), QuantHead)
+        object.__setattr__(layer, "__class__", cls)
+
+    def multiply(
+        self, method: PackedLinearMethod, layer: Any, x: Tensor, bias: Tensor, experts: Tensor
+    ) -> Tensor:
+        shape, place, buffers, layout = x.shape, x.place, layer._buffers, method.layout
+        if not shape or shape[-1] != layout.k:
+            raise method.wrong_width(x)
+        if not place._equals(buffers["codes"].place):
+            raise QuantizationError(
+                f"the input is on {place}, but the layer on {buffers['codes'].place}"
+            )
+        rows = (
+            x if len(shape) == 2 else x.reshape([-1, layout.k] if 0 not in shape else [0, layout.k])
+        )
+        if experts is not None:
+            experts = method.checked_experts(experts.astype("int32").contiguous(), rows)
+        if 0 in shape:
+            return self.empty(x, (*shape[:-1], layout.n))
+        offsets = bias if bias is None or bias.dtype == x.dtype else bias.astype(x.dtype)
+        key = x.dtype, place.is_gpu_place() and (place.gpu_device_id(),)
+
+        def run(rows: Tensor) -> Tensor:
+            rows = rows if rows.is_contiguous() else rows.contiguous()
+            return method.run(rows, buffers, offsets, experts, key)
+
+        def gradient(dy: Tensor) -> Tensor:
+            return product_of(method.spec, "a16", self, dy).input_gradient(dy, buffers, experts)
+
+        learning = paddle.is_grad_enabled()
+        y = _Product.apply(rows, run, gradient) if learning and not x.stop_gradient else run(rows)
+        if learning and bias is not None and not bias.stop_gradient:
+            y = _BiasGradient.apply(y, bias)
+        return y if len(shape) == 2 or experts is not None else y.reshape([*shape[:-1], layout.n])
+
+    def attach_cache(self, model: nn.Layer) -> None:
+        require("qregistry_paddle.cache", "paddle").attach(model)
+
+    def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Layer:
+        return _formers().load(loader, device, dtype, **options)
+
+    def generate(
+        self, model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+    ) -> None:
+        _formers().generate(model, prompt, max_new_tokens, emit)
+
+
+def _formers() -> Any:
+    return require("qregistry_paddle.formers", "paddleformers")
+
+
+BACKEND = PaddleBackend()

@@ -1,0 +1,76 @@
+"""`qregistry.load` and `generate` for paddleformers models.
+
+paddleformers builds the model without weights and qregistry fills it, so the float model is never
+in memory and nothing is written to the model's folder.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import paddle
+from paddleformers.generation import GenerationConfig
+from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
+
+from qregistry.errors import QuantizationError, unknown
+from qregistry.loading import Loader
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
+    checkpoint = loader.plan.checkpoint
+    if options.pop("trust_remote_code", False) or options:
+        raise QuantizationError(f"the paddle backend does not take {[*options] or 'remote code'}")
+    if not checkpoint.tensors:
+        raise QuantizationError(f"{checkpoint.folder} holds no .safetensors or .pdparams weights")
+    if device not in (None, "auto"):
+        try:
+            paddle.set_device(str(device).replace("cuda", "gpu"))
+        except ValueError as error:
+            raise QuantizationError(f"the device {device} cannot be used: {error}") from error
+    on_cpu = paddle.get_device() == "cpu"
+    stored = checkpoint.setting("dtype") or checkpoint.setting("torch_dtype") or "float32"
+    dtype = str(dtype).removeprefix("paddle.") if dtype not in (None, "auto") else None
+    dtype = DTYPES.get(dtype or "", dtype) or ("float32" if on_cpu else stored)
+    if dtype not in DTYPES.values():
+        raise unknown("dtype", dtype, DTYPES.values())
+    if on_cpu and dtype != "float32":
+        raise QuantizationError("Paddle computes only in float32 on a CPU; leave out the dtype")
+    try:
+        settings = {k: v for k, v in checkpoint.config.items() if k != "quantization_config"}
+        config = type(AutoConfig.from_pretrained(str(checkpoint.folder))).from_dict(settings)
+        config.fuse_rms_norm = config.get("fuse_rms_norm", False) and not on_cpu
+        with paddle.LazyGuard():
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    except (ImportError, ValueError, KeyError, RuntimeError, AttributeError) as error:
+        raise QuantizationError(
+            f"{checkpoint.folder}: paddleformers cannot build it: {error}"
+        ) from error
+    loader.load_into(model)
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(str(checkpoint.folder))
+    model.eval()
+    return model
+
+
+def generate(
+    model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+) -> None:
+    class Streamer:
+        past_prompt = False
+
+        def put(self, tokens: paddle.Tensor) -> None:
+            if self.past_prompt:
+                emit(int(tokens.reshape([-1])[0]))
+            self.past_prompt = True
+
+        def end(self) -> None:
+            pass
+
+    model.generate(
+        input_ids=paddle.to_tensor([prompt]),
+        max_new_tokens=max_new_tokens,
+        decode_strategy="greedy_search",
+        streamer=Streamer(),
+    )

@@ -1,0 +1,69 @@
+"""Paddle's memory, streams and products, for the kernels."""
+
+import ml_dtypes
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from qregistry.arrays import Array
+from qregistry.errors import require
+from qregistry.kernels.runtime import Device, Runtime
+
+
+class _Memory:
+    """A CPU tensor as numpy sees it. Unlike DLPack under numpy 1, the view is writable."""
+
+    def __init__(self, tensor: Tensor, dtype: np.dtype) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
+            "typestr": f"|V{dtype.itemsize}",
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+class PaddleRuntime(Runtime):
+    threaded_matmul = False  # importing Paddle limits its own products to one thread
+
+    def device(self, tensor: Tensor) -> Device:
+        place = tensor.place
+        if not place.is_gpu_place():
+            return Device("cpu" if place.is_cpu_place() else str(place))
+        major, minor = paddle.device.cuda.get_device_capability(place.gpu_device_id())
+        return Device("cuda", place.gpu_device_id(), 10 * major + minor)
+
+    def dtype(self, tensor: Tensor) -> str:
+        return str(tensor.dtype).removeprefix("paddle.")
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
+        kind = getattr(paddle, dtype) if dtype else like.dtype
+        return paddle._C_ops.empty(list(shape), kind, like.place)
+
+    def array(self, tensor: Tensor) -> Array:
+        if tensor.place.is_gpu_place():
+            return require("cupy", "cuda").from_dlpack(tensor.detach())
+        name = self.dtype(tensor)
+        dtype = np.dtype(getattr(ml_dtypes, name, name))
+        if 0 in tensor.shape:
+            return np.empty(tensor.shape, dtype)
+        return np.asarray(_Memory(tensor, dtype)).view(dtype)
+
+    def tensor(self, array: Array, like: Tensor, dtype: str | None = None) -> Tensor:
+        if not isinstance(array, np.ndarray):
+            tensor = paddle.from_dlpack(array).contiguous()
+        else:
+            bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+            tensor = paddle.to_tensor(np.require(bits, requirements="C"), place=like.place)
+        return tensor.astype(dtype) if dtype and dtype != self.dtype(tensor) else tensor
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        y = paddle.matmul(x, weight, transpose_y=True)
+        out[:] = y if bias is None else y + bias
+
+    def stream(self, device: Device) -> int:
+        return paddle.device.current_stream(f"gpu:{device.index}").stream_base.cuda_stream
+
+
+RUNTIME = PaddleRuntime()

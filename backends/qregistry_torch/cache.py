@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def attach(model: Any) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Presets and policies, installed as `qregistry.configs`."""

@@ -1,0 +1,173 @@
+"""Loading and quantizing whole models."""
+
+import pkgutil
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from . import models
+from .backend import Backend, backend_of, get_backend
+from .checkpoint import Checkpoint
+from .checkpoint.hub import HUB_OPTIONS
+from .errors import QuantizationError, some, unknown, warn
+from .flags import Spec, build
+from .kernels import check_activations
+from .loading import Loader, Plan
+from .loading.sources import Sources
+from .names import family
+from .resolution import resolve
+
+
+def load(
+    path: str | PathLike,
+    quantization: Spec = None,
+    backend: str | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    activations: str = "auto",
+    kv_cache: str | None = "auto",
+    tensor_parallel_size: int = 1,
+    dynamic_load_weight: bool = False,
+    **options: Any,
+) -> Any:
+    """Load a folder or hub id, quantizing float weights layer by layer if that is asked for.
+
+    Args:
+        quantization: As for `resolve`. A quantized checkpoint needs none.
+        backend: `torch` or `paddle`; by default the one that is installed.
+        device: By default a GPU if there is one.
+        dtype: Of the inputs and of all that stays float; by default the checkpoint's.
+        activations: `auto` quantizes inputs where the device has that product, `native` always
+            follows the scheme, and `a16` never quantizes them.
+        kv_cache: `auto` follows the config, None keeps a float cache, or a cache type.
+        options: Passed to the model library, such as `revision` and `device_map`.
+    """
+    check_activations(activations)
+    hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    checkpoint = Checkpoint.of(path, weights=not dynamic_load_weight, **hub_options)
+    if (folder := checkpoint.folder) and (
+        (folder / "model_index.json").exists() or "_diffusers_version" in checkpoint.config
+    ):
+        diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:load")
+        return diffusion(folder, quantization, device, dtype, activations, **options)
+    config = resolve(quantization, checkpoint, tensor_parallel_size, dynamic_load_weight)
+    loader = Loader(Plan(checkpoint, config), get_backend(backend), activations)
+    model = loader.backend.load(loader, device, dtype, **options)
+    finish_loading(model, loader, kv_cache)
+    return model
+
+
+def load_weights(
+    model: Any,
+    path: str | PathLike,
+    quantization: Spec = None,
+    activations: str = "auto",
+    kv_cache: str | None = "auto",
+) -> Any:
+    """Load a checkpoint into a float model that you built, in place. Arguments are as for `load`."""
+    check_activations(activations)
+    loader = Loader(_plan(path, quantization), backend_of(model), activations)
+    loader.load_into(model)
+    finish_loading(model, loader, kv_cache)
+    return model
+
+
+def quantize(
+    model: Any, quantization: Spec, calibration: Any = None, activations: str = "auto"
+) -> Any:
+    """Quantize the float layers of a torch Module or a Paddle Layer, in place.
+
+    Args:
+        quantization: As for `resolve`.
+        calibration: `self`, a text file, or batches of the model's inputs.
+        activations: As for `load`.
+    """
+    check_activations(activations)
+    if any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__):
+        diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:quantize")
+        return diffusion(model, quantization, calibration, activations)
+    backend, config = backend_of(model), resolve(quantization, _settings(model))
+    if config is None:
+        return model
+    slots = list(backend.slots(model))
+    chosen = models.select(slots, config)
+    done = [name for name, _ in models.quantized_layers(model)]
+    if not chosen and not config.kv_cache:
+        state = "is already quantized" if done else "has no layer that this method quantizes"
+        warn(f"the model {state}; {config.name()} changes nothing")
+        return model
+    names = done + [layer.name for slot in slots for layer in slot.layers()]
+    has_experts = any(slot.kind == "expert" for slot in slots)
+    models.warn_of_idle_options(config, config.unused_rules(names), has_experts)
+    models.check_weights(model, chosen, backend)
+    applied = getattr(model, "qregistry", None) or models.Applied(config)
+    applied.cache = config.kv_cache or applied.cache
+    if calibration is None:
+        for slot, _ in chosen:
+            models.convert(slot, config, backend, activations)
+    else:
+        calibrate = pkgutil.resolve_name("qregistry.calibration:calibrate")
+        calibrate(model, chosen, applied, calibration, activations)
+    _finish(model, applied, backend)
+    return model
+
+
+def read_weight(path: str | PathLike, module_name: str, quantization: Spec = None) -> np.ndarray:
+    """A layer's weight as float32 [out, in]. Expert e of a stack is `<experts>.<e>.<projection>`."""
+    entries = _plan(path, quantization).entries
+    pieces = Sources(entries, str, lambda name: None).find(module_name)
+    if not pieces:
+        raise unknown("layer", module_name, list(dict.fromkeys(map(family, entries)))[:30])
+    parts = [entries[piece.name] for piece in pieces]
+    arrays = [e.weight().dequantize() if e.scheme else e.module.read_weight() for e in parts]
+    return np.concatenate(arrays).astype(np.float32, copy=False)
+
+
+def finish_loading(model: Any, loader: Loader, kv_cache: str | None = "auto") -> None:
+    """Quantize what could not be streamed, and report what the plan did not get."""
+    plan, backend, config = loader.plan, loader.backend, loader.plan.config
+    if config:
+        # transformers rearranges some weights as it loads; a plugin may make its own layers.
+        left = [slot for slot in backend.slots(model) if not loader.keeps_float(slot)]
+        for slot, _ in models.select(left, config):
+            models.convert(slot, config, backend, loader.activations)
+        if unknown_layers := loader.unclassified():
+            warn(
+                f"these layers are of no known kind and stay float: {some(unknown_layers)}. "
+                "A rule that names them quantizes them."
+            )
+        has_experts = any(entry.layer.is_expert for entry in plan.entries.values())
+        models.warn_of_idle_options(config, plan.unused_rules(), has_experts or not plan.entries)
+    cache = plan.cache
+    if kv_cache != "auto":
+        cache = None if kv_cache is None else build({"kv_cache_quant_type": kv_cache}).kv_cache
+    scales = plan.cache_scales if cache is None or cache == plan.cache else {}
+    _finish(model, models.Applied(config, plan.checkpoint.folder, cache, scales), backend)
+
+
+def _finish(model: Any, applied: models.Applied, backend: Backend) -> None:
+    model.qregistry = applied
+    backend.finish(model)
+    if applied.cache:
+        backend.attach_cache(model)
+
+
+def _plan(path: str | PathLike, quantization: Spec) -> Plan:
+    checkpoint = Checkpoint.of(path, weights=True)
+    if not checkpoint.tensors:
+        raise QuantizationError(f"{path} holds no .safetensors or .pdparams weights")
+    return Plan(checkpoint, resolve(quantization, checkpoint))
+
+
+def _settings(model: Any) -> dict[str, Any] | None:
+    """A live model's config.json, as far as it bears on a flag."""
+    config = getattr(model, "config", None)
+    if not hasattr(config, "to_dict") and not isinstance(config, Mapping):
+        return None
+    settings = dict(config if isinstance(config, Mapping) else config.to_dict())
+    settings |= settings.pop("text_config", None) or {}
+    for key in ("quantization_config", "compression_config", "is_quantized"):
+        settings.pop(key, None)
+    return settings | {"architectures": settings.get("architectures") or [type(model).__name__]}

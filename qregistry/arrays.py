@@ -1,0 +1,63 @@
+"""Helpers that work alike on numpy, torch and CuPy arrays."""
+
+from typing import Any, TypeAlias
+
+import array_api_compat
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = Any  # numpy, torch or CuPy
+Tensor: TypeAlias = Any  # a backend's own tensor
+
+FLOATS: dict[str, Any] = {
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+}
+
+
+def namespace(array: Array) -> Any:
+    return array_api_compat.array_namespace(array)
+
+
+def dtype_name(array: Array) -> str:
+    return str(array.dtype).rpartition(".")[2]
+
+
+def cast(array: Array, dtype: str) -> Array:
+    """Convert by value; an array that already has the type is not copied."""
+    xp = namespace(array)
+    return xp.astype(array, getattr(xp, dtype), copy=False)
+
+
+def bitcast(array: Array, dtype: str) -> Array:
+    return array.view(getattr(namespace(array), dtype))
+
+
+def beside(array: Array, values: Any, dtype: str | None = None) -> Array:
+    """`values` in the library and on the device of `array`."""
+    xp = namespace(array)
+    device = array_api_compat.device(array)
+    return xp.asarray(values, dtype=dtype and getattr(xp, dtype), device=device)
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    return np.asarray(array_api_compat.to_device(array, "cpu"))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pad(array: Array, *shape: int) -> Array:
+    """Extend with zeros to `shape`."""
+    if tuple(array.shape) == shape:
+        return array
+    out = namespace(array).zeros(shape, dtype=array.dtype, device=array_api_compat.device(array))
+    out[tuple(slice(size) for size in array.shape)] = array
+    return out
+
+
+def all_finite(array: Array) -> bool:
+    xp = namespace(array)
+    return bool(xp.all(xp.isfinite(array)))

@@ -1,0 +1,156 @@
+"""What qregistry needs from a framework. It knows nothing of number formats."""
+
+import importlib.util
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .arrays import Array, Tensor
+from .errors import QuantizationError
+from .kernels.runtime import Runtime
+from .names import Kind, Layer
+from .registry import BACKENDS
+from .scheme import Shape
+
+if TYPE_CHECKING:
+    from .linear import LinearMethod, PackedLinearMethod
+    from .loading import Loader
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place in a model that can hold a quantized weight.
+
+    Attributes:
+        name: For a stack, `<experts>.<projection>`, with no expert number.
+        open: Gives the layer. For a stack this rebuilds the model, so call it only to quantize.
+        experts: The number of weights in a stack, or 0.
+        obstacle: Why the layer cannot be quantized, if so.
+    """
+
+    name: str
+    kind: Kind
+    shape: Shape
+    open: Callable[[], Any]
+    experts: int = 0
+    obstacle: str | None = None
+
+    def layers(self) -> list[Layer]:
+        """Itself, or each expert of a stack, under the names that checkpoints use."""
+        parent, _, leaf = self.name.rpartition(".")
+        names = [f"{parent}.{e}.{leaf}" for e in range(self.experts)] or [self.name]
+        return [Layer(name, self.kind, self.shape) for name in names]
+
+
+class Backend(Runtime):
+    """Registered under its framework's import name, in the entry-point group qregistry.backends.
+
+    A layer keeps its packed buffers in the mapping `layer._buffers`.
+    """
+
+    name: str
+
+    def __reduce__(self) -> tuple:
+        return get_backend, (self.name,)  # copies and pickles of a model share the one backend
+
+    # Float models
+
+    @abstractmethod
+    def slot(self, layer: Any, name: str) -> Slot | None:
+        """A single float layer's slot; None if it is of no kind that can be quantized."""
+
+    @abstractmethod
+    def slots(self, model: Any) -> Iterator[Slot]:
+        """Every float layer and stack of experts. The model itself may be one."""
+
+    @abstractmethod
+    def modules(self, model: Any) -> Iterator[tuple[str, Any]]:
+        """The model and every module in it, by name."""
+
+    @abstractmethod
+    def float_weight(self, layer: Any, expert: int | None = None) -> Tensor:
+        """A view of a float layer's weight as [N, K]."""
+
+    @abstractmethod
+    def state(self, model: Any) -> Mapping[str, Tensor]:
+        """The tensors that a checkpoint must fill. Tied ones are the same object."""
+
+    @abstractmethod
+    def is_transposed(self, layer: Any) -> bool:
+        """Whether a float layer holds its weight as [K, N]."""
+
+    def row_order(self, model: Any, name: str) -> np.ndarray | None:
+        """How a fused layer's rows are arranged, if not as its parts one after the other."""
+        return None
+
+    # Quantized layers
+
+    @abstractmethod
+    def allocate(
+        self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
+    ) -> None:
+        """Make these the layer's only buffers, zeroed. A dtype of None is the layer's float type."""
+
+    @abstractmethod
+    def write(self, tensor: Tensor, array: Array) -> None:
+        """Copy into a tensor, converting the type; on return the device holds the values."""
+
+    @abstractmethod
+    def drop_weight(self, layer: Any) -> None:
+        """Let go of the float weight."""
+
+    @abstractmethod
+    def adopt(self, layer: Any, method: "LinearMethod") -> None:
+        """Turn a layer, in place, into one whose forward pass is `method.apply`."""
+
+    @abstractmethod
+    def multiply(
+        self, method: "PackedLinearMethod", layer: Any, x: Tensor, bias: Tensor, experts: Tensor
+    ) -> Tensor:
+        """`method.run` for any leading dimensions, with gradients and the framework's compiler."""
+
+    def finish(self, model: Any) -> None:
+        """Called once a model's layers have been replaced."""
+
+    def attach_cache(self, model: Any) -> None:
+        """Make the model store keys and values as `model.qregistry.cache` says."""
+        raise QuantizationError(f"the {self.name} backend has no quantized KV cache")
+
+    # Whole models
+
+    def load(self, loader: "Loader", device: Any, dtype: Any, **options: Any) -> Any:
+        """Build the checkpoint's model and fill it through the loader."""
+        raise QuantizationError(f"the {self.name} backend builds no models; use load_weights")
+
+    def generate(
+        self, model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+    ) -> None:
+        """Decode greedily, calling `emit` with each new token."""
+        raise QuantizationError(f"the {self.name} backend does not generate text")
+
+
+def get_backend(name: str | None = None) -> Backend:
+    """A backend by name; by default torch if it is installed, else any that is."""
+    names = sorted(BACKENDS.names(), key=lambda each: each != "torch")
+    installed = [each for each in names if importlib.util.find_spec(each)]
+    if name is None and installed:
+        name = installed[0]
+    if name is None or (name in ("torch", "paddle") and name not in installed):
+        raise QuantizationError(
+            f"{name or 'a framework'} is needed, and is not installed. From qregistry's folder, run "
+            "pip install '.[torch]' or pip install paddlepaddle '.[paddleformers]'"
+        )
+    return BACKENDS.get(name)
+
+
+def backend_of(model: Any) -> Backend:
+    """The backend of a framework's layer or tensor."""
+    for cls in type(model).__mro__:
+        if (root := cls.__module__.partition(".")[0]) in BACKENDS:
+            return BACKENDS.get(root)
+    raise QuantizationError(
+        f"a torch Module or a Paddle Layer is expected, not a {type(model).__name__}"
+    )

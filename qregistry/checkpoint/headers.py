@@ -1,0 +1,90 @@
+"""Where a tensor's bytes lie, and safetensors files as lists of such places.
+
+Tensors are read, not mapped, so memory is returned as soon as a layer has been packed.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ..errors import QuantizationError
+
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "BOOL": "bool",
+    "C64": "complex64",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+NUMPY = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES.values()}
+
+
+class Header(NamedTuple):
+    """`name` is the tensor's name in its file. `source` is that file, the bytes, or None if remote."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    source: Path | bytes | None = None
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * NUMPY[self.dtype].itemsize
+
+    def read(self) -> np.ndarray:
+        assert self.source is not None
+        if isinstance(self.source, bytes):
+            raw = np.frombuffer(self.source, np.uint8, self.nbytes, self.offset).copy()
+        else:
+            raw = np.fromfile(self.source, np.uint8, self.nbytes, offset=self.offset)
+        if len(raw) != self.nbytes:
+            raise QuantizationError(f"{self.source!s} ends inside {self.name}; download it again")
+        return raw.view(NUMPY[self.dtype]).reshape(self.shape)
+
+    def item(self, index: int) -> "Header":
+        """One slice along the first axis."""
+        size = self.nbytes // self.shape[0]
+        return self._replace(shape=self.shape[1:], offset=self.offset + index * size)
+
+
+def read_safetensors(path: Path) -> dict[str, Header]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        length = int.from_bytes(start, "little")
+        if start == b"version ":
+            raise QuantizationError("this is a Git LFS pointer, not the weights; run git lfs pull")
+        if length > min(size - 8, MAX_HEADER_BYTES):
+            raise QuantizationError("truncated, or not a safetensors file; download it again")
+        text = file.read(length)
+    headers = {}
+    try:
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            begin, end = entry["data_offsets"]
+            shape = tuple(entry["shape"])
+            header = Header(name, DTYPES[entry["dtype"]], shape, path, 8 + length + begin)
+            if any(type(n) is not int or n < 0 for n in (begin, *shape)):
+                raise ValueError(f"{name} has a negative or fractional size")
+            if header.nbytes != end - begin:
+                raise ValueError(f"the shape of {name} does not match its bytes")
+            headers[name] = header
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise QuantizationError(f"its header is damaged or unsupported ({error})") from error
+    if any(header.offset + header.nbytes > size for header in headers.values()):
+        raise QuantizationError("the file is truncated; download it again")
+    return headers

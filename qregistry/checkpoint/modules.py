@@ -1,0 +1,86 @@
+"""A checkpoint's tensors grouped by module, with stacked experts taken apart."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..errors import QuantizationError
+from ..scheme import Shape
+from .folder import MAX_TENSORS, Checkpoint
+from .headers import Header
+
+_STACK = re.compile(r"(.*\bexperts)\.((?:gate_up|gate|up|down)_proj)(?:[._](\w+))?")
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)$")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+
+
+@dataclass
+class Module:
+    """`tensors` are keyed by suffix. A `transposed` float weight is stored as [in, out]."""
+
+    tensors: dict[str, Header] = field(default_factory=dict)
+    transposed: bool = False
+
+    @property
+    def weight_shape(self) -> Shape | None:
+        """(outputs, inputs), if it has a plain matrix."""
+        weight = self.tensors.get("weight")
+        if weight is None or len(weight.shape) != 2:
+            return None
+        rows, columns = weight.shape
+        return (columns, rows) if self.transposed else (rows, columns)
+
+    def read_weight(self) -> np.ndarray:
+        weight = self.tensors["weight"].read()
+        return weight.T if self.transposed else weight
+
+
+def group_modules(checkpoint: Checkpoint) -> dict[str, Module]:
+    """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
+    modules: dict[str, Module] = defaultdict(Module)
+    stacks = []
+    for name, header in checkpoint.tensors.items():
+        if "experts." in name and len(header.shape) > 1 and (stack := _STACK.fullmatch(name)):
+            stacks.append((*stack.groups("weight"), header))
+        else:
+            module, _, suffix = name.rpartition(".")
+            modules[module].tensors[suffix] = header
+    if sum(header.shape[0] for *_, header in stacks) > MAX_TENSORS:
+        raise QuantizationError(f"more than the limit of {MAX_TENSORS:,} experts")
+    shapes = {(parent, leaf): h.shape for parent, leaf, suffix, h in stacks if suffix == "weight"}
+    for parent, leaf, suffix, header in stacks:
+        fused, down = shapes.get((parent, "gate_up_proj")), shapes.get((parent, "down_proj"))
+        transposed = bool(fused and down and fused[-1] == 2 * down[-2] and fused[-2] == down[-1])
+        suffix = "weight_scale_inv" if suffix == "scale_inv" else suffix
+        for e in range(header.shape[0]):
+            pieces = {leaf: header.item(e)}
+            if leaf == "gate_up_proj" and f"{parent}.{e}.gate_proj" in modules:
+                # transformers saves fused scales beside separate weights.
+                rows, *rest = pieces[leaf].shape
+                halves = pieces[leaf]._replace(shape=(2, rows // 2, *rest))
+                pieces = {"gate_proj": halves.item(0), "up_proj": halves.item(1)}
+            for part, piece in pieces.items():
+                module = modules[f"{parent}.{e}.{part}"]
+                module.tensors[suffix], module.transposed = piece, transposed
+    if checkpoint.config.get("model_type") in _CONV1D_MODELS:
+        for name in filter(_CONV1D.search, modules):
+            modules[name].transposed = True
+    return dict(modules)
+
+
+def has_paddle_layout(checkpoint: Checkpoint) -> bool:
+    """Whether linear weights are [in, out]. The shapes decide; config.json's keys cannot."""
+    hidden, tensors = checkpoint.setting("hidden_size"), checkpoint.tensors
+    for name, header in tensors.items():
+        if name.endswith(("down_proj.weight", "linear2.weight")) and "experts.down" not in name:
+            plain = header.dtype in ("float32", "float16", "bfloat16") and len(header.shape) == 2
+            if plain and header.shape.count(hidden) == 1:
+                return header.shape[1] == hidden
+    return any(
+        name.endswith(".quant_weight")
+        or getattr(header.source, "suffix", ".pdparams") == ".pdparams"
+        for name, header in tensors.items()
+        if header.source is not None or name.endswith(".quant_weight")
+    )

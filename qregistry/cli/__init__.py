@@ -1,0 +1,42 @@
+"""The `qregistry` command. Each module of `commands` holds the function of the same name."""
+
+import os
+import pkgutil
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from ..errors import QuantizationError, QuantizationWarning
+from . import commands
+from .output import note
+
+app = typer.Typer(
+    help="One name or one config.json in, a fast and correct quantized model out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _module in pkgutil.iter_modules(commands.__path__):
+    app.command()(pkgutil.resolve_name(f"{commands.__name__}.{_module.name}:{_module.name}"))
+
+
+def _show_warning(message: Any, category: type, *_: Any, **__: Any) -> None:
+    if issubclass(category, QuantizationWarning):
+        note(f"warning: {message}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", QuantizationWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="qregistry")
+        except (QuantizationError, OSError) as error:
+            note(f"error: {error}")
+            sys.exit(2)

@@ -1,0 +1,143 @@
+"""Number types as data, and rounding to them.
+
+Rounding is float32 arithmetic rather than a dtype cast, so it saturates, and gives the same bits
+in every array library, including those that lack the type.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .arrays import Array, beside, bitcast, cast, namespace
+
+EXPONENT_FIELD = 0x7F800000  # of a float32
+
+
+@dataclass(frozen=True)
+class Element:
+    """A signed integer, or a small float when `mantissa` is set.
+
+    Codes are held one per byte: integers as int8, floats as their bit pattern in a uint8.
+    """
+
+    name: str
+    bits: int
+    max: float
+    mantissa: int | None = None
+    min_exponent: int = 0  # of the smallest normal number
+
+    @property
+    def is_float(self) -> bool:
+        return self.mantissa is not None
+
+    @property
+    def min(self) -> float:
+        return -self.max if self.is_float else -self.max - 1
+
+    def round(self, values: Array) -> Array:
+        """The nearest value of this type, ties to even, saturating. NaN stays NaN."""
+        values = values.clip(self.min, self.max)
+        if not self.is_float:
+            return namespace(values).round(values)
+        magic = self._magic(values)
+        return namespace(values).copysign(abs(values) + magic - magic, values)
+
+    def encode(self, values: Array) -> Array:
+        """The codes of values that this type holds exactly."""
+        if self.mantissa is None:
+            return cast(values, "int8")
+        magic = self._magic(values)
+        steps = bitcast(abs(values) + magic, "int32") - bitcast(magic, "int32")
+        binade = (bitcast(magic, "int32") >> 23) - (150 - self.mantissa + self.min_exponent)
+        sign = (bitcast(values, "int32") >> 31) & (1 << (self.bits - 1))
+        return cast((steps + (binade << self.mantissa)) | sign, "uint8")
+
+    def decode(self, codes: Array) -> Array:
+        if not self.is_float:
+            return cast(codes, "float32")
+        return beside(codes, self.table)[cast(codes, "int32")]
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """The value of each code of a float type. Codes beyond `max` are NaN."""
+        assert self.mantissa is not None
+        exponent, fraction = np.divmod(np.arange(1 << (self.bits - 1)), 1 << self.mantissa)
+        significand = (exponent > 0) + fraction / (1 << self.mantissa)
+        values = significand * 2.0 ** (np.maximum(exponent, 1) - 1 + self.min_exponent)
+        values[values > self.max] = np.nan
+        return np.concatenate([values, -values]).astype(np.float32)
+
+    def _magic(self, values: Array) -> Array:
+        """The power of two whose float32 spacing is this type's spacing at each value."""
+        assert self.mantissa is not None
+        exponent = bitcast(values, "int32") & EXPONENT_FIELD
+        exponent = exponent.clip((127 + self.min_exponent) << 23, 200 << 23)
+        return bitcast(exponent + ((23 - self.mantissa) << 23), "float32")
+
+
+E2M1 = Element("e2m1", 4, 6.0, mantissa=1, min_exponent=0)
+E4M3 = Element("e4m3", 8, 448.0, mantissa=3, min_exponent=-6)
+_HALF = Element("float16", 16, 65504.0, mantissa=10, min_exponent=-14)
+
+ELEMENTS = {
+    element.name: element
+    for element in (
+        *(Element(f"int{bits}", bits, 2.0 ** (bits - 1) - 1) for bits in range(2, 9)),
+        E2M1,
+        E4M3,
+        Element("ccq", 2, 31.0),  # four overlapping 6-bit integers per byte; see `decode_ccq`
+    )
+}
+
+# The integer type that carries each scale type's bits.
+SCALE_CARRIERS = {
+    "float32": "int32",
+    "bfloat16": "int16",
+    "float16": "int16",
+    "e4m3": "uint8",
+    "e8m0": "uint8",
+}
+_TINY = 2.0**-126
+
+
+def round_scale(scales: Array, kind: str) -> Array:
+    """Positive scales as a scale type holds them, never zero. E8M0 rounds up, so nothing clips."""
+    if kind in ("e4m3", "float16"):
+        element, smallest = (E4M3, 2.0**-9) if kind == "e4m3" else (_HALF, 2.0**-24)
+        return element.round(scales.clip(smallest, None))
+    bits = bitcast(scales.clip(_TINY, None), "int32")
+    if kind == "bfloat16":
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+    elif kind == "e8m0":
+        bits = (bits + 0x7FFFFF) & EXPONENT_FIELD
+    return bitcast(bits, "float32")
+
+
+def encode_scale(scales: Array, kind: str) -> Array:
+    """The bits of float32 scales that the type holds exactly."""
+    if kind == "e4m3":
+        return E4M3.encode(scales)
+    if kind == "float16":
+        return bitcast(cast(scales, "float16"), "int16")
+    shift = {"float32": 0, "bfloat16": 16, "e8m0": 23}[kind]
+    return cast(bitcast(scales, "int32") >> shift, SCALE_CARRIERS[kind])
+
+
+def decode_scale(bits: Array, kind: str) -> Array:
+    if kind == "e4m3":
+        return E4M3.decode(bits)
+    if kind == "float16":
+        return cast(bitcast(bits, "float16"), "float32")
+    wide = cast(bits, "int32")
+    if kind == "e8m0":
+        return bitcast((wide << 23).clip(1 << 22, None), "float32")  # byte 0 is a subnormal
+    return bitcast(wide << 16 if kind == "bfloat16" else wide, "float32")
+
+
+def decode_ccq(codes: Array, code_map: Array) -> Array:
+    """FastDeploy's convolutional code: bytes [N, K/4] and each row's (slope, offset) to [N, K]."""
+    xp = namespace(codes)
+    word = cast(xp.floor(cast(codes, "float32") * code_map[:, :1] + code_map[:, 1:] + 0.5), "int32")
+    windows = xp.stack([(word >> shift) & 63 for shift in (9, 6, 3, 0)], axis=-1)
+    return cast(windows - 32, "float32").reshape(codes.shape[0], -1)

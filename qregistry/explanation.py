@@ -1,0 +1,120 @@
+"""What would happen to a model and why, from its config files and tensor headers."""
+
+from collections import defaultdict
+from typing import Any
+
+from .checkpoint import Checkpoint
+from .config import QuantConfig
+from .kernels import candidates, problem_for
+from .kernels.runtime import Device
+from .loading import Plan
+from .loading.plan import Entry
+from .names import Layer, family
+
+
+def explain(
+    checkpoint: Checkpoint,
+    config: QuantConfig | None,
+    device: Device,
+    dtype: str | None = None,
+    activations: str = "auto",
+) -> dict[str, Any]:
+    """The report that `qregistry explain --json` prints."""
+    plan = Plan(checkpoint, config)
+    dtype = dtype or checkpoint.setting("dtype") or checkpoint.setting("torch_dtype") or "bfloat16"
+    alike: dict[tuple, list[Entry]] = defaultdict(list)
+    for entry in plan.entries.values():
+        alike[family(entry.name), entry.shape, *entry.decision[:2]].append(entry)
+    groups = [_group(entries, device, dtype, activations) for entries in alike.values()]
+    matrices = {header.name for e in plan.entries.values() for header in _own(e)}
+    rest = [header for name, header in checkpoint.tensors.items() if name not in matrices]
+    odd = [h for h in rest if sum(size > 1 for size in h.shape) > 1 and not h.name.endswith("bias")]
+    total = sum(group["bytes"] for group in groups) + sum(header.nbytes for header in rest)
+    for group in groups:
+        group["share"] = group["bytes"] / total
+    quantized = [group for group in groups if group["scheme"]]
+    packed, weights = (sum(group[key] for group in quantized) for key in ("bytes", "weights"))
+    return {
+        "method": config and config.name(),
+        "source": config and config.source,
+        "is_quantized": bool(config and config.is_quantized),
+        "device": str(device),
+        "defaults": _defaults(config) if config else {},
+        "rules": dict(config.all_rules()) if config else {},
+        "layers": groups,
+        "other_matrices": _by_family(odd),
+        "unmatched_rules": plan.unused_rules(),
+        "kv_cache": _cache(plan),
+        "totals": {
+            "bytes": total,
+            "checkpoint_bytes": sum(header.nbytes for header in checkpoint.tensors.values()),
+            "quantized_bytes": packed,
+            "float_bytes": total - packed,
+            "expert_bytes": sum(g["bytes"] for g in groups if g["kind"].endswith("expert")),
+            "bits_per_quantized_weight": 8 * packed / weights if weights else None,
+        },
+    }
+
+
+def _own(entry: Entry) -> list:
+    """The tensors that a layer's packed buffers, or its float weight, stand for."""
+    tensors = entry.module.tensors
+    return [h for s, h in tensors.items() if s == "weight" or (entry.format and s != "bias")]
+
+
+def _group(entries: list[Entry], device: Device, dtype: str, activations: str) -> dict[str, Any]:
+    first, count = entries[0], len(entries)
+    layout, kernel, inputs = first.layout, None, None
+    if layout:
+        problem = problem_for(layout.stacked(first.layer.is_expert), device, dtype, activations)
+        kernel = candidates(problem)[0].name
+        inputs = "quantized" if problem.quantize_inputs else "float"
+    return {
+        "name": family(first.name) if count > 1 else first.name,
+        "count": count,
+        "kind": first.layer.kind,
+        "shape": list(first.shape),
+        "scheme": first.scheme and str(first.scheme),
+        "rule": first.decision.reason,
+        "kernel": kernel,
+        "inputs": inputs,
+        "weights": count * first.shape[0] * first.shape[1],
+        "bytes": count * (layout.nbytes if layout else first.module.tensors["weight"].nbytes),
+    }
+
+
+def _by_family(headers: list) -> dict[str, int]:
+    sizes: dict[str, int] = defaultdict(int)
+    for header in headers:
+        sizes[family(header.name)] += header.nbytes
+    return dict(sizes)
+
+
+def _defaults(config: QuantConfig) -> dict[str, str]:
+    """The schemes that the method gives when no rule applies."""
+    stored = config.is_quantized and not config.dynamic_load_weight
+    layers = {
+        "dense layers": Layer("layers.99.mlp.up_proj", "linear", None, stored),
+        "experts": Layer("layers.99.mlp.experts.0.up_proj", "expert", None, stored),
+    }
+    schemes = {label: config.scheme(layer) for label, layer in layers.items()} | config.targets()
+    return {
+        label: str(scheme if stored else scheme.dynamic())
+        for label, scheme in schemes.items()
+        if scheme
+    }
+
+
+def _cache(plan: Plan) -> dict[str, Any] | None:
+    if plan.cache is None:
+        return None
+    setting = plan.checkpoint.setting
+    report: dict[str, Any] = {"scheme": str(plan.cache), "static_scales": plan.has_cache_scales}
+    blocks, heads, hidden = map(
+        setting, ("num_hidden_layers", "num_attention_heads", "hidden_size")
+    )
+    if all(isinstance(size, int) and size > 0 for size in (blocks, heads, hidden)):
+        width = (setting("num_key_value_heads") or heads) * (setting("head_dim") or hidden // heads)
+        report["bytes_per_token"] = 2 * blocks * width * plan.cache.number.bits // 8
+        report["float_bytes_per_token"] = 2 * blocks * width * 2
+    return report

@@ -1,0 +1,155 @@
+"""A format declares a layer's tensors. Checking, reading and writing follow from that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..checkpoint.headers import NUMPY, Header
+from ..errors import QuantizationError
+from ..scheme import Scheme, Shape
+from ..weight import QuantizedWeight
+from .codecs import AS_IS, Codec, viewed
+
+Headers = Mapping[str, Header]  # one layer's, by suffix
+
+FLOAT = ("float32", "bfloat16", "float16")
+FP8 = "float8_e4m3fn"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a layer.
+
+    Attributes:
+        names: Its suffix, then other spellings.
+        field: The `QuantizedWeight` array that it decodes to; or, for a tensor that adds nothing,
+            the function that computes it when writing.
+        dtypes: The type that is written, then others that are read.
+        shape: As written. When reading, axes of length 1 do not count.
+    """
+
+    names: tuple[str, ...]
+    field: str | Callable[[QuantizedWeight], Any]
+    dtypes: tuple[str, ...]
+    shape: tuple[int, ...]
+    codec: Codec = AS_IS
+    optional: bool = False
+
+    def find(self, headers: Headers) -> str | None:
+        return next((name for name in self.names if name in headers), None)
+
+
+class Format(ABC):
+    name: str
+
+    @abstractmethod
+    def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
+        """Whether a quantized layer is in this format, even if some tensor is missing."""
+
+    @abstractmethod
+    def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
+        """The config's scheme with what only the tensors show, and the weight's shape."""
+
+    @abstractmethod
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]: ...
+
+    def check(self, headers: Headers, scheme: Scheme, shape: Shape) -> None:
+        """Refuse a missing, misshapen or unused tensor."""
+        unused = headers.keys() - {"bias"}
+        for stored in self.tensors(scheme, shape):
+            name = stored.find(headers)
+            if name is None:
+                if stored.optional:
+                    continue
+                raise QuantizationError(f"its {stored.names[0]} is missing, which {scheme} needs")
+            unused.discard(name)
+            found = headers[name]
+            if found.dtype not in stored.dtypes or _squeezed(found.shape) != _squeezed(
+                stored.shape
+            ):
+                raise QuantizationError(
+                    f"{name} is {found.dtype} {list(found.shape)}, but the config ({scheme}) "
+                    f"implies {stored.dtypes[0]} {list(stored.shape)}"
+                )
+        if unused:
+            raise QuantizationError(f"{', '.join(sorted(unused))} has no meaning in {scheme}")
+
+    def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
+        """A layer that has passed `check`."""
+        arrays = {}
+        for stored in self.tensors(scheme, shape):
+            if isinstance(stored.field, str) and (name := stored.find(headers)):
+                with np.errstate(divide="ignore", invalid="ignore"):  # `validate` names the fault
+                    array = stored.codec.decode(headers[name].read().reshape(stored.shape))
+                arrays[stored.field] = _as_field(stored.field, array, scheme, shape)
+        return QuantizedWeight(scheme, **arrays)
+
+    def write(self, weight: QuantizedWeight) -> dict[str, np.ndarray]:
+        """The tensors, by suffix, of a numpy weight whose scheme this format holds."""
+        out = {}
+        for stored in self.tensors(weight.scheme, weight.shape):
+            if not isinstance(stored.field, str):
+                array = stored.field(weight)
+            elif stored.field == "second_scale" and stored.shape in ((), (1,)):
+                array = weight.arrays()["second_scale"][:1]
+            else:
+                array = getattr(weight, stored.field)
+            array = stored.codec.encode(np.asarray(array)).astype(
+                NUMPY[stored.dtypes[0]], copy=False
+            )
+            out[stored.names[0]] = np.ascontiguousarray(array).reshape(stored.shape)
+        return out
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _as_field(field: str, array: np.ndarray, scheme: Scheme, shape: Shape) -> np.ndarray:
+    if field == "codes":
+        return array
+    dtype = {"zeros": np.int8, "group_index": np.int32}.get(field, np.float32)
+    array = array.astype(dtype, copy=False)
+    if field in ("scales", "zeros"):
+        return array.reshape(scheme.weight.scale_shape(shape))
+    return np.resize(array, shape[0]) if field == "second_scale" else array.reshape(-1)
+
+
+def matrix(headers: Headers, name: str, rank: int = 2) -> tuple[int, ...]:
+    """The shape of the tensor that holds a layer's codes."""
+    if name not in headers:
+        raise QuantizationError(f"its {name} is missing")
+    shape = headers[name].shape
+    if len(shape) != rank or 0 in shape:
+        raise QuantizationError(f"{name} has the shape {list(shape)}; {rank} axes are expected")
+    return shape
+
+
+def with_scale_type(scheme: Scheme, headers: Headers, *names: str) -> Scheme:
+    """Float scales keep the type that they are stored in."""
+    found = next((headers[name].dtype for name in names if name in headers), None)
+    if scheme.weight.scale in ("e4m3", "e8m0") or found not in FLOAT:
+        return scheme.for_dtype("float32")
+    return scheme.with_weight(scale=found)
+
+
+def scale_tensor(
+    names: tuple[str, ...], scheme: Scheme, shape: tuple[int, ...], codec: Codec = AS_IS
+) -> Stored:
+    """The group scales, in the scheme's scale type."""
+    kind = scheme.weight.scale
+    if kind == "e8m0":
+        exponents = viewed(np.uint8, ml_dtypes.float8_e8m0fnu)
+        return Stored(names, "scales", ("uint8", "float8_e8m0fnu"), shape, codec | exponents)
+    return Stored(names, "scales", (FP8,) if kind == "e4m3" else (kind, *FLOAT), shape, codec)
+
+
+def byte_codes(name: str, scheme: Scheme, shape: Shape) -> Stored:
+    """One code per byte, row-major."""
+    if scheme.weight.element == "e4m3":
+        return Stored((name,), "codes", (FP8,), shape, viewed(ml_dtypes.float8_e4m3fn, np.uint8))
+    return Stored((name,), "codes", ("int8",), shape)

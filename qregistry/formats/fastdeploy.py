@@ -1,0 +1,141 @@
+"""FastDeploy's Paddle checkpoints: weight-only integers, FP8, and 2-bit experts."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+import numpy as np
+
+from ..errors import QuantizationError
+from ..options import Lower, Options
+from ..scheme import Scheme, Shape
+from ..weight import QuantizedWeight
+from .base import FLOAT, FP8, Format, Headers, Stored, matrix, scale_tensor, with_scale_type
+from .codecs import TRANSPOSED, Codec, fields, offset, reshaped, shuffled, times, viewed
+
+BYTES = ("int8", "uint8")
+CODES, SCALE, INPUT_SCALE = "quant_weight", "weight_scale", "activation_scale"
+
+
+class Conventions(Options):
+    """What FastDeploy's files do not record, so that the user may have to say it.
+
+    Attributes:
+        arch: The GPU generation that weight-only codes were interleaved for; only 70 differs.
+        expert_layout: Whether `w4a8` and `w4afp8` experts are in `plain` or `kernel` form.
+        hadamard_normalized: Whether their `down_proj` expects an orthonormal rotation.
+        activation_bound: 448 or 440, folded into kernel-form `w4afp8` scales of dynamic inputs.
+    """
+
+    arch: Literal[70, 75, 80, 86, 89, 90, 100] = 80
+    expert_layout: Annotated[Literal["plain", "kernel"] | None, Lower] = None
+    hadamard_normalized: bool | None = None
+    activation_bound: Literal[440, 448] | None = None
+
+
+def stream(bits: int, stored: Shape) -> Codec:
+    """Bytes of any shape to one flat run of unsigned fields."""
+    count = stored[0] * stored[1] * 8 // bits
+    return viewed(np.int8, np.uint8) | reshaped(stored, (-1,)) | fields(bits, np.uint8, count)
+
+
+@dataclass(frozen=True)
+class PaddleWeightOnly(Format):
+    """The output of `paddle.nn.quant.weight_quantize`. Its shape is only a label."""
+
+    arch: int = 80
+    name = "fastdeploy"
+
+    def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
+        return (
+            "weight" not in headers
+            and scheme.weight.element in ("int4", "int8")
+            and not scheme.input
+        )
+
+    def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
+        rows, k = matrix(headers, CODES)
+        n = rows * 8 // scheme.weight.number.bits
+        if k % 64 or n % 16:
+            raise QuantizationError(f"Paddle packs multiples of 16 x 64 weights, not {n} x {k}")
+        scales = headers[SCALE].shape if SCALE in headers else ()
+        if len(scales) == 2 and scales[0] > 1:
+            scheme = scheme.with_weight(group=(1, 64 if scales[0] == k // 64 else 128))
+        return with_scale_type(scheme, headers, SCALE), (n, k)
+
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+        (n, k), bits = shape, scheme.weight.number.bits
+        ways, label = 16 // bits, (n * bits // 8, k)
+        if self.arch == 70:
+            order = shuffled((k, -1, 2, ways), (1, 3, 2, 0), shape)
+        else:
+            order = shuffled((-1, k // 64, ways, 8 // ways, 8, ways), (0, 2, 1, 3, 5, 4), shape)
+        groups = scheme.weight.scale_shape(shape)[1]
+        scales = (n,) if scheme.weight.group[1] == -1 else (groups, n)
+        return [
+            Stored(
+                (CODES,), "codes", BYTES, label, stream(bits, label) | order | offset(1 << bits - 1)
+            ),
+            scale_tensor((SCALE,), scheme, scales, TRANSPOSED),
+        ]
+
+
+class PaddleFP8(Format):
+    """[in, out] bytes. A rotated layer's scales are those of an unnormalized Hadamard matrix."""
+
+    name = "fastdeploy"
+
+    def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
+        return "weight" not in headers and scheme.weight.element == "e4m3"
+
+    def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
+        k, n = matrix(headers, CODES)
+        return scheme, (n, k)
+
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+        gain, scales = (scheme.hadamard or 1) ** 0.5, scheme.weight.scale_shape(shape)[::-1]
+        out = [
+            Stored(
+                (CODES,),
+                "codes",
+                (*BYTES, FP8),
+                shape[::-1],
+                viewed(np.int8, np.uint8) | TRANSPOSED,
+            ),
+            Stored((SCALE,), "scales", FLOAT, scales, TRANSPOSED | times(gain)),
+        ]
+        if scheme.input and scheme.input.static:
+            out.append(Stored((INPUT_SCALE,), "input_scale", FLOAT, (1,), times(1 / gain)))
+        return out
+
+
+class PaddleCCQ(Format):
+    """2-bit convolutional codes, with two 4-bit group scales to a byte, the first in the top half."""
+
+    name = "fastdeploy"
+
+    def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
+        return scheme.weight.element == "ccq"
+
+    def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
+        rows, n = matrix(headers, CODES)
+        if rows % 32:
+            raise QuantizationError(f"2-bit weights have a multiple of 128 inputs, not {4 * rows}")
+        return scheme, (n, 4 * rows)
+
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+        n, k = shape
+        swapped = Codec(lambda a: a << 4 | a >> 4, lambda a: a << 4 | a >> 4)
+        whole = Codec(lambda a: a, lambda a: a.astype(np.uint8))
+        scales = TRANSPOSED | swapped | fields(4, np.uint8, k // 64) | whole
+        return [
+            Stored((CODES,), "codes", ("uint8",), (k // 4, n), TRANSPOSED),
+            Stored((SCALE,), "scales", ("uint8",), (k // 128, n), scales),
+            Stored(("super_scales",), "second_scale", FLOAT, (n,)),
+            Stored(("code_scale",), lambda w: w.arrays()["code_map"][:, 0], FLOAT, (n,)),
+            Stored(("code_zp",), lambda w: w.arrays()["code_map"][:, 1], FLOAT, (n,)),
+        ]
+
+    def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
+        columns = [headers[name].read().reshape(-1) for name in ("code_scale", "code_zp")]
+        code_map = np.stack(columns, axis=1).astype(np.float32)
+        return replace(super().read(headers, scheme, shape), code_map=code_map)

@@ -1,0 +1,93 @@
+"""FastDeploy's `w4a8` and `w4afp8` experts. They are read only: their conventions are unsettled."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..errors import QuantizationError
+from ..scheme import TENSOR, Grid, Scheme, Shape
+from ..weight import QuantizedWeight
+from .base import FLOAT, Format, Headers, Stored, matrix
+from .codecs import AS_IS, SIGNED_NIBBLES, TRANSPOSED, Codec, fields, shuffled, viewed
+from .fastdeploy import BYTES, CODES, INPUT_SCALE, SCALE, Conventions, stream
+
+_SIGN_MAGNITUDE = Codec(
+    lambda a: np.where(a & 8, -1, 1).astype(np.int8) * (a & 7).view(np.int8),
+    lambda a: (abs(a) + 8 * (a <= 0)).astype(np.uint8),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class PaddleW4(Format):
+    said: Conventions
+    name = "fastdeploy"
+
+    def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
+        return "weight" not in headers and scheme.weight.element == "int4" and bool(scheme.input)
+
+    def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
+        rows, n = matrix(headers, CODES)
+        k, inputs = 2 * rows, _inputs(scheme)
+        self._need("expert_layout", '"plain" or "kernel"')
+        if scheme.hadamard:
+            self._need("hadamard_normalized", "true or false")
+        if INPUT_SCALE in headers or inputs.element == "int8":
+            inputs = replace(inputs, group=TENSOR, static=True)
+        elif self._for_kernel:
+            self._need("activation_bound", "448 or 440")
+        groups = (
+            headers[SCALE].shape[-1] if SCALE in headers and len(headers[SCALE].shape) > 1 else 1
+        )
+        if self._for_kernel and (groups > 1 or k % 64 or n % 16):
+            raise QuantizationError("kernel form is read per channel, in multiples of 16 x 64")
+        grid = Grid("int4", (1, max(k // groups, 1) if groups > 1 else -1))
+        return replace(scheme, weight=grid, input=inputs), (n, k)
+
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+        (n, k), scales = shape, AS_IS
+        label = (k // 2, n)
+        if not self._for_kernel:
+            codes = viewed(np.int8, np.uint8) | TRANSPOSED | fields(4, np.uint8, k) | SIGNED_NIBBLES
+        elif _inputs(scheme).element == "int8":
+            order = shuffled((-1, k // 64, 4, 2, 16, 2), (0, 2, 1, 3, 5, 4), shape)
+            codes = stream(4, label) | order | SIGNED_NIBBLES
+        else:
+            high_first = Codec(*[lambda a: a.reshape(-1, 2)[:, ::-1].reshape(-1)] * 2)
+            order = shuffled((-1, 32, 2), (0, 2, 1), shape)
+            codes = stream(4, label) | high_first | order | _SIGN_MAGNITUDE
+            scales = shuffled((-1, 8, 2), (0, 2, 1), (n, 1))
+        out = [
+            Stored((CODES,), "codes", BYTES, label, codes),
+            Stored((SCALE,), "scales", FLOAT, scheme.weight.scale_shape(shape), scales),
+        ]
+        return out + [Stored((INPUT_SCALE,), "input_scale", FLOAT, (1,))] * _inputs(scheme).static
+
+    def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
+        """The file holds largest magnitudes, or in kernel form products of them, not steps."""
+        weight, number = super().read(headers, scheme, shape), _inputs(scheme).number
+        amax, steps = weight.input_scale, weight.scales / 7
+        if self._for_kernel:
+            bound = number.max if amax is not None else self.said.activation_bound or 0
+            steps = weight.scales * (bound / 512 if number.is_float else bound * 16)
+            if amax is not None:
+                with np.errstate(divide="ignore"):
+                    steps, amax = steps * amax, 1 / amax
+        gain = 1 if self.said.hadamard_normalized else (scheme.hadamard or 1) ** 0.5
+        input_scale = None if amax is None else amax / (number.max * gain)
+        return replace(weight, scales=steps * gain, input_scale=input_scale)
+
+    @property
+    def _for_kernel(self) -> bool:
+        return self.said.expert_layout == "kernel"
+
+    def _need(self, option: str, values: str) -> None:
+        if getattr(self.said, option) is None:
+            raise QuantizationError(
+                f"FastDeploy's files do not record {option}, and a wrong guess gives wrong weights. "
+                f"""State it: --quantization '{{"{option}": ...}}' with {values}"""
+            )
+
+
+def _inputs(scheme: Scheme) -> Grid:
+    assert scheme.input is not None
+    return scheme.input

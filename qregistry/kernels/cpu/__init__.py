@@ -1,0 +1,1 @@
+"""CPU kernels: a numba driver over vector code that is generated for each number format."""

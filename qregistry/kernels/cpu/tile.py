@@ -1,0 +1,154 @@
+"""The vector code for one tile of 64 weight rows, generated and cached for each variant."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import cfunc, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ...layout import STRIP, TILE
+from .decoders import CHUNK_BYTES, Decoder, Strip, Variant, decoder
+from .vectors import F32, I64, LANES, Value, Vectors, lanes
+
+MAX_ROWS = 4  # input rows per call
+EXPAND = {"float32": 0, "bfloat16": -1}  # values of `rows` that dequantize the tile into `out`
+
+
+class Arguments(NamedTuple):
+    """All are int64; strides are in bytes."""
+
+    codes: Value
+    scales: Value  # float32 [chunks, 64]
+    zeros: Value  # the same
+    code_map: Value
+    strips: Value
+    scale_stride: Value  # from strip to strip; 0 when a row has one scale
+    x: Value  # float32, in the order of the decoder's vectors
+    x_stride: Value
+    rows: Value
+    out: Value  # float32 [rows, 64]; when expanding, [64, width]
+    ahead: Value  # codes to prefetch, as many as a tile has
+
+
+def _decoder(v: Vectors, variant: Variant, a: Arguments, row: Value, strip: Value) -> Decoder:
+    size = STRIP * variant.bits // 8
+    if variant.bits == 4:
+        codes = v.address(a.codes, (strip, TILE * size), (row, size))
+    else:
+        codes = v.address(a.codes, (row, v.mul(a.strips, size)), (strip, size))
+    scale, zero = (v.address(p, (strip, a.scale_stride), (row, 4)) for p in (a.scales, a.zeros))
+    return decoder(v, variant, Strip(codes, scale, zero, v.address(a.code_map, (row, 8))))
+
+
+def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
+    """Dot products of `rows` inputs with `height` weight rows at a time, all held in registers."""
+    height = 4 if variant.avx512 else 2 if rows == 1 else 1
+    chains = 2 if rows == 1 else 1  # independent sums hide the latency of a multiply-add
+    size, zero = height * STRIP * variant.bits // 8, lanes(F32)(0.0)
+    sums = {
+        (m, r, c): cgutils.alloca_once(v.b, zero.type)
+        for m in range(rows)
+        for r in range(height)
+        for c in range(chains)
+    }
+    with cgutils.for_range(v.b, I64(TILE // height)) as block:
+        top = v.mul(block.index, height)
+        for total in sums.values():
+            v.b.store(zero, total)
+        with cgutils.for_range(v.b, a.strips) as strip:
+            ahead = v.address(a.ahead, (v.address(strip.index, (block.index, a.strips)), size))
+            for line in range(0, size, 64):
+                v.prefetch(v.add(ahead, line))
+            weights = [_decoder(v, variant, a, v.add(top, r), strip.index) for r in range(height)]
+            for i in range(STRIP // LANES):
+                at = v.address(a.x, (strip.index, STRIP * 4), (i, LANES * 4))
+                x = [v.load(zero.type, v.address(at, (m, a.x_stride))) for m in range(rows)]
+                for r in range(height):
+                    weight = weights[r](i)
+                    for m in range(rows):
+                        total = sums[m, r, i % chains]
+                        v.b.store(v.fma(weight, x[m], v.b.load(total)), total)
+        for m in range(rows):
+            parts = [[v.b.load(sums[m, r, c]) for c in range(chains)] for r in range(height)]
+            merged = [v.fadd(*part) if chains == 2 else part[0] for part in parts]
+            v.store(v.totals(merged), v.address(a.out, (m, TILE * 4), (top, 4)))
+
+
+def _expand(v: Vectors, variant: Variant, a: Arguments, narrow: bool) -> None:
+    size = 2 if narrow else 4
+    order = [c // 2 + c % 2 * LANES if variant.bits == 4 else c for c in range(32)]
+    with cgutils.for_range(v.b, I64(TILE)) as row, cgutils.for_range(v.b, a.strips) as strip:
+        step = v.address(strip.index, (row.index, a.strips))
+        for line in range(0, STRIP * variant.bits // 8, 64):
+            v.prefetch(v.address(a.ahead, (step, STRIP * variant.bits // 8), (line, 1)))
+        weight = _decoder(v, variant, a, row.index, strip.index)
+        for j in range(4):
+            values = v.shuffle(weight(2 * j), weight(2 * j + 1), order)
+            out = v.address(a.out, (step, STRIP * size), (j, 32 * size))
+            v.store(v.to_bfloat16(values) if narrow else values, out)
+
+
+def scale_stride(chunk: int, width: int) -> int:
+    return 0 if chunk == width else STRIP // chunk * CHUNK_BYTES
+
+
+ARGUMENTS = types.UniTuple(types.int64, len(Arguments._fields))
+
+
+@intrinsic
+def _body(typer: Any, spelled: Any, arguments: Any) -> Any:
+    if not isinstance(spelled, types.StringLiteral):
+        return None
+    codes, chunk, zero_point, avx512, _ = spelled.literal_value.split("_")
+    variant = Variant(codes, int(chunk), zero_point == "True", avx512 == "True")
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        v, a = Vectors(builder), Arguments(*cgutils.unpack_tuple(builder, values[1]))
+        # Without this, LLVM splits 512-bit vectors on processors that prefer narrower ones.
+        set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
+        for rows in range(-1, MAX_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", a.rows, I64(rows))):
+                if rows > 0:
+                    _multiply(v, variant, a, rows)
+                else:
+                    _expand(v, variant, a, narrow=rows == EXPAND["bfloat16"])
+
+    return types.void(spelled, ARGUMENTS), generate
+
+
+@intrinsic
+def call_tile(typer: Any, address: Any, arguments: Any) -> Any:
+    """Call the function at `address` with a tuple in the order of `Arguments`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * ARGUMENTS.count)
+        function = builder.inttoptr(values[0], kind.as_pointer())
+        builder.call(function, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.void(types.int64, ARGUMENTS), generate
+
+
+@cache
+def source_digest() -> str:
+    """numba notices changes only in a cached function's own file, so names carry this instead."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:8]
+
+
+@cache
+def tile_function(variant: Variant) -> Any:
+    """The compiled function; its `address` is what `call_tile` takes."""
+    spelled = "_".join(map(str, (*variant, source_digest())))
+
+    def tile(
+        a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int
+    ) -> None:
+        _body(spelled, (a, b, c, d, e, f, g, h, i, j, k))
+
+    # One cache file per variant: processes that compile different ones then cannot mix them up.
+    tile.__qualname__ = f"tile_{spelled}"
+    return cfunc(types.void(*ARGUMENTS), cache=True)(tile)

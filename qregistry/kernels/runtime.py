@@ -1,0 +1,58 @@
+"""What a kernel needs from a framework: memory, a stream and the vendor's own product."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from ..arrays import Array, Tensor
+from ..threads import thread_count
+
+
+@dataclass(frozen=True)
+class Device:
+    """`capability` is CUDA's compute capability as one number, such as 90."""
+
+    type: str = "cpu"
+    index: int = 0
+    capability: int = 0
+
+    def __str__(self) -> str:
+        return f"cuda:{self.index} (sm_{self.capability})" if self.type == "cuda" else self.type
+
+
+class Runtime(ABC):
+    """A framework's tensors. Kernels also use their `shape`, `data_ptr()`, `reshape` and indexing.
+
+    Dtypes are named as numpy names them, plus `bfloat16`.
+    """
+
+    threaded_matmul = True  # whether `matmul` uses all of `threads()` on a CPU
+
+    @abstractmethod
+    def device(self, tensor: Tensor) -> Device: ...
+
+    @abstractmethod
+    def dtype(self, tensor: Tensor) -> str: ...
+
+    @abstractmethod
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
+        """Uninitialized memory on the device of `like`, by default of its dtype."""
+
+    @abstractmethod
+    def array(self, tensor: Tensor) -> Array:
+        """An array-API view that shares the tensor's memory: numpy on a CPU."""
+
+    @abstractmethod
+    def tensor(self, array: Array, like: Tensor, dtype: str | None = None) -> Tensor:
+        """A contiguous tensor on the device of `like`, converted if `dtype` is given."""
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        """`out[:] = x @ weight.T + bias` by the vendor's library. Rows may have gaps between."""
+
+    @abstractmethod
+    def stream(self, device: Device) -> int:
+        """The handle of the current CUDA stream."""
+
+    def threads(self) -> int:
+        """Threads for CPU kernels."""
+        return thread_count()

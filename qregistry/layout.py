@@ -1,0 +1,218 @@
+"""The one packing that every kernel reads, on every device.
+
+A weight is padded to T tiles of 64 rows and S strips of 128 columns. Its buffers are:
+
+    codes         up to 4 bits: int16 [T, S, 64, 32]. Nibble j of word c is column 32 * j + c of
+                  the strip. Integers are stored plus 8.
+                  5 to 8 bits: uint8 [64 T, 128 S], row-major; integers in two's complement.
+                  CCQ: uint8 [64 T, 32 S], row-major.
+    scales        [T, C, R] bits of the scale type: one per `chunk` columns, and one per row
+                  (R = 64) or for the whole tile (R = 1). Padding has finite values.
+    zeros         int8 [T, C, R], in signed code units
+    second_scale  float32 [64 T]
+    code_map      float32 [64 T, 2]
+    columns       int32 [128 S]: the input column that each stored column multiplies, -1 for none
+    groups        int32 [C]: the group that each chunk came from; only `unpack` reads it
+    column_scale  float32 [K];  input_scale, input_zero: float32 [1]
+
+Float32 buffers are held as int32, so casting a model to another dtype cannot touch them. A stack
+of experts has one more axis in front of every buffer.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from .arrays import Array, beside, bitcast, cast, ceil_div, namespace, pad, to_numpy
+from .elements import SCALE_CARRIERS, decode_scale, encode_scale
+from .scheme import Scheme, Shape
+from .weight import QuantizedWeight
+
+TILE = 64
+STRIP = 128
+MIN_CHUNK = 16
+FLOAT_BUFFERS = ("second_scale", "code_map", "column_scale", "input_scale", "input_zero")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The geometry of a packed weight.
+
+    Attributes:
+        n, k: Outputs and inputs.
+        width: Stored columns, a multiple of 128.
+        chunk: Stored columns per scale: 16, 32, 64, 128, or `width` for one scale per row.
+        gathered: Columns are stored sorted by group, each group padded to whole chunks. This is
+            how activation order, odd group sizes and cut groups all reach the same kernels.
+        experts: The length of the expert axis, or 0 for a dense layer.
+    """
+
+    scheme: Scheme
+    n: int
+    k: int
+    width: int
+    chunk: int
+    gathered: bool
+    experts: int = 0
+
+    @classmethod
+    def plan(cls, scheme: Scheme, shape: Shape, groups: np.ndarray | None = None) -> "Layout":
+        """The layout of a weight whose columns lie in `groups`, by default consecutive ones."""
+        n, k = shape
+        if groups is None:
+            groups = np.arange(k) // scheme.weight.group_shape(shape)[1]
+        sizes = np.bincount(groups)
+        width = ceil_div(k, STRIP) * STRIP
+        if len(sizes) == 1 and not scheme.permuted:
+            return cls(scheme, n, k, width, width, False)
+        common = math.gcd(STRIP, *sizes[:-1].tolist())
+        chunk = max(common, MIN_CHUNK)
+        width = ceil_div(int((-(-sizes // chunk)).sum()) * chunk, STRIP) * STRIP
+        return cls(scheme, n, k, width, chunk, scheme.permuted or common < MIN_CHUNK)
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight) -> "Layout":
+        return cls.plan(weight.scheme, weight.shape, weight.column_groups())
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.n, TILE)
+
+    @property
+    def chunks(self) -> int:
+        return self.width // self.chunk
+
+    @property
+    def bits(self) -> int:
+        """Bits per stored code."""
+        number = self.scheme.weight.number
+        return 2 if number.name == "ccq" else 4 if number.bits <= 4 else 8
+
+    @property
+    def scale_rows(self) -> int:
+        """R: 1 where a tile's rows share their scales, else 64."""
+        height = self.scheme.weight.group[0]
+        return 1 if height == -1 or height % TILE == 0 else TILE
+
+    @cached_property
+    def buffers(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each buffer."""
+        scheme, grid, rows = self.scheme, self.scheme.weight, self.tiles * TILE
+        scales = (self.tiles, self.chunks, self.scale_rows)
+        static = bool(scheme.input and scheme.input.static)
+        nibbles = ((self.tiles, self.width // STRIP, TILE, 32), "int16")
+        table = {
+            "codes": nibbles if self.bits == 4 else ((rows, self.width * self.bits // 8), "uint8"),
+            "scales": (scales, SCALE_CARRIERS[grid.scale]),
+            "zeros": grid.zero_point and (scales, "int8"),
+            "second_scale": grid.second_scale and ((rows,), "int32"),
+            "code_map": self.bits == 2 and ((rows, 2), "int32"),
+            "columns": self.gathered and ((self.width,), "int32"),
+            "groups": self.gathered and ((self.chunks,), "int32"),
+            "column_scale": scheme.column_scale and ((self.k,), "int32"),
+            "input_scale": static and ((1,), "int32"),
+            "input_zero": static and scheme.input and scheme.input.zero_point and ((1,), "int32"),
+        }
+        lead = (self.experts,) if self.experts else ()
+        return {name: (lead + e[0], e[1]) for name, e in table.items() if isinstance(e, tuple)}
+
+    @property
+    def tag(self) -> str:
+        """What the buffers mean, where their shapes do not show it."""
+        grid = self.scheme.weight
+        return f"holds_{grid.element}_{grid.scale}_{self.scheme.hadamard}"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(s) * np.dtype(d).itemsize for s, d in self.buffers.values())
+
+    def pack(self, weight: QuantizedWeight) -> dict[str, Array]:
+        """The buffers of one weight (one expert's, in a stack)."""
+        xp, codes, out = namespace(weight.codes), weight.codes, {}
+        groups = weight.column_groups()
+        if self.gathered:
+            columns, groups = self._sort_columns(groups)
+            codes = xp.take(codes, beside(codes, columns.clip(0), "int64"), axis=1)
+            out = {"columns": beside(codes, columns), "groups": beside(codes, groups, "int32")}
+        else:
+            groups = pad(groups[:: self.chunk], self.chunks)
+        out["codes"] = self._pack_codes(bitcast(codes, "uint8"))
+        rows = pad(weight.row_groups(), self.tiles * TILE).reshape(-1, 1, TILE)
+        index = beside(codes, rows[..., : self.scale_rows]), beside(codes, groups[:, None], "int64")
+        out["scales"] = encode_scale(weight.scales, self.scheme.weight.scale)[index]
+        if weight.zeros is not None:
+            out["zeros"] = weight.zeros[index]
+        for name in self.buffers.keys() & FLOAT_BUFFERS:
+            shape = self.buffers[name][0][bool(self.experts) :]
+            out[name] = bitcast(pad(getattr(weight, name), *shape), "int32")
+        return out
+
+    def unpack(self, buffers: Mapping[str, Array], rows: Array | None = None) -> QuantizedWeight:
+        """The inverse of `pack`. Given `rows`, only those, each with its own scales."""
+        codes, scheme = buffers["codes"], self.scheme
+        xp, grid = namespace(codes), scheme.weight
+        height, group = grid.group_shape((self.n, self.k))
+        if rows is None:
+            rows = beside(codes, np.arange(self.n))
+        else:
+            height, scheme = 1, scheme.with_weight(group=(1, grid.group[1]))
+        out = {
+            name: bitcast(buffers[name], "float32") for name in self.buffers.keys() & FLOAT_BUFFERS
+        }
+        for name in out.keys() & {"second_scale", "code_map"}:
+            out[name] = out[name][rows]
+        codes = self._unpack_codes(codes, rows)
+        if self.gathered:
+            stored, groups = to_numpy(buffers["columns"]), to_numpy(buffers["groups"])
+            place = np.argsort(stored, kind="stable")[-self.k :]
+            codes = xp.take(codes, beside(codes, place), axis=1)
+            _, first, index = np.unique(
+                groups[place // self.chunk], return_index=True, return_inverse=True
+            )
+            chunks = place[first] // self.chunk
+            if scheme.permuted:
+                out["group_index"] = beside(codes, index, "int32")
+        else:
+            codes = codes[:, : self.k // 4 if self.bits == 2 else self.k]
+            chunks = np.arange(0, self.k, group) // self.chunk
+        top = rows[::height, None]
+        at = top // TILE, beside(codes, chunks), top % self.scale_rows
+        out["scales"] = decode_scale(buffers["scales"][at], grid.scale)
+        if grid.zero_point:
+            out["zeros"] = buffers["zeros"][at]
+        return QuantizedWeight(scheme, codes, **out)
+
+    def stacked(self, experts: int) -> "Layout":
+        return replace(self, experts=experts)
+
+    def _sort_columns(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The `columns` and `groups` buffers."""
+        sizes = np.bincount(groups)
+        chunks = -(-sizes // self.chunk)
+        slack = chunks * self.chunk - sizes
+        order = np.argsort(groups, kind="stable")
+        columns = np.full(self.width, -1, np.int32)
+        columns[np.arange(self.k) + (slack.cumsum() - slack)[groups[order]]] = order
+        return columns, pad(np.arange(len(sizes)).repeat(chunks), self.chunks)
+
+    def _pack_codes(self, codes: Array) -> Array:
+        xp, rows = namespace(codes), self.tiles * TILE
+        if self.bits != 4:
+            return pad(codes, rows, self.width * self.bits // 8)
+        planes = pad(codes, rows, self.width).reshape(self.tiles, TILE, -1, 4, 32)
+        planes = xp.permute_dims(planes, (3, 0, 2, 1, 4))
+        low, high = (cast((planes[j] & 15) | (planes[j + 1] << 4), "int16") for j in (0, 2))
+        words = low | (high << 8)
+        return words if self.scheme.weight.number.is_float else words ^ -0x7778  # 0x8888
+
+    def _unpack_codes(self, codes: Array, rows: Array) -> Array:
+        signed = self.bits > 2 and not self.scheme.weight.number.is_float
+        if self.bits != 4:
+            return bitcast(codes[rows], "int8" if signed else "uint8")
+        words = codes[rows // TILE, :, rows % TILE]
+        planes = [cast((words >> shift) & 15, "uint8") for shift in (0, 4, 8, 12)]
+        nibbles = namespace(codes).stack(planes, axis=2).reshape(len(rows), self.width)
+        return bitcast(nibbles, "int8") - 8 if signed else nibbles

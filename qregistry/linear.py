@@ -1,0 +1,168 @@
+"""Linear methods: what makes a framework's layer hold and multiply a quantized weight."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from .arrays import FLOATS, Array, Tensor, beside, cast, namespace, to_numpy
+from .backend import Backend
+from .errors import QuantizationError
+from .kernels import problem_for, product_for
+from .kernels.reference import Buffers, Product
+from .kernels.runtime import Runtime
+from .layout import Layout
+from .quantizers import quantize_weight
+from .scheme import Scheme
+from .weight import QuantizedWeight
+
+
+class LinearMethod(ABC):
+    """The three steps of a quantized layer, as in FastDeploy and vLLM."""
+
+    def create_weights(self, layer: Any, **extra_weight_attrs: Any) -> None:  # noqa: B027
+        """Give a float layer the buffers that `apply` needs."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:  # noqa: B027
+        """Quantize the layer's float weight into those buffers."""
+
+    @abstractmethod
+    def apply(self, layer: Any, x: Tensor) -> Tensor: ...
+
+
+class PackedLinearMethod(LinearMethod):
+    """Runs any `Scheme` on any backend. Each layer has its own instance.
+
+    Attributes:
+        activations: `auto`, `native` or `a16`.
+        switch: If set, it is asked at each call and may answer with another mode.
+    """
+
+    layout: Layout
+    spec: str  # the layout as text, for compilers that take only plain arguments
+    buffer_names: tuple[str, ...]
+
+    def __init__(self, scheme: Scheme, backend: Backend, activations: str = "auto") -> None:
+        self.scheme, self.backend, self.activations = scheme, backend, activations
+        self.switch: Callable[[], str | None] | None = None
+        self._products: dict[Hashable, Product] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_products": {}}
+
+    def create_weights(self, layer: Any, **extra_weight_attrs: Any) -> None:
+        slot = self.backend.slot(layer, "")
+        if slot is None:
+            raise QuantizationError(f"a {type(layer).__name__} is not a float linear layer")
+        dtype = self.backend.dtype(self.backend.float_weight(layer, 0 if slot.experts else None))
+        scheme = self.scheme.for_dtype(dtype if dtype in FLOATS else "float32")
+        self.allocate(layer, Layout.plan(scheme, slot.shape).stacked(slot.experts))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        for expert in range(self.layout.experts) or [None]:
+            weight = self.backend.array(self.backend.float_weight(layer, expert))
+            self.store(layer, quantize_weight(weight, self.scheme), expert)
+        self.backend.drop_weight(layer)
+
+    def apply(self, layer: Any, x: Tensor) -> Tensor:
+        return self.backend.multiply(self, layer, x, layer._parameters.get("bias"), None)
+
+    def apply_experts(self, layer: Any, x: Tensor, experts: Tensor, bias: Tensor = None) -> Tensor:
+        """A stack's product; `Product.__call__` says what the arguments mean."""
+        return self.backend.multiply(self, layer, x, bias, experts)
+
+    # Weights in and out
+
+    def allocate(self, layer: Any, layout: Layout) -> None:
+        # The tag makes a state dict of another scheme fail to load, and follows the model's dtype.
+        self.backend.allocate(layer, {**layout.buffers, layout.tag: ((1,), None)})
+        self.layout, self.scheme, self.spec = layout, layout.scheme, json.dumps(asdict(layout))
+        self.buffer_names, self._products = (*layout.buffers, layout.tag), {}
+
+    def store(self, layer: Any, weight: QuantizedWeight, expert: int | None = None) -> None:
+        """Pack a weight into the layer. If its layout is the present one, no address changes."""
+        layout = Layout.of(weight).stacked(self.layout.experts)
+        if layout != self.layout:
+            if expert:
+                raise QuantizationError(
+                    f"experts of one layer share one scheme, but expert {expert} is {weight.scheme} "
+                    f"and expert 0 is {self.scheme}"
+                )
+            self.allocate(layer, layout)
+        for name, array in layout.pack(weight).items():
+            buffer = layer._buffers[name]
+            self.backend.write(buffer if expert is None else buffer[expert], array)
+
+    def weight(self, layer: Any, expert: int | None = None, rows: Array = None) -> QuantizedWeight:
+        """The layer's weight, in arrays on its device; given `rows`, only those."""
+        arrays = {name: self.backend.array(layer._buffers[name]) for name in self.layout.buffers}
+        if expert is not None:
+            arrays = {name: array[expert] for name, array in arrays.items()}
+        return self.layout.unpack(arrays, rows)
+
+    def dequantize(self, layer: Any, effective: bool = False) -> Tensor:
+        """float32 [N, K], or [E, N, K] for a stack. `effective` includes the column scale."""
+        convert = QuantizedWeight.effective if effective else QuantizedWeight.dequantize
+        arrays = [convert(self.weight(layer, e)) for e in range(self.layout.experts) or [None]]
+        whole = namespace(arrays[0]).stack(arrays) if self.layout.experts else arrays[0]
+        return self.backend.tensor(whole, layer._buffers["codes"])
+
+    def place(self, layer: Any, array: Array) -> Array:
+        """A numpy array on the layer's device, to be quantized or packed there."""
+        return self.backend.array(self.backend.tensor(array, layer._buffers["codes"]))
+
+    # Running
+
+    def mode(self) -> str:
+        return (self.switch and self.switch()) or self.activations
+
+    def run(
+        self, x: Tensor, buffers: Buffers, bias: Tensor, experts: Tensor, key: Hashable
+    ) -> Tensor:
+        """The product for a contiguous x [M, K]. `key` stands for x's dtype and device."""
+        mode = self.activations if self.switch is None else self.mode()
+        product = self._products.get((key, mode))
+        if product is None:
+            product = self._products[key, mode] = product_of(self.spec, mode, self.backend, x)
+        return product(x, buffers, bias, experts)
+
+    def checked_experts(self, experts: Tensor, x: Tensor) -> Tensor:
+        """Kernels trust these sizes, and would read out of bounds."""
+        tokens, rows = x.shape[0], experts.shape[0]
+        if len(experts.shape) != 1 or (rows % tokens or not rows if tokens else rows):
+            raise QuantizationError(
+                f"{list(experts.shape)} expert numbers do not fit {tokens} tokens"
+            )
+        return experts
+
+    def wrong_width(self, x: Tensor) -> QuantizationError:
+        return QuantizationError(
+            f"this layer takes inputs of width {self.layout.k}, but got the shape {list(x.shape)}"
+        )
+
+
+@cache
+def layout_of(spec: str) -> Layout:
+    fields = json.loads(spec)
+    return Layout(**fields | {"scheme": Scheme.from_dict(fields["scheme"])})
+
+
+def product_of(spec: str, mode: str, runtime: Runtime, x: Tensor) -> Product:
+    """The product of a layout for inputs of x's type and device."""
+    dtype = runtime.dtype(x)
+    if dtype not in FLOATS:
+        raise QuantizationError(f"a quantized layer takes {', '.join(FLOATS)} inputs, not {dtype}")
+    return product_for(problem_for(layout_of(spec), runtime.device(x), dtype, mode), runtime)
+
+
+def look_up(layout: Layout, buffers: Buffers, ids: Tensor, runtime: Runtime) -> Tensor:
+    """An embedding's rows, [len(ids), K], in the type of its tag."""
+    arrays = {name: runtime.array(buffers[name]) for name in layout.buffers}
+    rows = cast(runtime.array(ids), "int64")
+    if len(rows) and not 0 <= int(to_numpy(rows.min())) <= int(to_numpy(rows.max())) < layout.n:
+        raise QuantizationError(f"an embedding of {layout.n} rows got an id outside that range")
+    values = layout.unpack(arrays, rows).effective() if len(rows) else beside(rows, [], "float32")
+    tag = buffers[layout.tag]
+    return runtime.tensor(values.reshape(-1, layout.k), tag, runtime.dtype(tag))

@@ -1,0 +1,206 @@
+"""What happens to each matrix of a checkpoint, decided from headers alone.
+
+`explain`, `load` and file-to-file `quantize` all follow this one plan, so they agree.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..arrays import FLOATS, Array
+from ..checkpoint import Checkpoint
+from ..checkpoint.modules import Module, group_modules, has_paddle_layout
+from ..config import Decision, QuantConfig
+from ..errors import QuantizationError, about, some
+from ..formats.base import Format
+from ..layout import Layout
+from ..names import Kind, Layer, classify, family
+from ..quantizers import quantize_weight
+from ..scheme import CacheScheme, Scheme, Shape
+from ..weight import QuantizedWeight
+from .cache_scales import CacheScales, take_cache_scales
+
+# Suffixes that belong to a quantized layer, in any format.
+_QUANTIZED = frozenset(
+    [
+        "quant_weight",
+        "qweight",
+        "qzeros",
+        "weight_packed",
+        "blocks",
+        "weight_scale",
+        "weight_scale_inv",
+        "weight_scale_2",
+        "weight_global_scale",
+        "weight_zero_point",
+        "input_scale",
+        "input_global_scale",
+        "activation_scale",
+        "pre_quant_scale",
+    ]
+)
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One matrix. `format` is set if it is stored quantized; `scheme` is None if it stays float."""
+
+    layer: Layer
+    module: Module
+    decision: Decision
+    format: Format | None = None
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
+    def shape(self) -> Shape:
+        assert self.layer.shape is not None
+        return self.layer.shape
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.decision.scheme
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.scheme and Layout.plan(self.scheme, self.shape)
+
+    def weight(self, place: Callable[[np.ndarray], Array] = np.asarray) -> QuantizedWeight:
+        """Read or quantize it. `place` moves arrays to the device that is to do the work."""
+        assert self.scheme is not None
+        with about(self.name):
+            if self.format is None:
+                return quantize_weight(place(self.module.read_weight()), self.scheme)
+            weight = self.format.read(self.module.tensors, self.scheme, self.shape)
+            return weight.map(place).validate()
+
+
+class Plan:
+    """Building one checks every header against the config, before anything large is read.
+
+    Attributes:
+        modules: All tensors but the KV scales, by module.
+        entries: The modules that are matrices.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, config: QuantConfig | None) -> None:
+        self.checkpoint, self.config = checkpoint, config
+        self.modules = group_modules(checkpoint)
+        self.cache: CacheScheme | None
+        self.cache, self._cache_headers = take_cache_scales(
+            self.modules, config and config.kv_cache
+        )
+        self.paddle_layout = has_paddle_layout(checkpoint)
+        self.entries: dict[str, Entry] = {}
+        for name, module in self.modules.items():
+            try:
+                self._add(name, module)
+            except QuantizationError as error:
+                raise QuantizationError(f"{name}: {error}") from error.__cause__
+        self._add_tied_head()
+        if config and config.promises_scales:
+            self._check_promise(config)
+
+    @property
+    def has_cache_scales(self) -> bool:
+        return bool(self._cache_headers)
+
+    @cached_property
+    def cache_scales(self) -> dict[str, CacheScales]:
+        """The stored KV scales of each attention module."""
+        return {name: found.read(name, self.cache) for name, found in self._cache_headers.items()}
+
+    def unused_rules(self) -> list[str]:
+        return self.config.unused_rules(list(self.entries)) if self.config and self.entries else []
+
+    def _add(self, name: str, module: Module) -> None:
+        tensors, weight = module.tensors, module.tensors.get("weight")
+        is_float = weight is None or weight.dtype in (*FLOATS, "float64")
+        if not is_float or not _QUANTIZED.isdisjoint(tensors):
+            self.entries[name] = self._stored(
+                Layer(name, self._kind(name, "linear"), None, True), module
+            )
+        elif module.weight_shape and 0 not in module.weight_shape:
+            has_bias = "bias" in tensors and len(tensors["bias"].shape) == 1
+            kind = self._kind(name, "linear" if has_bias else "unknown")
+            if self.paddle_layout and kind != "embedding":
+                module.transposed = kind != "head" or not self._is_table(module)
+            self.entries[name] = self._float(Layer(name, kind, module.weight_shape), module)
+
+    def _float(self, layer: Layer, module: Module) -> Entry:
+        decision = self.config.decide(layer) if self.config else Decision(None, "nothing asked for")
+        if decision.scheme:
+            dtype = module.tensors["weight"].dtype
+            scheme = decision.scheme.for_dtype(dtype if dtype in FLOATS else "float32").dynamic()
+            decision = decision._replace(scheme=replace(scheme, permuted=False))
+        return Entry(layer, module, decision)
+
+    def _stored(self, layer: Layer, module: Module) -> Entry:
+        tensors = module.tensors
+        decision = self.config and self.config.decide(layer)
+        if not decision or not decision.scheme or not decision.owner:
+            found = some(f"{suffix} ({header.dtype})" for suffix, header in tensors.items())
+            raise QuantizationError(
+                f"it holds {found}, but config.json's quantization_config does not cover it"
+            )
+        for form in decision.owner.formats():
+            if form.recognizes(tensors, decision.scheme):
+                scheme, shape = form.inspect(tensors, decision.scheme)
+                form.check(tensors, scheme, shape)
+                return Entry(
+                    replace(layer, shape=shape), module, decision._replace(scheme=scheme), form
+                )
+        raise QuantizationError(f"{some(tensors)} is no known way to store {decision.scheme}")
+
+    def _kind(self, name: str, default: Kind) -> Kind:
+        kind, counts = classify(name, default), self.checkpoint.setting("moe_num_experts")
+        if kind == "expert" and isinstance(counts, list):  # ERNIE-VL numbers image experts last
+            number = name.partition("experts.")[2].partition(".")[0]
+            return "image_expert" if number.isdecimal() and int(number) >= counts[0] else kind
+        return kind
+
+    def _is_table(self, module: Module) -> bool:
+        """paddleformers keeps its head as [vocabulary, hidden]; other Paddle heads are Linear."""
+        return module.tensors["weight"].shape[0] == self.checkpoint.setting("vocab_size")
+
+    def _add_tied_head(self) -> None:
+        """A tied head is not in the file. A rule that names it gives it a quantized copy."""
+        if not self.config or any(entry.layer.kind == "head" for entry in self.entries.values()):
+            return
+        size = self.checkpoint.setting("vocab_size")
+        for entry in self.entries.values():
+            if entry.layer.kind == "embedding" and entry.shape[0] == size and not entry.format:
+                head = self._float(Layer("lm_head", "head", entry.shape), entry.module)
+                if head.scheme and self.checkpoint.setting("tie_word_embeddings") is not False:
+                    self.entries["lm_head"] = head
+                return
+
+    def _check_promise(self, config: QuantConfig) -> None:
+        """Producers pass over odd layers and vision towers without listing them; never these."""
+        stored = {family(name) for name, entry in self.entries.items() if entry.format}
+        stacks = {name.partition("*")[0] for name in stored if "*" in name}
+        for name, entry in self.entries.items():
+            if entry.format or entry.layer.kind not in ("linear", "expert"):
+                continue
+            like = family(name)
+            usual = entry.layer.leaf in _PROJECTIONS and like.partition("*")[0] in stacks
+            if (not stored or like in stored or usual) and config.expects(entry.layer):
+                raise QuantizationError(
+                    f"{name}: config.json says that it is stored as {config.name()}, but its weight "
+                    f"is {entry.module.tensors['weight'].dtype} and its {_scale_name(config, entry)} "
+                    "is missing. Correct quantization_config, or list the layer as ignored there."
+                )
+
+
+def _scale_name(config: QuantConfig, entry: Entry) -> str:
+    scheme = config.scheme(replace(entry.layer, stored=True))
+    for form in config.formats():
+        if scheme and form.recognizes(entry.module.tensors, scheme):
+            tensors = form.tensors(scheme.for_dtype("float32"), entry.shape)
+            return next(stored.names[0] for stored in tensors if stored.field == "scales")
+    return "scale"

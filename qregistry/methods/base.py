@@ -1,0 +1,32 @@
+"""What FastDeploy's methods share."""
+
+from typing import Annotated
+
+from ..config import QuantConfig
+from ..formats.base import Format
+from ..formats.fastdeploy import Conventions, PaddleCCQ, PaddleFP8, PaddleWeightOnly
+from ..formats.fastdeploy_w4 import PaddleW4
+from ..formats.fp8 import BlockFP8
+from ..formats.modelopt import ModelOpt
+from ..formats.mxfp4 import GptOssMXFP4
+from ..names import Layer
+from ..options import Lower
+from ..scheme import Algorithm
+
+
+class FastDeployConfig(QuantConfig, Conventions):
+    """Quantizes float weights, and reads stored ones in either framework's layout."""
+
+    algorithm: Annotated[Algorithm, Lower] = "search"
+
+    def formats(self) -> tuple[Format, ...]:
+        paddle = PaddleWeightOnly(self.arch), PaddleCCQ(), PaddleFP8(), PaddleW4(self)
+        return *paddle, GptOssMXFP4(), BlockFP8(), ModelOpt()
+
+
+def group_for(layer: Layer, size: int | None) -> tuple[int, int]:
+    """The user's group size; else the largest usual one that divides the layer's input."""
+    if size is None:
+        inputs = layer.shape[1] if layer.shape else 0
+        size = next((size for size in (128, 64, 32) if inputs % size == 0), 128)
+    return 1, size

@@ -1,0 +1,109 @@
+"""A float weight to a `QuantizedWeight`, a band of rows at a time."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from ..arrays import FLOATS, Array, all_finite, beside, cast, dtype_name, namespace
+from ..elements import round_scale
+from ..errors import QuantizationError
+from ..hadamard import rotate
+from ..scheme import Scheme
+from ..threads import thread_count
+from ..weight import QuantizedWeight
+from .grid import Fit, extremes, fit_range, from_groups, second_scale, snap, to_groups
+from .search import search
+
+T = TypeVar("T")
+
+# Values per band: a core's cache on the CPU, enough to hide launches on a GPU.
+CPU_BAND, GPU_BAND = 1 << 17, 1 << 25
+
+
+def quantize_weight(weight: Array, scheme: Scheme) -> QuantizedWeight:
+    """Quantize a float [N, K] array without calibration; static input scales become dynamic."""
+    dtype = dtype_name(weight)
+    if dtype not in FLOATS:
+        raise QuantizationError(f"a {dtype} weight cannot be quantized; use {', '.join(FLOATS)}")
+    scheme = replace(scheme.for_dtype(dtype).dynamic(), column_scale=False, permuted=False)
+    xp, grid, (n, k) = namespace(weight), scheme.weight, weight.shape
+    whole = grid.group[0] == -1
+    height = 1 if whole else grid.group[0]
+    on_cpu = isinstance(weight, np.ndarray)
+    step = max(1, (CPU_BAND if on_cpu else GPU_BAND) // (k * height)) * height
+
+    def over_bands(work: Callable[[Array], T]) -> list[T]:
+        def one(start: int) -> T:
+            band = cast(weight[start : start + step], "float32")
+            if not all_finite(band):
+                raise QuantizationError("its weight holds NaN or infinity; the model is damaged")
+            return work(rotate(band, scheme.hadamard))
+
+        starts = range(0, n, step)
+        if not on_cpu or len(starts) == 1:
+            return [one(start) for start in starts]
+        with ThreadPoolExecutor(thread_count()) as pool:
+            return list(pool.map(one, starts))
+
+    second = shared = None
+    if grid.second_scale:
+        amax = xp.max(xp.stack(over_bands(lambda band: xp.max(abs(band)))))
+        second = weight_second_scale(beside(weight, amax).reshape(1), scheme)
+    if whole:
+        ranges = over_bands(lambda band: xp.stack(extremes(to_groups(band, grid))))
+        shared = fit_range(*extremes(xp.concat(ranges)), grid, second)
+
+    def encode(band: Array) -> tuple[Array, Fit]:
+        groups = to_groups(band, grid)
+        if shared is not None:
+            fit = shared
+        elif scheme.algorithm == "search":
+            fit = search(groups, grid, second)
+        else:
+            fit = fit_range(*extremes(groups), grid, second)
+        codes = grid.number.encode(_round(groups, fit, scheme))
+        return from_groups(codes, grid, band.shape), fit
+
+    codes, fits = zip(*over_bands(encode), strict=True)
+    return assemble(scheme, xp.concat(codes), fits[:1] if whole else fits)
+
+
+def weight_second_scale(amax: Array, scheme: Scheme) -> Array:
+    """The second scale of a weight whose largest magnitude is `amax`, shaped [1]."""
+    second = second_scale(amax, scheme.weight)
+    if scheme.algorithm == "rtn":
+        return second
+    # Room for the search's larger scales. Being a power of two, it can later be made equal across
+    # q, k and v, as serving engines assume, by shifting the block scales' exponents.
+    return round_scale(second * 1.7, "e8m0")
+
+
+def assemble(scheme: Scheme, codes: Array, fits: Iterable[Fit]) -> QuantizedWeight:
+    """The weight with these codes, and the fits of its bands of rows from top to bottom."""
+    xp = namespace(codes)
+    scales, zeros, seconds = zip(*fits, strict=True)
+    return QuantizedWeight(
+        scheme,
+        codes,
+        xp.concat(scales),
+        None if zeros[0] is None else cast(xp.concat(zeros), "int8"),
+        None if seconds[0] is None else xp.tile(seconds[0], (len(codes),)),
+    )
+
+
+def _round(groups: Array, fit: Fit, scheme: Scheme) -> Array:
+    grid = scheme.weight
+    if (
+        scheme.algorithm == "search"
+        or grid.zero_point
+        or grid.number.is_float
+        or grid.fit != "amax"
+    ):
+        return snap(groups, fit, grid)
+    # Paddle's rule, which FastDeploy's checkpoints follow: ties away from zero, a symmetric range.
+    xp, scaled = namespace(groups), groups / fit.step
+    whole = xp.trunc(scaled)
+    return (whole + xp.trunc(2 * (scaled - whole))).clip(-grid.number.max, grid.number.max)

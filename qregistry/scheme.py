@@ -1,0 +1,167 @@
+"""What a quantized layer is, as frozen data."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from .arrays import ceil_div
+from .elements import ELEMENTS, SCALE_CARRIERS, Element
+from .errors import QuantizationError, unknown
+
+Shape = tuple[int, int]  # (outputs N, inputs K)
+Algorithm = Literal["search", "rtn"]
+
+TENSOR = (-1, -1)
+ROW = (1, -1)  # per channel for a weight, per token for an input
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How one operand, a weight or an input, is quantized: `(code - zero) * scale * second`.
+
+    Attributes:
+        element: `int2` to `int8`, `e4m3`, `e2m1` or `ccq`.
+        group: Rows and columns that share a scale; -1 is the whole axis.
+        scale: The scales' type. `model` stands for the float weight's own 16-bit type.
+        second_scale: A float32 factor over all scales, as in NVFP4.
+        zero_point: Integer zero points, one per scale.
+        static: For inputs: the scale (the second scale, if there is one) is stored.
+        fit: How a symmetric scale follows from the largest magnitude. `amax` maps it to the
+            largest code; `range` to half the codes' range (127.5 for int8); `mx` takes its
+            exponent, as compressed-tensors does for MXFP4.
+    """
+
+    element: str
+    group: tuple[int, int] = ROW
+    scale: str = "float32"
+    second_scale: bool = False
+    zero_point: bool = False
+    static: bool = False
+    fit: Literal["amax", "range", "mx"] = "amax"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "group", tuple(self.group))
+        if self.element not in ELEMENTS:
+            raise unknown("element type", self.element, ELEMENTS)
+        if self.scale not in (*SCALE_CARRIERS, "model"):
+            raise unknown("scale type", self.scale, (*SCALE_CARRIERS, "model"))
+        if len(self.group) != 2 or any(size < 1 and size != -1 for size in self.group):
+            raise QuantizationError(f"group sizes are positive, or -1; got {self.group}")
+        if self.zero_point and self.number.is_float:
+            raise QuantizationError(f"{self.element} is a float type and takes no zero point")
+
+    @property
+    def number(self) -> Element:
+        return ELEMENTS[self.element]
+
+    def group_shape(self, shape: Shape) -> Shape:
+        """The group, with no side longer than the matrix."""
+        rows, columns = (
+            max(size, 1) if side == -1 else min(side, max(size, 1))
+            for side, size in zip(self.group, shape, strict=True)
+        )
+        return rows, columns
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        rows, columns = self.group_shape(shape)
+        return ceil_div(shape[0], rows), ceil_div(shape[1], columns)
+
+    def describe(self, row: str) -> str:
+        rows, columns = self.group
+        span = f"group {columns}" if rows == 1 else f"block {rows}x{columns}"
+        words = [self.element, {TENSOR: "per tensor", ROW: f"per {row}"}.get(self.group, span)]
+        words += [f"{self.scale} scales"] * (self.scale in ("e4m3", "e8m0"))
+        words += ["zero points"] * self.zero_point + ["static"] * self.static
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a layer is quantized.
+
+    An input is multiplied by the column scale, rotated, then quantized, in that order.
+
+    Attributes:
+        weight: The weight's grid.
+        input: The input's grid; None leaves inputs in float.
+        column_scale: Inputs are multiplied by one factor per column (AWQ, SmoothQuant).
+        permuted: Each column names its own group (GPTQ's activation order).
+        hadamard: Block size of an orthonormal Hadamard rotation along K, or 0.
+        algorithm: How a float weight's scales are chosen: by `search`, or from its extremes.
+    """
+
+    weight: Grid
+    input: Grid | None = None
+    column_scale: bool = False
+    permuted: bool = False
+    hadamard: int = 0
+    algorithm: Algorithm = "search"
+
+    def __post_init__(self) -> None:
+        if self.hadamard < 0 or self.hadamard & (self.hadamard - 1):
+            raise QuantizationError(f"a Hadamard block is a power of two; got {self.hadamard}")
+        if self.input and self.input.group[0] != 1 and not self.input.static:
+            raise QuantizationError(
+                "dynamic input scales cannot span tokens; use a group of (1, n)"
+            )
+
+    def with_weight(self, **changes: Any) -> "Scheme":
+        return replace(self, weight=replace(self.weight, **changes))
+
+    def for_dtype(self, dtype: str) -> "Scheme":
+        """Settle `model` scales for a float weight of this type."""
+        if self.weight.scale != "model":
+            return self
+        # A search makes up for rounded scales, so a float32 copy of a bfloat16 model gets its codes.
+        narrow = dtype == "float32" and self.algorithm == "search"
+        return self.with_weight(scale="bfloat16" if narrow else dtype)
+
+    def dynamic(self) -> "Scheme":
+        """The nearest scheme that needs no calibration."""
+        if not (self.input and self.input.static):
+            return self
+        group = (1, self.input.group[1])
+        return replace(self, input=replace(self.input, static=False, group=group))
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Scheme":
+        grids = {key: fields.get(key) and Grid(**fields[key]) for key in ("weight", "input")}
+        return cls(**fields | grids)
+
+    def __str__(self) -> str:
+        parts = [self.weight.describe("channel")]
+        parts += ["activation order"] * self.permuted + ["column scales"] * self.column_scale
+        parts += [f"Hadamard {self.hadamard}"] * bool(self.hadamard)
+        if self.input:
+            parts.append(f"inputs {self.input.describe('token')}")
+        return ", ".join(parts)
+
+
+CacheType = Literal[
+    "int8", "int8_zp", "int4_zp", "float8_e4m3fn", "float8_e4m3fn_zp", "block_wise_fp8"
+]
+
+
+@dataclass(frozen=True)
+class CacheScheme:
+    """How keys and values are stored, in FastDeploy's terms."""
+
+    type: CacheType
+    per_channel: bool = False
+
+    @property
+    def number(self) -> Element:
+        return ELEMENTS[self.type[:4] if self.type.startswith("int") else "e4m3"]
+
+    @property
+    def zero_point(self) -> bool:
+        return self.type.endswith("_zp")
+
+    def __str__(self) -> str:
+        return f"{self.type} per {'channel' if self.per_channel else 'head'}"
+
+
+NVFP4 = Grid("e2m1", (1, 16), "e4m3", second_scale=True)
+MXFP4 = Grid("e2m1", (1, 32), "e8m0")
