@@ -66,7 +66,7 @@ def load_weights(
     activations: str = "auto",
     kv_cache: str | None = "auto",
 ) -> Any:
-    """Load a checkpoint into a float model that you built, in place. Arguments are as for `load`."""
+    """Load a checkpoint into a float model that you built, in place. See `load`."""
     check_activations(activations)
     loader = Loader(_plan(path, quantization), backend_of(model), activations)
     loader.load_into(model)
@@ -115,7 +115,7 @@ def quantize(
 
 
 def read_weight(path: str | PathLike, module_name: str, quantization: Spec = None) -> np.ndarray:
-    """A layer's weight as float32 [out, in]. Expert e of a stack is `<experts>.<e>.<projection>`."""
+    """A layer's weight as float32 [out, in]. An expert's is `<experts>.<e>.<projection>`."""
     entries = _plan(path, quantization).entries
     pieces = Sources(entries, str, lambda name: None).find(module_name)
     if not pieces:
@@ -163,7 +163,7 @@ def _plan(path: str | PathLike, quantization: Spec) -> Plan:
 
 def _settings(model: Any) -> dict[str, Any] | None:
     """A live model's config.json, as far as it bears on a flag."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if not hasattr(config, "to_dict") and not isinstance(config, Mapping):
         return None
     settings = dict(config if isinstance(config, Mapping) else config.to_dict())

@@ -92,7 +92,7 @@ class Backend(Runtime):
     def allocate(
         self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
     ) -> None:
-        """Make these the layer's only buffers, zeroed. A dtype of None is the layer's float type."""
+        """Make these the layer's only buffers, zeroed. The dtype None is its float type."""
 
     @abstractmethod
     def write(self, tensor: Tensor, array: Array) -> None:
@@ -140,8 +140,8 @@ def get_backend(name: str | None = None) -> Backend:
         name = installed[0]
     if name is None or (name in ("torch", "paddle") and name not in installed):
         raise QuantizationError(
-            f"{name or 'a framework'} is needed, and is not installed. From qregistry's folder, run "
-            "pip install '.[torch]' or pip install paddlepaddle '.[paddleformers]'"
+            f"{name or 'a framework'} is needed, and is not installed. From qregistry's folder, "
+            "run pip install '.[torch]' or pip install paddlepaddle '.[paddleformers]'"
         )
     return BACKENDS.get(name)
 

@@ -147,7 +147,7 @@ class QuantConfig(Options):
         scheme, _, owner = self.decide(slot.layers()[0])
         if owner is not None and owner is not self and owner.makes_own_layers:
             return owner.get_quant_method(layer, prefix)
-        return scheme and PackedLinearMethod(scheme, backend)
+        return PackedLinearMethod(scheme, backend) if scheme else None
 
     @property
     def makes_own_layers(self) -> bool:

@@ -87,7 +87,7 @@ class PackedLinearMethod(LinearMethod):
         if layout != self.layout:
             if expert:
                 raise QuantizationError(
-                    f"experts of one layer share one scheme, but expert {expert} is {weight.scheme} "
+                    f"a layer's experts share one scheme, but expert {expert} is {weight.scheme} "
                     f"and expert 0 is {self.scheme}"
                 )
             self.allocate(layer, layout)

@@ -159,8 +159,8 @@ def _rewrite(flag: dict[str, Any], checkpoint: Checkpoint, ranks: int) -> dict[s
 
 def no_experts_message(name: str, dense: str) -> str:
     return (
-        f"this model has no experts, so no layer will be 4-bit: {name} here means {dense} for dense "
-        f'layers. For 4 bits, pass {{"quantization": "mix_quant", "dense_quant_type": "{name}"}}.'
+        f"this model has no experts, so no layer will be 4-bit: {name} here means {dense} for "
+        f'dense layers. For 4 bits, pass {{"quantization": "mix_quant", "dense_quant_type": "{name}"}}.'
     )
 
 

@@ -111,7 +111,7 @@ class Scheme:
         """Settle `model` scales for a float weight of this type."""
         if self.weight.scale != "model":
             return self
-        # A search makes up for rounded scales, so a float32 copy of a bfloat16 model gets its codes.
+        # A search makes up for rounded scales, and a float32 copy of a model then gets its codes.
         narrow = dtype == "float32" and self.algorithm == "search"
         return self.with_weight(scale="bfloat16" if narrow else dtype)
 
@@ -127,7 +127,7 @@ class Scheme:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Scheme":
-        grids = {key: fields.get(key) and Grid(**fields[key]) for key in ("weight", "input")}
+        grids: Any = {key: fields.get(key) and Grid(**fields[key]) for key in ("weight", "input")}
         return cls(**fields | grids)
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ from .layers import Quantized
 
 
 class QuantStack(Quantized):
-    """One projection of all experts. It is a sublayer, `stack`, of the first expert's projection."""
+    """One projection of all experts. It is the sublayer `stack` of the first expert's."""
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         return self.quant_method.apply_experts(self, x, experts)
@@ -67,7 +67,9 @@ class QuantExperts(nn.LayerList):
         leaves = {canonical(leaf): leaf for leaf, _ in self[0].named_children()}
 
         def project(usual: str, x: Tensor) -> Tensor:
-            members = [getattr(expert, leaves.get(usual, usual), None) for expert in self]
+            members: list[Any] = [
+                getattr(expert, leaves.get(usual, usual), None) for expert in self
+            ]
             if not isinstance(members[0], ExpertLinear):
                 raise QuantizationError(f"these experts have no quantized {usual}; call each one")
             y = members[0].source[0](x, experts).astype("float32")

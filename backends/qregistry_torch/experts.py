@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qregistry.backend import Slot
-from qregistry.names import classify
+from qregistry.names import Kind, classify
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -32,7 +32,7 @@ def stack_slots(module: nn.Module, name: str) -> Iterator[Slot]:
         full = f"{name or 'experts'}.{leaf}"
         usable = known and leaf in PROJECTIONS
         obstacle = None if usable else f"{type(module).__name__} computes its experts its own way"
-        kind = "image_expert" if classify(full) == "image_expert" else "expert"
+        kind: Kind = "image_expert" if classify(full) == "image_expert" else "expert"
         yield Slot(full, kind, (n, k), partial(_open, module, leaf), count, obstacle)
 
 

@@ -49,7 +49,7 @@ class LazyWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.nn.functional.linear and len(args) > 1 and isinstance(args[1], cls):
-            x, weight, *bias = (*args, *kwargs.values())
+            x, weight, *bias = list(args) + list(kwargs.values())
             method = weight.layer.quant_method
             return method.backend.multiply(method, weight.layer, x, next(iter(bias), None), None)
         if func is Tensor.__setitem__ and isinstance(args[0], cls):

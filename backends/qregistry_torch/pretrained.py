@@ -97,7 +97,7 @@ def _model_class(config: Any, remote: bool) -> Any:
 
 
 def _build_and_fill(loader: Loader, config: Any, device: torch.device, dtype: Any) -> Any:
-    """Memory that is never written costs nothing, so the float layers that are replaced are free."""
+    """Memory that is never written costs nothing, so replaced float layers are free."""
     cls, dtype = _model_class(config, False), dtype or config.dtype
     with require("transformers.initialization", "torch").no_init_weights():
         model = getattr(cls, "from_config", None) or cls._from_config

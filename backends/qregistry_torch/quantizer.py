@@ -34,7 +34,7 @@ _JOINS = {"Chunk", "Concatenate", "MergeModulelist"}  # what `Sources` does by i
 @register_quantization_config("qregistry")
 @register_quantization_config("modelopt")
 class QRegistryConfig(QuantizationConfigMixin):
-    """Pass it to `from_pretrained` as `quantization_config`. Arguments are as for `qregistry.load`."""
+    """`from_pretrained`'s `quantization_config`. Arguments are as for `qregistry.load`."""
 
     loader: Loader | None = None  # set by `qregistry.load`, which has made the plan already
 
@@ -111,7 +111,7 @@ def _prepare(model: Any, loader: Loader) -> None:
     def rename(name: str) -> str:
         if f"{name}.weight" in state and key(name, [])[0] not in state:
             return name
-        renamed, converted = key(name, opaque)
+        _, converted = key(name, opaque)
         is_expert = name in entries and entries[name].layer.is_expert
         return "" if converted and not is_expert else key(name, [])[0].removesuffix(".weight")
 
@@ -119,8 +119,8 @@ def _prepare(model: Any, loader: Loader) -> None:
     stray = [entry.name for entry in loader.unplaced() if entry.format]
     if needed := [name for name in stray if key(name, converters)[0] in state]:
         raise QuantizationError(
-            f"{some(needed)} is stored quantized, but {type(model).__name__} holds it in a form that "
-            "cannot be; convert the checkpoint with --format float"
+            f"{some(needed)} is stored quantized, but {type(model).__name__} holds it in a form "
+            "that cannot be; convert the checkpoint with --format float"
         )
     loader.prepare()
     kept_wide = [

@@ -1,4 +1,4 @@
-"""A model's files: its config, and where each tensor lies. Nothing here runs a checkpoint's code."""
+"""A model's files: its config, and where each tensor lies. No code of theirs is run."""
 
 from .folder import Checkpoint
 from .headers import Header

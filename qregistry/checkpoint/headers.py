@@ -32,7 +32,7 @@ NUMPY = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES.value
 
 
 class Header(NamedTuple):
-    """`name` is the tensor's name in its file. `source` is that file, the bytes, or None if remote."""
+    """`name` is as in the file. `source` is that file, the bytes, or None if remote."""
 
     name: str
     dtype: str

@@ -33,7 +33,7 @@ def download(repo: str, weights: bool, **options: Any) -> Path:
         except Exception as error:  # the client raises its HTTP library's errors too
             reason = str(error).strip().partition("\n")[0]
             raise QuantizationError(
-                f"{repo} is not a folder, and the Hugging Face Hub does not serve it ({reason:.200})"
+                f"{repo} is not a folder, and Hugging Face does not serve it ({reason:.200})"
             ) from error
 
     if not weights:

@@ -40,14 +40,14 @@ class Module:
 def group_modules(checkpoint: Checkpoint) -> dict[str, Module]:
     """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
     modules: dict[str, Module] = defaultdict(Module)
-    stacks = []
+    stacks: list[tuple[str, str, str, Header]] = []
     for name, header in checkpoint.tensors.items():
         if "experts." in name and len(header.shape) > 1 and (stack := _STACK.fullmatch(name)):
-            stacks.append((*stack.groups("weight"), header))
+            stacks.append((stack[1], stack[2], stack[3] or "weight", header))
         else:
-            module, _, suffix = name.rpartition(".")
-            modules[module].tensors[suffix] = header
-    if sum(header.shape[0] for *_, header in stacks) > MAX_TENSORS:
+            owner, _, suffix = name.rpartition(".")
+            modules[owner].tensors[suffix] = header
+    if sum(stack[3].shape[0] for stack in stacks) > MAX_TENSORS:
         raise QuantizationError(f"more than the limit of {MAX_TENSORS:,} experts")
     shapes = {(parent, leaf): h.shape for parent, leaf, suffix, h in stacks if suffix == "weight"}
     for parent, leaf, suffix, header in stacks:

@@ -3,7 +3,7 @@
 import pickle
 import struct
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ _ALLOWED = {
 class _Unpickler(pickle._Unpickler):
     """The pure-Python unpickler, because only it lets large byte strings be skipped."""
 
-    dispatch: Any = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[Any] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -69,7 +69,7 @@ def read_pdparams(path: Path) -> dict[str, Header]:
         return {name: _header(str(name), array, path) for name, array in saved.items()}
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise QuantizationError(
-            f"truncated, or not a plain dict of arrays saved with pickle protocol 4 ({error!r:.200})"
+            f"truncated, or not a dict of arrays saved with pickle protocol 4 ({error!r:.200})"
         ) from error
 
 

@@ -109,7 +109,7 @@ class PaddleFP8(Format):
 
 
 class PaddleCCQ(Format):
-    """2-bit convolutional codes, with two 4-bit group scales to a byte, the first in the top half."""
+    """2-bit convolutional codes. A byte holds two 4-bit group scales, the first on top."""
 
     name = "fastdeploy"
 

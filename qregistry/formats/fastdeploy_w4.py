@@ -83,7 +83,7 @@ class PaddleW4(Format):
     def _need(self, option: str, values: str) -> None:
         if getattr(self.said, option) is None:
             raise QuantizationError(
-                f"FastDeploy's files do not record {option}, and a wrong guess gives wrong weights. "
+                f"FastDeploy's files do not record {option}, and a guess may be wrong. "
                 f"""State it: --quantization '{{"{option}": ...}}' with {values}"""
             )
 

@@ -7,7 +7,7 @@ from .runtime import Device
 
 
 def find_device(text: str | None) -> Device:
-    """`cpu`, `cuda[:N]`, or `sm_90` for a GPU that is not here. By default a GPU if there is one."""
+    """`cpu`, `cuda[:N]`, or `sm_90` for a GPU that is not here. By default a GPU if any."""
     text = (text or "auto").strip().lower().replace("gpu", "cuda")
     match = re.fullmatch(r"cpu|auto|cuda(?::(\d+))?|sm_?(\d+)", text)
     if not match:

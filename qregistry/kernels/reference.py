@@ -51,7 +51,7 @@ class Product:
         return runtime.tensor(y, x, self.problem.dtype)
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
-        """`dy @ W`, a panel of W at a time. Input quantization passes gradients straight through."""
+        """`dy @ W`, a panel of W at a time. Gradients pass straight through input rounding."""
         outputs = cast(self.runtime.array(dy), "float32")
         dx = _zeros(outputs, self.layout.k)
         for _, tokens, rows, weight in self._panels(buffers, experts):

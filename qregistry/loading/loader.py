@@ -99,7 +99,8 @@ class Loader:
 
     def float_sources(self) -> list[tuple[str, Callable[[], np.ndarray]]]:
         """Each float tensor of the matched model, with the function that reads it."""
-        state, found, missing = self.backend.state(self.model), {}, {}
+        state, missing = self.backend.state(self.model), {}
+        found: dict[int, tuple[str, Callable[[], np.ndarray]]] = {}
         replaced = {layer.name for t in self.targets for layer in t.slot.layers()}
         replaced |= {t.slot.name for t in self.targets}
         modules = dict(self.backend.modules(self.model))

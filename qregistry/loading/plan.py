@@ -23,24 +23,11 @@ from ..weight import QuantizedWeight
 from .cache_scales import CacheScales, take_cache_scales
 
 # Suffixes that belong to a quantized layer, in any format.
-_QUANTIZED = frozenset(
-    [
-        "quant_weight",
-        "qweight",
-        "qzeros",
-        "weight_packed",
-        "blocks",
-        "weight_scale",
-        "weight_scale_inv",
-        "weight_scale_2",
-        "weight_global_scale",
-        "weight_zero_point",
-        "input_scale",
-        "input_global_scale",
-        "activation_scale",
-        "pre_quant_scale",
-    ]
-)
+_QUANTIZED = {
+    *("quant_weight", "qweight", "qzeros", "weight_packed", "blocks", "pre_quant_scale"),
+    *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+    *("weight_zero_point", "input_scale", "input_global_scale", "activation_scale"),
+}
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -68,7 +55,7 @@ class Entry:
 
     @property
     def layout(self) -> Layout | None:
-        return self.scheme and Layout.plan(self.scheme, self.shape)
+        return Layout.plan(self.scheme, self.shape) if self.scheme else None
 
     def weight(self, place: Callable[[np.ndarray], Array] = np.asarray) -> QuantizedWeight:
         """Read or quantize it. `place` moves arrays to the device that is to do the work."""
@@ -93,7 +80,7 @@ class Plan:
         self.modules = group_modules(checkpoint)
         self.cache: CacheScheme | None
         self.cache, self._cache_headers = take_cache_scales(
-            self.modules, config and config.kv_cache
+            self.modules, config.kv_cache if config else None
         )
         self.paddle_layout = has_paddle_layout(checkpoint)
         self.entries: dict[str, Entry] = {}
@@ -191,9 +178,9 @@ class Plan:
             usual = entry.layer.leaf in _PROJECTIONS and like.partition("*")[0] in stacks
             if (not stored or like in stored or usual) and config.expects(entry.layer):
                 raise QuantizationError(
-                    f"{name}: config.json says that it is stored as {config.name()}, but its weight "
-                    f"is {entry.module.tensors['weight'].dtype} and its {_scale_name(config, entry)} "
-                    "is missing. Correct quantization_config, or list the layer as ignored there."
+                    f"{name}: config.json says that it is stored as {config.name()}, but its "
+                    f"weight is float and its {_scale_name(config, entry)} is missing. Correct "
+                    "quantization_config, or list the layer as ignored there."
                 )
 
 

@@ -77,10 +77,8 @@ class Group(Options):
     def scheme(self) -> Scheme | None:
         if self.output_activations or (self.input_activations and not self.weights):
             raise QuantizationError("quantized outputs and attention inputs are not supported")
-        return self.weights and Scheme(
-            self.weights.grid(for_input=False),
-            self.input_activations and self.input_activations.grid(for_input=True),
-        )
+        inputs = self.input_activations.grid(for_input=True) if self.input_activations else None
+        return Scheme(self.weights.grid(for_input=False), inputs) if self.weights else None
 
 
 class CompressedTensorsConfig(QuantConfig):

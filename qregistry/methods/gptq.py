@@ -41,7 +41,7 @@ class _WordsConfig(QuantConfig):
     def _is_supported(self) -> Self:
         if self.bits is None:
             raise ValueError(
-                "this names a stored format, and needs its bits. To quantize a float model, use wint4"
+                "this stored format needs its bits. To quantize a float model, use wint4"
             )
         packing = self.packing_format or "gptq"
         if packing != "auto_round" and "gptq" not in packing and "awq" not in packing:

@@ -63,7 +63,7 @@ class MixQuantConfig(_Delegating):
 
     def scheme(self, layer: Layer) -> Scheme | None:
         delegate = self._by_kind[layer.kind if layer.is_expert else "linear"]
-        return delegate and delegate.scheme(layer)
+        return delegate.scheme(layer) if delegate else None
 
     def formats(self) -> tuple[Format, ...]:
         delegates = [d for d in self._by_kind.values() if d and not isinstance(d, FastDeployConfig)]
@@ -116,7 +116,7 @@ class WINT2Config(_Delegating):
         if layer.is_expert and (layer.block or 0) > last_wide:
             return CCQ
         delegate = self._delegates[layer.is_expert]
-        return delegate and delegate.scheme(layer)
+        return delegate.scheme(layer) if delegate else None
 
     @cached_property
     def _delegates(self) -> list[QuantConfig | None]:

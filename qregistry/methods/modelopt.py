@@ -70,8 +70,8 @@ class ModelOptConfig(FastDeployConfig, Algo):
 
     def scheme(self, layer: Layer) -> Scheme | None:
         algo = self._table.get(layer.name, None) if self.quant_algo == MIXED else self
-        scheme = algo and algo.own_scheme()
-        return scheme and replace(scheme, algorithm=self.algorithm)
+        scheme = algo.own_scheme() if algo else None
+        return replace(scheme, algorithm=self.algorithm) if scheme else None
 
     def covers(self, layer: Layer) -> bool:
         return super().covers(layer) or layer.name in self.quantized_layers

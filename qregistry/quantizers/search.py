@@ -12,7 +12,8 @@ def candidates(grid: Grid) -> list[tuple[float, float]]:
     if grid.number.bits > 4:  # clipping buys nothing at this resolution
         return [(1.0, 1.0)]
     if grid.zero_point:
-        return list(product((1.0, 0.96, 0.92, 0.88, 0.82), repeat=2))
+        ends = (1.0, 0.96, 0.92, 0.88, 0.82)
+        return list(product(ends, ends))
     factors: tuple[float, ...]
     if grid.scale == "e8m0":
         factors = (1.0, 0.5)

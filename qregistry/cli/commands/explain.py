@@ -64,7 +64,7 @@ def _print(report: dict[str, Any]) -> None:
         if each := cache.get("bytes_per_token"):
             share = 4096 * each / (4096 * each + report["totals"]["bytes"])
             say(
-                f"  {size(each)} per token, against {size(cache['float_bytes_per_token'])} in 16 bits"
+                f"  {size(each)} a token, from {size(cache['float_bytes_per_token'])} in 16 bits"
                 + f"; {share:.1%} of the bytes at 4,096 tokens" * bool(report["layers"])
             )
 
@@ -88,9 +88,7 @@ def _print_layers(report: dict[str, Any]) -> None:
             )
         )
     print_table(("layers", "count", "shape", "scheme", "decided by", "kernel", "bytes"), rows)
-    say(
-        f"\nTotal: {size(totals['bytes'])}, from {size(totals['checkpoint_bytes'])} in the checkpoint"
-    )
+    say(f"\nTotal: {size(totals['bytes'])}, from {size(totals['checkpoint_bytes'])} on disk")
     if bits := totals["bits_per_quantized_weight"]:
         say(f"Quantized: {size(totals['quantized_bytes'])} at {bits:.2f} bits per weight")
     for label, key in (("Experts", "expert_bytes"), ("Stays float", "float_bytes")):
