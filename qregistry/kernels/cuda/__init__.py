@@ -1,0 +1,1 @@
+"""GPU kernels, written in Triton and Gluon and launched on raw pointers."""
