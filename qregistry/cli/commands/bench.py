@@ -1,0 +1,95 @@
+import pkgutil
+import re
+import sys
+from collections import defaultdict
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from ...errors import QuantizationError
+from ...kernels import check_activations
+from .. import options
+from ..output import note, print_json, print_table, say
+
+
+def bench(
+    model: Annotated[str | None, typer.Argument(help="A folder or hub id, for its shapes.")] = None,
+    quantization: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--quantization", "-q", metavar="SPEC", help="Repeatable. [default: stored, or wint4]"
+        ),
+    ] = None,
+    rows: Annotated[str, typer.Option(help="Rows of the input, with commas between.")] = "1,16,256",
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NxK", help="Outputs x inputs. Repeatable.")
+    ] = None,
+    backend: options.Backend = None,
+    device: options.Device = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="[default: float32 on a CPU, bfloat16 on a GPU]")
+    ] = None,
+    activations: options.Activations = None,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Time quantized layers beside the float layer and the other kernels that are installed."""
+    given = options.settle(
+        config,
+        quantization=quantization,
+        backend=backend,
+        device=device,
+        dtype=dtype,
+        activations=activations,
+    )
+    check_activations(mode := given.get("activations", "auto"))
+    counts = _numbers(rows, r"N(,N)*", "--rows takes positive numbers, such as 1,16,256")
+    shapes = [_numbers(s, "NxN", "--shape takes outputs x inputs: 4096x1024") for s in shape or ()]
+    if model and shapes:
+        raise QuantizationError("a model has its own shapes; give either it or --shape")
+    specs = quantization or [given["quantization"]] if "quantization" in given else []
+    timing = pkgutil.resolve_name("qregistry.bench:")
+    with redirect_stdout(sys.stderr):  # peers print as they please
+        stage = timing.open_stage(given.get("backend"), given.get("device"), given.get("dtype"))
+        records = []
+        for case in timing.cases_for(model, specs, shapes, stage.device.type):
+            note("timing {}x{}".format(*case.shape))
+            records += timing.measure(stage, case, counts, mode)
+    if json:
+        print_json(stage.describe() | {"results": records})
+    else:
+        say("{backend} on {device} ({hardware}), {dtype}, cold caches\n".format(**stage.describe()))
+        _print(records)
+    if any("problem" in record and not record["peer"] for record in records):
+        note("error: a layer of qregistry's own gave a wrong result")
+        raise typer.Exit(1)
+
+
+def _numbers(text: str, pattern: str, hint: str) -> tuple[int, ...]:
+    if not re.fullmatch(pattern.replace("N", r"\s*[1-9][0-9]{0,5}\s*"), text):
+        raise QuantizationError(f"{hint}, not {text!r:.60}")
+    return tuple(map(int, re.findall(r"[0-9]+", text)))
+
+
+def _print(records: list[dict[str, Any]]) -> None:
+    races: dict[tuple, list] = defaultdict(list)
+    for record in records:
+        races["x".join(map(str, record["shape"])), record["count"], record["rows"]].append(record)
+    formats = {"us": "{:.1f}", "speed": "{:.2f}x", "host_us": "{:.1f}", "error": "{:.4f}"}
+    formats |= {"problem": "{}"}
+    lines = []
+    for key, each in races.items():
+        for record in each:
+            if "us" in record and "us" in each[0]:
+                record = record | {"speed": each[0]["us"] / record["us"]}
+            lines.append((key, record))
+    shown = [name for name in formats if any(name in record for _, record in lines)]
+    print_table(
+        ("shape", "layers", "rows", "kernel", *(name.replace("_", " ") for name in shown)),
+        [
+            (*key, r["name"], *(formats[c].format(r[c]) if c in r else None for c in shown))
+            for key, r in lines
+        ],
+    )
+    say("\nSpeed and error are against the float layer.")
