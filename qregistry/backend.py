@@ -59,6 +59,10 @@ class Backend(Runtime):
     # Float models
 
     @abstractmethod
+    def linear(self, weight: np.ndarray, bias: np.ndarray | None = None) -> Any:
+        """A new float32 linear layer with a weight [N, K], for conformance checks."""
+
+    @abstractmethod
     def slot(self, layer: Any, name: str) -> Slot | None:
         """A single float layer's slot; None if it is of no kind that can be quantized."""
 

@@ -23,6 +23,7 @@ class Applied:
     folder: Path | None = None
     cache: CacheScheme | None = None
     cache_scales: dict[str, CacheScales] = field(default_factory=dict)
+    runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
 
 
 def quantized_layers(model: Any) -> Iterator[tuple[str, Any]]:

@@ -160,7 +160,8 @@ def _rewrite(flag: dict[str, Any], checkpoint: Checkpoint, ranks: int) -> dict[s
 def no_experts_message(name: str, dense: str) -> str:
     return (
         f"this model has no experts, so no layer will be 4-bit: {name} here means {dense} for "
-        f'dense layers. For 4 bits, pass {{"quantization": "mix_quant", "dense_quant_type": "{name}"}}.'
+        "dense layers. For 4 bits, pass "
+        f'{{"quantization": "mix_quant", "dense_quant_type": "{name}"}}.'
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from qregistry.backend import backend_of
+from qregistry.backend import backend_of, get_backend
 from qregistry.checkpoint.headers import read_safetensors
 
 ROOT = Path(__file__).parents[1]
@@ -89,15 +89,7 @@ class Framework:
         return self.lib.to_tensor(np.asarray(array)).astype(dtype)
 
     def linear(self, weight, bias=None, dtype="float32"):
-        n, k = weight.shape
-        if self.name == "torch":
-            layer = self.nn.Linear(k, n, bias is not None)
-        else:
-            layer, weight = self.nn.Linear(k, n, bias_attr=bias is not None and None), weight.T
-        backend = backend_of(layer)
-        backend.write(layer.weight, weight.astype(np.float32))
-        if bias is not None:
-            backend.write(layer.bias, bias.astype(np.float32))
+        layer = get_backend(self.name).linear(weight, bias)
         return layer.to(dtype=getattr(self.lib, dtype))
 
     def tree(self, layers):

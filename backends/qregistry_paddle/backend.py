@@ -61,6 +61,13 @@ class _BiasGradient(paddle.autograd.PyLayer):
 class PaddleBackend(PaddleRuntime, Backend):
     name = "paddle"
 
+    def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
+        layer = nn.Linear(*weight.shape[::-1], bias_attr=False if bias is None else None)
+        self.write(layer.weight, weight.T)
+        if bias is not None:
+            self.write(layer.bias, bias)
+        return layer
+
     def slot(self, layer: Any, name: str) -> Slot | None:
         if isinstance(layer, FloatStack):
             k, n = layer.members[0].weight.shape

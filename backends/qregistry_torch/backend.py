@@ -29,6 +29,13 @@ def _is_conv1d(layer: nn.Module) -> bool:
 class TorchBackend(TorchRuntime, Backend):
     name = "torch"
 
+    def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
+        layer = nn.Linear(*weight.shape[::-1], bias=bias is not None)
+        self.write(layer.weight, weight)
+        if bias is not None:
+            self.write(layer.bias, bias)
+        return layer
+
     def slot(self, layer: Any, name: str) -> Slot | None:
         if isinstance(layer, Quantized):
             return None

@@ -23,9 +23,9 @@ def features() -> list[str]:
 def vendor_plan(dtype: str) -> tuple[float, str]:
     """From how many rows, and in which type, the vendor's product beats decoding in registers."""
     if dtype == "bfloat16" and "+avx512bf16" in features():
-        return 24 if "+amx-bf16" in features() else 56, dtype
+        return 24 if "+amx-bf16" in features() else 40, dtype
     if "+avx512f" not in features():
-        return 48, "float32"
+        return 96, "float32"
     amd = "+sse4a" in features()  # where MKL leaves AVX-512 unused
     return float("inf") if amd else 128, "float32"
 

@@ -1,5 +1,7 @@
 """The CPU kernel's host side."""
 
+import threading
+
 import numpy as np
 
 from ...arrays import Array, Tensor, ceil_div
@@ -13,6 +15,7 @@ from .memory import FLOAT32, TYPES
 from .tile import EXPAND, scale_stride, tile_function
 
 WEIGHT_BUFFERS = ("codes", "scales", "zeros", "second_scale", "code_map")
+_scratch = threading.local()
 
 
 class CpuProduct(Product):
@@ -84,20 +87,21 @@ class CpuProduct(Product):
         inputs = runtime.tensor(inputs, x, dtype)
         if bias is not None:
             bias = runtime.tensor(runtime.array(bias), x, dtype)
-        y, panel = runtime.empty(x, (x.shape[0], self.layout.n), dtype), None
+        y = runtime.empty(x, (x.shape[0], self.layout.n), dtype)
         for rows in self.panels():
-            panel = self._panel(buffers, rows, dtype, panel)
+            panel = self._panel(buffers, rows, dtype)
             weight = panel[: rows.stop - rows.start, : inputs.shape[1]]
             runtime.matmul(inputs, weight, None if bias is None else bias[rows], y[:, rows])
         return runtime.tensor(runtime.array(y), x, self.problem.dtype)
 
-    def _panel(
-        self, buffers: Buffers, rows: slice, dtype: str, out: Tensor | None = None
-    ) -> Tensor:
-        """Whole tiles of stored columns, dequantized."""
+    def _panel(self, buffers: Buffers, rows: slice, dtype: str) -> Tensor:
+        """Whole tiles of stored columns, dequantized. They last until this thread's next panel."""
         tiles = ceil_div(rows.stop - rows.start, TILE)
-        if out is None:
-            out = self.runtime.empty(buffers["codes"], (tiles * TILE, self.layout.width), dtype)
+        size, key = tiles * TILE * self.layout.width, f"{type(self.runtime).__name__} {dtype}"
+        kept = vars(_scratch)  # fresh memory would cost more in page faults than filling it does
+        if key not in kept or kept[key].shape[0] < size:
+            kept[key] = self.runtime.empty(buffers["codes"], (size,), dtype)
+        out = kept[key][:size].reshape([-1, self.layout.width])
         addresses = [buffers[name].data_ptr() if name else 0 for name in self.weights]
         host.use_threads(self.runtime.threads())
         with self.guard:
