@@ -1,0 +1,2 @@
+# No quantizer: layers train in float.
+{}

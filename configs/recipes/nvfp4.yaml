@@ -1,0 +1,3 @@
+# The production recipe: the transform, square weight tiles and unbiased gradients.
+recipe: nvfp4_ref_rht_and_2d_quantization
+g_quantizer: {quant_tile_shape: [1, 16], with_rht: true, stochastic_rounding: true}

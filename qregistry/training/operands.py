@@ -1,0 +1,85 @@
+"""Quantizing a framework's tensors into the operands of its own matrix product."""
+
+import importlib.util
+import pkgutil
+from collections.abc import Sequence
+from functools import cache
+from typing import Literal, NamedTuple, TypeAlias
+
+from ..arrays import Tensor, beside, cast
+from ..kernels.runtime import Device, Runtime
+from . import codec
+from .codec import TOP, Packed
+from .params import Quantizer
+
+
+class Operand(NamedTuple):
+    """A matrix `values * amax / 2688`. Leaving that factor out keeps `values` exact in bfloat16."""
+
+    values: Tensor
+    amax: Tensor
+
+
+Form: TypeAlias = Literal["operand", "packed"] | None
+Copy: TypeAlias = Operand | Packed | None
+
+
+class Operands:
+    """Plain array operations: the path of a CPU, and the oracle and base of the fused kernels.
+
+    Attributes:
+        carrier: The type in which operands are multiplied.
+    """
+
+    def __init__(self, runtime: Runtime, carrier: str) -> None:
+        self.runtime, self.carrier = runtime, carrier
+
+    def quantize(
+        self, matrix: Tensor, quantizer: Quantizer, forms: Sequence[Form], keys: list[int]
+    ) -> list[Copy]:
+        """The rowwise and the columnwise copy of a contiguous matrix, each in the form asked."""
+        runtime, copies = self.runtime, list[Copy]()
+        for flipped, (form, key) in enumerate(zip(forms, keys, strict=True)):
+            if form is None:
+                copies.append(None)
+                continue
+            values = runtime.array(matrix)
+            values = codec.flip(values, quantizer) if flipped else values
+            arrays = codec.encode(values, quantizer, key)
+            packed = Packed(*(runtime.tensor(array, matrix) for array in arrays))
+            kept = form == "packed"
+            copies.append(packed if kept else self.expand(packed, quantizer, values.shape[1]))
+        return copies
+
+    def expand(self, packed: Packed, quantizer: Quantizer, columns: int) -> Operand:
+        values = codec.expand(Packed(*map(self.runtime.array, packed)), quantizer, columns)
+        return Operand(self.runtime.tensor(values, packed.codes, self.carrier), packed.amax)
+
+    def unquantized(self, matrix: Tensor) -> Operand:
+        values = self.runtime.array(matrix)
+        top = self.runtime.tensor(beside(values, [TOP], "float32"), matrix)
+        return Operand(self.runtime.tensor(values, matrix, self.carrier), top)
+
+    def multiply(self, a: Operand, b: Operand, bias: Tensor | None, dtype: str) -> Tensor:
+        """`a @ b.T + bias`."""
+        sums = self.runtime.empty(a.values, (a.values.shape[0], b.values.shape[0]))
+        self.runtime.matmul(a.values, b.values, None, sums)
+        return self.finish(sums, a.amax, b.amax, bias, dtype)
+
+    @codec.quietly
+    def finish(self, sums: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: str) -> Tensor:
+        array = self.runtime.array
+        result = cast(array(sums), "float32") * ((array(a) / TOP) * (array(b) / TOP))
+        if bias is not None:
+            result += cast(array(bias), "float32")
+        return self.runtime.tensor(result, sums, dtype)
+
+
+@cache
+def operands_for(runtime: Runtime, device: Device, dtype: str) -> Operands:
+    """The fastest way for activations of this type on this device."""
+    # Never float16: the sums lack their factor, and would overflow it.
+    carrier = "float32" if device.type == "cpu" or dtype == "float32" else "bfloat16"
+    if device.capability >= 80 and all(map(importlib.util.find_spec, ("triton", "cuda"))):
+        return pkgutil.resolve_name("qregistry.training.fused:FusedOperands")(runtime, carrier)
+    return Operands(runtime, carrier)

@@ -1,0 +1,133 @@
+"""The three products of a trainable layer. A backend adds only its autograd wrapper."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..arrays import FLOATS, Tensor
+from ..errors import QuantizationError
+from ..kernels.runtime import Runtime
+from . import codec
+from .codec import Packed
+from .operands import Form, Operand, Operands, operands_for
+from .params import MMParams, QLinearParams, Quantizer
+
+Saved = list[Tensor | None]  # the columnwise copies of x and of w, three tensors each
+
+
+class Call(NamedTuple):
+    """What the backward pass must know of a forward pass, besides its tensors."""
+
+    rows: int
+    x_dtype: str
+    w_dtype: str
+    needs_dx: bool
+    needs_dw: bool
+
+
+class Products:
+    """One layer's products and their state.
+
+    Attributes:
+        transposed: The layer holds its weight as [K, N].
+        seed: With `steps`, the number of backward passes so far, it decides stochastic rounding.
+        input_amax: The largest finite input magnitude so far, for a checkpoint's input scale.
+    """
+
+    def __init__(
+        self,
+        params: QLinearParams,
+        runtime: Runtime,
+        shape: tuple[int, int],
+        transposed: bool,
+        seed: tuple[int, ...],
+    ) -> None:
+        self.params, self.runtime, (self.n, self.k) = params, runtime, shape
+        self.transposed, self.seed, self.steps = transposed, seed, 0
+        self.input_amax: Tensor | None = None
+
+    def call(self, x: Tensor, weight: Tensor, needs_dx: bool, needs_dw: bool) -> Call:
+        """Check the operands, which kernels trust."""
+        runtime = self.runtime
+        if not len(x.shape) or x.shape[-1] != self.k:
+            raise QuantizationError(
+                f"this layer takes inputs of width {self.k}, but got the shape {list(x.shape)}"
+            )
+        if tuple(weight.shape)[:: -1 if self.transposed else 1] != (self.n, self.k):
+            raise QuantizationError("this layer's weight has changed its shape; prepare it again")
+        if runtime.device(x) != runtime.device(weight):
+            raise QuantizationError(
+                f"the input is on {runtime.device(x)}, but the layer on {runtime.device(weight)}"
+            )
+        dtypes = runtime.dtype(x), runtime.dtype(weight)
+        if not FLOATS.keys() >= set(dtypes):
+            raise QuantizationError(
+                f"a trainable layer takes {', '.join(FLOATS)}; its input is {dtypes[0]} and its "
+                f"weight {dtypes[1]}"
+            )
+        return Call(math.prod(x.shape[:-1]), *dtypes, needs_dx, needs_dw)
+
+    def forward(
+        self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Saved]:
+        """y for a contiguous x [M, K] with at least one row, and what `backward` needs."""
+        params, operands = self.params, self._operands(call, x)
+        x_forms: list[Form] = ["operand", "packed" if call.needs_dw else None]
+        w_forms: list[Form] = ["operand", "packed" if call.needs_dx else None]
+        x_row, x_column = _copies(operands, x, params.x_quantizer, x_forms)
+        order = slice(None, None, -1 if self.transposed else 1)
+        w_row, w_column = _copies(operands, weight, params.w_quantizer, w_forms[order])[order]
+        self._observe(x_row.amax)
+        y = operands.multiply(x_row, w_row, bias, _dtype(params.mm_fprop, call.x_dtype))
+        return y, [*(x_column or [None] * 3), *(w_column or [None] * 3)]
+
+    def backward(self, call: Call, g: Tensor, saved: Saved) -> tuple[Tensor | None, Tensor | None]:
+        """dx and dw for a contiguous g [M, N]. dw is laid out as the layer's weight is."""
+        params, operands = self.params, self._operands(call, g)
+        forms: list[Form] = ["operand" if on else None for on in (call.needs_dx, call.needs_dw)]
+        self.steps += 1
+        g_row, g_column = _copies(operands, g, params.g_quantizer, forms, (*self.seed, self.steps))
+        dx = dw = None
+        if g_row:
+            w_column = _restore(operands, saved[3:], params.w_quantizer, self.n)
+            dx = operands.multiply(g_row, w_column, None, _dtype(params.mm_dgrad, call.x_dtype))
+        if g_column:
+            x_column = _restore(operands, saved[:3], params.x_quantizer, call.rows)
+            a, b = (x_column, g_column) if self.transposed else (g_column, x_column)
+            dw = operands.multiply(a, b, None, _dtype(params.mm_wgrad, call.w_dtype))
+        return dx, dw
+
+    def _operands(self, call: Call, like: Tensor) -> Operands:
+        return operands_for(self.runtime, self.runtime.device(like), call.x_dtype)
+
+    def _observe(self, amax: Tensor) -> None:
+        device, seen = self.runtime.device, self.input_amax
+        finite = amax - amax + amax  # infinity becomes NaN, which fmax passes over
+        moved = seen is None or device(seen) != device(amax)
+        self.input_amax = finite if moved else finite.fmax(seen)
+
+
+def _copies(
+    operands: Operands,
+    matrix: Tensor,
+    quantizer: Quantizer | None,
+    forms: Sequence[Form],
+    seed: tuple[int, ...] = (),
+) -> list[Any]:
+    if quantizer:
+        keys = codec.keys(*seed) if quantizer.stochastic_rounding else [0, 0]
+        return operands.quantize(matrix, quantizer, forms, keys)
+    return [
+        form and (operands.unquantized(view) if form == "operand" else Packed(view, None, None))
+        for form, view in zip(forms, (matrix, matrix.T), strict=True)
+    ]
+
+
+def _restore(operands: Operands, saved: Saved, quantizer: Quantizer | None, rows: int) -> Operand:
+    if quantizer is None:
+        return operands.unquantized(saved[0])
+    return operands.expand(Packed(*saved), quantizer, codec.flipped_width(rows, quantizer))
+
+
+def _dtype(product: MMParams | None, default: str) -> str:
+    return (product and product.out_dtype) or default
