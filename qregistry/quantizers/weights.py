@@ -13,7 +13,7 @@ from ..errors import QuantizationError
 from ..hadamard import rotate
 from ..scheme import Scheme
 from ..threads import thread_count
-from ..weight import QuantizedWeight
+from ..weight import QuantizedWeight, concatenate
 from .grid import Fit, extremes, fit_range, from_groups, second_scale, snap, to_groups
 from .search import search
 
@@ -48,6 +48,10 @@ def quantize_weight(weight: Array, scheme: Scheme) -> QuantizedWeight:
         with ThreadPoolExecutor(thread_count()) as pool:
             return list(pool.map(one, starts))
 
+    if grid.element == "ccq":
+        from .ccq import encode_ccq
+
+        return concatenate(over_bands(lambda band: encode_ccq(band, scheme)))
     second = shared = None
     if grid.second_scale:
         amax = xp.max(xp.stack(over_bands(lambda band: xp.max(abs(band)))))
