@@ -95,7 +95,11 @@ class Format(ABC):
             if not isinstance(stored.field, str):
                 array = stored.field(weight)
             elif stored.field == "second_scale" and stored.shape in ((), (1,)):
-                array = weight.arrays()["second_scale"][:1]
+                array = np.unique(weight.arrays()["second_scale"])
+                if len(array) > 1:
+                    raise QuantizationError(
+                        "it fuses parts with different second scales; use the format qregistry"
+                    )
             else:
                 array = getattr(weight, stored.field)
             array = stored.codec.encode(np.asarray(array)).astype(
@@ -116,6 +120,8 @@ def _as_field(field: str, array: np.ndarray, scheme: Scheme, shape: Shape) -> np
     array = array.astype(dtype, copy=False)
     if field in ("scales", "zeros"):
         return array.reshape(scheme.weight.scale_shape(shape))
+    if field == "code_map":
+        return array
     return np.resize(array, shape[0]) if field == "second_scale" else array.reshape(-1)
 
 

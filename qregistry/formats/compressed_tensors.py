@@ -1,12 +1,14 @@
 """compressed-tensors, as llmcompressor writes it."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..arrays import ceil_div
 from ..errors import QuantizationError
-from ..scheme import TENSOR, Scheme, Shape
+from ..names import Layer
+from ..scheme import MXFP4, NVFP4, ROW, TENSOR, CacheScheme, Grid, Scheme, Shape
 from ..weight import QuantizedWeight
 from .base import (
     FLOAT,
@@ -20,6 +22,16 @@ from .base import (
     with_scale_type,
 )
 from .codecs import RECIPROCAL, TRANSPOSED, fields, offset
+from .target import (
+    Block,
+    CacheArrays,
+    Inventory,
+    Target,
+    commonest,
+    need,
+    shape_of,
+    without_dynamic_fp4,
+)
 
 
 @dataclass(frozen=True)
@@ -107,3 +119,116 @@ def _idle_zero_points(headers: Headers, scheme: Scheme) -> list[str]:
         for name, grid in grids.items()
         if grid and not grid.zero_point and name in headers and headers[name].dtype in ("int8", FP8)
     ]
+
+
+class CompressedTensorsTarget(Target):
+    name = "compressed-tensors"
+    methods = ("compressed-tensors",)
+    kinds = (*Target.kinds, "embedding")
+
+    def format(self, scheme: Scheme) -> Format:
+        return CompressedTensors(packed="pack" in _storage(scheme))
+
+    def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        grid, k = scheme.weight, shape_of(layer)[1]
+        if grid.element == "e2m1":
+            fits = replace(grid, fit="amax") in (NVFP4, MXFP4) and k % grid.group[1] == 0
+            need(fits, layer, scheme, "NVFP4 or MXFP4 in whole blocks")
+            return scheme
+        known = grid.element in ("int2", "int4", "int8", "e4m3") and not grid.second_scale
+        need(known, layer, scheme, "2, 4 or 8-bit integers, FP8 or FP4")
+        if grid.scale in ("e4m3", "e8m0"):
+            scheme = scheme.with_weight(scale="float32")
+        if grid.group[0] == 1 and grid.group[1] > k:
+            scheme = scheme.with_weight(group=ROW)
+        rows, columns = scheme.weight.group
+        need(rows != 1 or k % columns == 0, layer, scheme, "whole groups")
+        if "pack" in _storage(scheme):
+            need(k * grid.number.bits % 32 == 0, layer, scheme, "rows that fill 32-bit words")
+        return scheme
+
+    def block(self, inventory: Inventory) -> Block:
+        groups = [
+            {
+                "targets": targets,
+                "format": _storage(scheme),
+                "weights": _arguments(scheme.weight, for_input=False)
+                | ({"actorder": "group"} if scheme.permuted else {}),
+                "input_activations": scheme.input and _arguments(scheme.input, for_input=True),
+                "output_activations": None,
+            }
+            for scheme, targets in _targets(inventory).items()
+        ]
+        storage = {str(group["format"]) for group in groups} or {"dense"}
+        cache = None
+        if inventory.cache and inventory.cache_size:
+            grid = Grid(inventory.cache.number.name, TENSOR, static=True)
+            cache = _arguments(grid, for_input=True)
+            cache["strategy"] = "attn_head" if inventory.cache_size > 1 else "tensor"
+        return {
+            "quant_method": self.name,
+            "quantization_status": "compressed",
+            "format": "mixed-precision" if len(storage) > 1 else storage.pop(),
+            "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
+            "ignore": inventory.ignored,
+            "kv_cache_scheme": cache,
+        }
+
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+        if cache.type not in ("int8", "float8_e4m3fn") or cache.per_channel:
+            raise QuantizationError("its KV scales are symmetric, per layer or per head")
+        return {key: a if a.size == 1 else a.reshape(-1, 1, 1) for key, a in arrays.items()}
+
+
+def _storage(scheme: Scheme) -> str:
+    grid = scheme.weight
+    if grid.element == "e2m1":
+        return f"{'nv' if grid.second_scale else 'mx'}fp4-pack-quantized"
+    if grid.element == "e4m3":
+        return "float-quantized" if scheme.input else "naive-quantized"
+    return "int-quantized" if scheme.input and grid.number.bits == 8 else "pack-quantized"
+
+
+def _arguments(grid: Grid, for_input: bool) -> Block:
+    rows, columns = grid.group
+    span: Block
+    if grid.group in (TENSOR, ROW):
+        span = {"strategy": "tensor" if rows == -1 else "token" if for_input else "channel"}
+    elif rows == 1:
+        span = {"strategy": "tensor_group" if grid.second_scale else "group", "group_size": columns}
+    else:
+        span = {"strategy": "block", "block_structure": [rows, columns]}
+    if kind := {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}.get(grid.scale):
+        span["scale_dtype"] = kind
+    return {
+        "num_bits": grid.number.bits,
+        "type": "float" if grid.number.is_float else "int",
+        "symmetric": not grid.zero_point,
+        "dynamic": "local" if grid.static and grid.second_scale else for_input and not grid.static,
+        **span,
+    }
+
+
+def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
+    """The commonest scheme is for `Linear`. The others' layers go by their last component where
+    that is enough, since it survives the renaming that model libraries do."""
+
+    def said(scheme: Scheme) -> Scheme:
+        scale = scheme.weight.scale if scheme.weight.element == "e2m1" else "float32"
+        scheme = scheme.with_weight(scale=scale, fit="amax")
+        return replace(without_dynamic_fp4(scheme), algorithm="search")
+
+    forms = {scheme: said(scheme) for scheme in set(inventory.schemes.values())}
+    by_leaf: dict[str, dict[Layer, Scheme]] = {}
+    for layer, scheme in inventory.schemes.items():
+        by_leaf.setdefault(layer.name.rpartition(".")[2], {})[layer] = forms[scheme]
+    linear = [forms[s] for layer, s in inventory.schemes.items() if layer.kind != "embedding"]
+    usual = commonest(linear) if linear else None
+    targets: dict[Scheme, dict[str, None]] = {usual: {"Linear": None}} if usual else {}
+    for leaf, layers in by_leaf.items():
+        alike = len(set(layers.values())) == 1
+        for layer, scheme in layers.items():
+            if scheme != usual or layer.kind == "embedding":
+                name = rf"re:(.*\.)?{re.escape(leaf)}$" if alike else layer.name
+                targets.setdefault(scheme, {})[name] = None
+    return {scheme: list(names) for scheme, names in targets.items()}

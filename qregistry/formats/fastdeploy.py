@@ -6,11 +6,13 @@ from typing import Annotated, Literal
 import numpy as np
 
 from ..errors import QuantizationError
+from ..names import ORDINARY, Layer
 from ..options import Lower, Options
-from ..scheme import Scheme, Shape
+from ..scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
 from ..weight import QuantizedWeight
 from .base import FLOAT, FP8, Format, Headers, Stored, matrix, scale_tensor, with_scale_type
 from .codecs import TRANSPOSED, Codec, fields, offset, reshaped, shuffled, times, viewed
+from .target import Block, CacheArrays, Inventory, Schemes, Target, commonest, need, shape_of
 
 BYTES = ("int8", "uint8")
 CODES, SCALE, INPUT_SCALE = "quant_weight", "weight_scale", "activation_scale"
@@ -139,3 +141,79 @@ class PaddleCCQ(Format):
         columns = [headers[name].read().reshape(-1) for name in ("code_scale", "code_zp")]
         code_map = np.stack(columns, axis=1).astype(np.float32)
         return replace(super().read(headers, scheme, shape), code_map=code_map)
+
+
+class FastDeployTarget(Target):
+    name = "fastdeploy"
+    methods = ("wint2",)
+    kinds = (*ORDINARY, "unknown")
+    conv1d = transposes = True
+
+    def format(self, scheme: Scheme) -> Format:
+        special = {"e4m3": PaddleFP8(), "ccq": PaddleCCQ()}
+        return special.get(scheme.weight.element, PaddleWeightOnly())
+
+    def options(self, schemes: Schemes) -> Block:
+        if all(scheme.weight.group == TENSOR for scheme in schemes.values()):
+            return {"hadamard_block_size": 32}
+        return {"group_size": -1, "symmetric": True, "algorithm": "rtn"}
+
+    def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        grid, (n, k) = scheme.weight, shape_of(layer)
+        if grid.element == "e4m3":
+            fits = grid.group != TENSOR or (
+                scheme.hadamard == 32 and scheme.input and scheme.input.static
+            )
+            need(fits, layer, scheme, "FP8 per tensor only when calibrated and rotated by 32")
+            return scheme if grid.scale == "e8m0" else scheme.with_weight(scale="float32")
+        if grid.element == "ccq":
+            need(k % 128 == 0, layer, scheme, "2-bit weights with a multiple of 128 inputs")
+            return scheme
+        plain = grid.element in ("int4", "int8") and not (grid.zero_point or scheme.input)
+        need(plain, layer, scheme, "FP8, 2-bit codes, or symmetric int4 or int8 weights alone")
+        need(n % 16 == k % 64 == 0, layer, scheme, "multiples of 16 x 64")
+        if grid.scale_shape((n, k))[1] == 1:
+            return scheme.with_weight(group=ROW)
+        whole = grid.group in ((1, 64), (1, 128)) and k % grid.group[1] == 0
+        need(whole, layer, scheme, "scales per channel, or whole groups of 64 or 128")
+        return scheme
+
+    def block(self, inventory: Inventory) -> Block:
+        methods = {layer: _method(scheme) for layer, scheme in inventory.schemes.items()}
+        block: Block = {"quantization": "mix_quant"}
+        for kind, key in zip(ORDINARY, ("dense", "moe", "image_moe"), strict=True):
+            if found := [m for layer, m in methods.items() if layer.kind == kind]:
+                block[f"{key}_quant_type"] = commonest(found)
+        if "wint2" in methods.values():
+            wide = {k: m for k, m in methods.items() if k.is_expert and m != "wint2"}
+            ranges = {
+                "quant_type": next(iter(wide.values()), "wint4"),
+                "quant_end_layer": max((layer.block or 0 for layer in wide), default=-1),
+            }
+            block = {
+                "quantization": "wint2",
+                "dense_quant_type": block.get("dense_quant_type", "wint8"),
+                "moe_quant_type": "w4w2",
+                "moe_quant_config": {"moe_w4_quant_config": ranges},
+            }
+        elif len(names := set(methods.values())) == 1 and not inventory.cache:
+            block = {"quantization": names.pop()}
+        for scheme in set(inventory.schemes.values()):
+            if _method(scheme) == "block_wise_fp8":
+                block["weight_block_size"] = list(scheme.weight.group)
+        # This dialect quantizes on load whatever it is not told to leave.
+        floats = [layer.name for layer in inventory.floats if layer.kind in self.kinds]
+        return (
+            block | {"is_quantized": bool(methods)} | ({"ignored_layers": floats} if floats else {})
+        )
+
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+        factor = 1 if cache.zero_point else cache.number.max
+        return {f"cache{k[0]}_matmul.activation{k[1:]}": a * factor for k, a in arrays.items()}
+
+
+def _method(scheme: Scheme) -> str:
+    grid = scheme.weight
+    if grid.element == "e4m3":
+        return {TENSOR: "tensor_wise_fp8", ROW: "wfp8afp8"}.get(grid.group, "block_wise_fp8")
+    return f"wint{grid.number.bits}"

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from ..scheme import TENSOR, Scheme, Shape
+from ..names import Layer
+from ..scheme import TENSOR, CacheScheme, Scheme, Shape
 from ..weight import QuantizedWeight
 from .base import FLOAT, Format, Headers, Stored, byte_codes, matrix, with_scale_type
+from .target import Block, CacheArrays, Inventory, Target, commonest, need, scalar_cache
 
 E8M0 = "float8_e8m0fnu"
 SCALES = ("weight_scale_inv", "weight_scale", "scale")  # all are multipliers
@@ -40,3 +42,32 @@ class BlockFP8(Format):
             if headers[name].dtype == "uint8"
         }
         return super().read({**headers, **exponents}, scheme, shape)
+
+
+class FP8Target(Target):
+    name = "fp8"
+    methods = ("block_wise_fp8", "fp8_per_tensor")
+
+    def format(self, scheme: Scheme) -> Format:
+        return BlockFP8()
+
+    def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        grid = scheme.weight
+        fits = grid.element == "e4m3" and scheme.input and grid.group[0] != 1
+        need(fits, layer, scheme, "FP8 weights per block or per tensor, with FP8 inputs")
+        return scheme if grid.scale == "e8m0" else scheme.with_weight(scale="float32")
+
+    def block(self, inventory: Inventory) -> Block:
+        scheme = commonest(inventory.schemes.values())
+        block: Block = {
+            "quant_method": self.name,
+            "fmt": "e4m3",
+            "activation_scheme": "static" if scheme.input and scheme.input.static else "dynamic",
+            "modules_to_not_convert": inventory.ignored,
+        }
+        if scheme.weight.group != TENSOR:
+            block["weight_block_size"] = list(scheme.weight.group)
+        return block | ({"scale_fmt": "ue8m0"} if scheme.weight.scale == "e8m0" else {})
+
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+        return scalar_cache(arrays, cache)

@@ -1,15 +1,19 @@
 """GPTQ and AWQ: unsigned codes in int32 words, with [groups, outputs] scales and zero points."""
 
+import math
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..arrays import ceil_div
 from ..errors import QuantizationError, warn
+from ..names import Layer
 from ..scheme import Scheme, Shape
 from ..weight import QuantizedWeight
 from .base import FLOAT, Format, Headers, Stored, matrix, with_scale_type
 from .codecs import AS_IS, TRANSPOSED, Codec, fields, offset, shuffled
+from .target import Block, Inventory, Schemes, Target, commonest, need, shape_of
 
 
 class _Words(Format):
@@ -83,6 +87,15 @@ class GPTQ(_Words):
             return in_order
         return replace(weight, scheme=replace(scheme, permuted=True))  # whatever desc_act says
 
+    def write(self, weight: QuantizedWeight) -> dict[str, np.ndarray]:
+        lowest = weight.scheme.weight.number.min
+        if self.version == 1 and weight.zeros is not None and (weight.zeros == lowest).any():
+            warn(
+                "a zero point is the lowest code, which GPTQ files store by borrowing from the "
+                "next. GPTQModel and qregistry undo that; for other readers, use compressed-tensors"
+            )
+        return super().write(weight)
+
 
 class AWQ(_Words):
     name = "awq"
@@ -102,3 +115,101 @@ class AWQ(_Words):
             Stored(("qweight",), "codes", ("int32",), (k, n // 8), words | offset(8) | TRANSPOSED),
             *self._group_tensors(scheme, shape, words),
         ]
+
+
+class _WordsTarget(Target):
+    """One group size for the whole model. Larger groups repeat their scales to reach it."""
+
+    bits: tuple[int, ...]
+
+    def options(self, schemes: Schemes) -> Block:
+        widths = math.gcd(*(shape_of(layer)[1] for layer in schemes))
+        sizes = {scheme.weight.group[1] for scheme in schemes.values()}
+        size = next((size for size in (128, 64, 32) if widths % size == 0), None)
+        return {"group_size": size} if size and len(sizes) > 1 else {}
+
+    def adapt(self, schemes: Schemes) -> Schemes:
+        for layer, scheme in schemes.items():
+            grid, sizes = scheme.weight, " or ".join(map(str, self.bits))
+            known = grid.element in [f"int{bits}" for bits in self.bits] and not scheme.input
+            need(
+                known and not grid.second_scale, layer, scheme, f"{sizes}-bit integer weights alone"
+            )
+            whole = all(size * grid.number.bits % 32 == 0 for size in shape_of(layer))
+            need(whole, layer, scheme, "rows and columns that fill 32-bit words")
+        grids = {scheme.weight for scheme in schemes.values()}
+        size = math.gcd(*(grid.group[1] for grid in grids if grid.group[1] > 0)) or -1
+        for layer, scheme in schemes.items():
+            need(
+                scheme.weight.group[1] == size or not scheme.permuted,
+                layer,
+                scheme,
+                "one group size",
+            )
+        zero_point = any(grid.zero_point for grid in grids)
+        common = {"group": (1, size), "zero_point": zero_point, "scale": "float16"}
+        return super().adapt({layer: s.with_weight(**common) for layer, s in schemes.items()})
+
+
+class GPTQTarget(_WordsTarget):
+    name = "gptq"
+    methods = ("gptq",)
+    bits = (2, 4, 8)
+    conv1d = True
+
+    def format(self, scheme: Scheme) -> Format:
+        return GPTQ()
+
+    def adapt(self, schemes: Schemes) -> Schemes:
+        permuted = any(scheme.permuted for scheme in schemes.values())
+        return {k: replace(s, permuted=permuted) for k, s in super().adapt(schemes).items()}
+
+    def block(self, inventory: Inventory) -> Block:
+        usual = commonest(inventory.schemes.values())
+        dynamic: Block = {
+            f"-:{re.escape(layer.name)}$": {} for layer in inventory.floats if layer.kind != "head"
+        }
+        for layer, scheme in inventory.schemes.items():
+            if scheme.weight.element != usual.weight.element:
+                dynamic[f"+:{re.escape(layer.name)}$"] = {"bits": scheme.weight.number.bits}
+        return {
+            "quant_method": self.name,
+            "checkpoint_format": "gptq",
+            "bits": usual.weight.number.bits,
+            "group_size": usual.weight.group[1],
+            "sym": not usual.weight.zero_point,
+            "desc_act": usual.permuted,
+            "lm_head": any(layer.kind == "head" for layer in inventory.schemes),
+        } | ({"dynamic": dynamic} if dynamic else {})
+
+    def side_files(self, block: Block) -> dict[str, Block]:
+        return {"quantize_config.json": block}
+
+
+class AWQTarget(_WordsTarget):
+    name = "awq"
+    methods = ("awq",)
+    kinds = tuple(kind for kind in Target.kinds if kind != "head")
+    bits = (4,)
+
+    def format(self, scheme: Scheme) -> Format:
+        return AWQ()
+
+    def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        need(shape_of(layer)[1] % scheme.weight.group[1] == 0, layer, scheme, "whole groups")
+        return scheme.with_weight(zero_point=True)
+
+    def block(self, inventory: Inventory) -> Block:
+        names = "\n".join(layer.name for layer in inventory.schemes)
+        if clash := next((name for name in inventory.ignored if name in names), None):
+            raise QuantizationError(
+                f"it skips by substring, so cannot leave {clash} alone in float"
+            )
+        return {
+            "quant_method": self.name,
+            "version": "gemm",
+            "bits": 4,
+            "group_size": commonest(inventory.schemes.values()).weight.group[1],
+            "zero_point": True,
+            "modules_to_not_convert": inventory.ignored,
+        }

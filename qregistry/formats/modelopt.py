@@ -6,9 +6,21 @@ import numpy as np
 
 from ..arrays import ceil_div
 from ..elements import E4M3
-from ..scheme import ROW, TENSOR, Scheme, Shape
+from ..names import Layer
+from ..scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
 from .base import FLOAT, Format, Headers, Stored, byte_codes, matrix, scale_tensor, with_scale_type
 from .codecs import SIGNED_NIBBLES, TRANSPOSED, fields
+from .target import (
+    Block,
+    CacheArrays,
+    Inventory,
+    Schemes,
+    Target,
+    need,
+    scalar_cache,
+    shape_of,
+    without_dynamic_fp4,
+)
 
 
 class ModelOpt(Format):
@@ -49,3 +61,73 @@ class ModelOpt(Format):
         if scheme.column_scale:
             out.append(Stored(("pre_quant_scale",), "column_scale", FLOAT, (k,)))
         return out
+
+
+class ModelOptTarget(Target):
+    name = "modelopt"
+    methods = ("modelopt", "modelopt_fp4")
+
+    def format(self, scheme: Scheme) -> Format:
+        return ModelOpt()
+
+    def options(self, schemes: Schemes) -> Block:
+        return {"symmetric": True}
+
+    def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        grid, shape = scheme.weight, shape_of(layer)
+        known = grid.element in ("e4m3", "int4") or (grid.element == "e2m1" and grid.second_scale)
+        need(known and not grid.zero_point, layer, scheme, "NVFP4, FP8 or symmetric int4")
+        spans = zip(shape, grid.group_shape(shape), strict=True)
+        whole = all(size % side == 0 for size, side in spans)
+        need(
+            whole and shape[0] % (2 if grid.element == "int4" else 1) == 0,
+            layer,
+            scheme,
+            "whole blocks",
+        )
+        smoothed = not scheme.column_scale or _algorithm(scheme, True).endswith("AWQ")
+        need(smoothed, layer, scheme, "column scales only with int4 or calibrated NVFP4")
+        if grid.group == TENSOR and scheme.input and not scheme.input.static:
+            scheme = scheme.with_weight(group=ROW)
+        return scheme if grid.second_scale else scheme.with_weight(scale="float32")
+
+    def block(self, inventory: Inventory) -> Block:
+        smoothed = any(scheme.column_scale for scheme in inventory.schemes.values())
+        layers: dict[str, Block] = {}
+        for layer, scheme in inventory.schemes.items():
+            size = scheme.weight.group[1]
+            layers[layer.name] = {"quant_algo": _algorithm(scheme, smoothed)}
+            if scheme.weight.number.bits == 4 or size > 0:
+                layers[layer.name]["group_size"] = size
+        block = dict(next(iter(layers.values())))
+        if any(each != block for each in layers.values()):
+            block = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        if str(block["quant_algo"]).endswith("AWQ"):
+            block |= {"has_zero_point": False, "pre_quant_scale": smoothed}
+        if inventory.cache_size:
+            block["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        producer = {"name": "qregistry"}
+        return {
+            "quant_method": self.name,
+            **block,
+            "ignore": inventory.ignored,
+            "producer": producer,
+        }
+
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+        return scalar_cache(arrays, cache)
+
+    def side_files(self, block: Block) -> dict[str, Block]:
+        inner = {k: v for k, v in block.items() if k not in ("quant_method", "producer")}
+        inner["exclude_modules"] = inner.pop("ignore")
+        inner["kv_cache_quant_algo"] = inner.pop("kv_cache_scheme", None) and "FP8"
+        return {"hf_quant_config.json": {"producer": block["producer"], "quantization": inner}}
+
+
+def _algorithm(scheme: Scheme, smoothed: bool) -> str:
+    grid, inputs = scheme.weight, without_dynamic_fp4(scheme).input
+    if grid.element == "e2m1":
+        return "W4A16_NVFP4" if not inputs else "NVFP4_AWQ" if smoothed else "NVFP4"
+    if grid.element == "int4":
+        return "W4A8_AWQ" if inputs else "W4A16_AWQ"
+    return {TENSOR: "FP8", ROW: "FP8_PER_CHANNEL_PER_TOKEN"}.get(grid.group, "FP8_PB_WO")

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from ..names import Layer
 from ..scheme import Scheme, Shape
 from .base import Format, Headers, Stored, matrix, scale_tensor
 from .codecs import fields, reshaped
+from .target import Block, Inventory, Schemes, Target, need, shape_of
 
 
 class GptOssMXFP4(Format):
@@ -24,3 +26,23 @@ class GptOssMXFP4(Format):
             Stored(("blocks",), "codes", ("uint8",), (n, k // 32, 16), codec),
             scale_tensor(("scales",), scheme, (n, k // 32)),
         ]
+
+
+class MXFP4Target(Target):
+    name = "mxfp4"
+    methods = ("mxfp4",)
+    gpt_oss = True
+
+    def format(self, scheme: Scheme) -> Format:
+        return GptOssMXFP4()
+
+    def options(self, schemes: Schemes) -> Block:
+        return {"skip": ["self_attn"]}
+
+    def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        fits = scheme.weight.element == "e2m1" and shape_of(layer)[1] % 32 == 0
+        need(fits and layer.is_expert, layer, scheme, "only gpt-oss's experts, in MXFP4")
+        return scheme
+
+    def block(self, inventory: Inventory) -> Block:
+        return {"quant_method": self.name, "modules_to_not_convert": inventory.ignored}

@@ -1,0 +1,39 @@
+from typing import Annotated
+
+import typer
+
+from ...arrays import FLOATS
+from ...errors import QuantizationError, unknown
+from ...registry import fold
+from .. import options, writing
+
+
+def convert(
+    checkpoint: options.Model,
+    format: Annotated[str, typer.Option(help=writing.FORMATS)],
+    output: writing.Output,
+    quantization: Annotated[
+        str | None,
+        typer.Option("--quantization", "-q", metavar="SPEC", help="What its files do not record."),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="For the format float. [default: bfloat16]")
+    ] = None,
+    device: options.Device = None,
+    shard_size: writing.ShardSize = "1GB",
+    overwrite: writing.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Write a quantized checkpoint in another format, with the same codes."""
+    from ...writing import files
+    from ...writing.output import Destination
+
+    if dtype and fold(format) != "float":
+        raise QuantizationError("--dtype needs --format float; other formats keep the types")
+    dtype = fold(dtype or "bfloat16").replace("fp", "float").replace("bf16", "bfloat16")
+    if dtype not in FLOATS:
+        raise unknown("dtype", dtype, FLOATS)
+    shard_bytes = writing.parse_size(shard_size)
+    to = Destination.at(output, overwrite, shard_bytes, *files.place_among_ranks())
+    outline = files.converted(checkpoint, to, format, quantization, dtype, device)
+    writing.write_and_report(outline, to, json)

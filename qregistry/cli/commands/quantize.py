@@ -1,0 +1,57 @@
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+
+from ...errors import QuantizationError
+from .. import options, writing
+
+
+def quantize(
+    model: options.Model,
+    output: writing.Output,
+    quantization: options.Quantization = None,
+    format: Annotated[
+        str | None, typer.Option(help=f"{writing.FORMATS} [default: what engines read]")
+    ] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            metavar="self|FILE", help="Text to calibrate on; self lets the model write it."
+        ),
+    ] = None,
+    backend: options.Backend = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option(help="Run the model's own Python files, to calibrate.")
+    ] = False,
+    shard_size: writing.ShardSize = "1GB",
+    overwrite: writing.Overwrite = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Quantize a float checkpoint and write it. An interrupted run resumes."""
+    from ...writing import files
+    from ...writing.output import Destination
+
+    given = options.settle(
+        config, quantization=quantization, backend=backend, device=device, dtype=dtype
+    )
+    flag, place = given.pop("quantization", None), files.place_among_ranks()
+    if calibration is None and dtype:
+        raise QuantizationError("--dtype needs --calibration; without it, tensors keep their types")
+    if calibration is not None:  # each block needs the one before it, so one rank does all
+        if place[0]:
+            return
+        place = 0, 1
+    to = Destination.at(output, overwrite, writing.parse_size(shard_size), *place)
+    if calibration is None:
+        outline = files.quantized(model, to, format, flag, given.get("device"))
+    else:
+        with redirect_stdout(sys.stderr):  # model libraries print as they please
+            outline = files.calibrated(
+                model, to, format, flag, calibration, trust_remote_code=trust_remote_code, **given
+            )
+    writing.write_and_report(outline, to, json)

@@ -1,0 +1,110 @@
+"""A format as a whole checkpoint: which schemes it holds, and the config block that says so."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import QuantizationError
+from ..names import ORDINARY, Layer
+from ..scheme import NVFP4, CacheScheme, Scheme, Shape
+from .base import Format
+
+T = TypeVar("T", bound=Hashable)
+Block = dict[str, Any]
+Schemes = dict[Layer, Scheme]
+CacheArrays = Mapping[str, np.ndarray]  # one attention module's `k_scale`, `v_zero_point`...
+
+FP8_CACHE = CacheScheme("float8_e4m3fn")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What a block describes.
+
+    Attributes:
+        floats: The matrices that stay float, embeddings aside.
+        cache_size: The length of the longest stored KV scale; 0 if there are none.
+    """
+
+    schemes: Schemes
+    floats: list[Layer]
+    cache: CacheScheme | None = None
+    cache_size: int = 0
+
+    @property
+    def ignored(self) -> list[str]:
+        return [layer.name for layer in self.floats]
+
+
+class Target(ABC):
+    """Its methods refuse what other programs could not read.
+
+    They need not check that the block means the schemes: the writer reads it back to see.
+
+    Attributes:
+        methods: The methods whose default format this is.
+        kinds: The kinds of layer that it holds.
+        conv1d: Whether its readers know GPT-2's transposed layers.
+        gpt_oss: Whether its readers know gpt-oss's interleaved experts.
+        transposes: Float weights are [in, out].
+    """
+
+    name: str
+    methods: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = (*ORDINARY, "head", "unknown")
+    conv1d = gpt_oss = transposes = False
+
+    @abstractmethod
+    def format(self, scheme: Scheme) -> Format: ...
+
+    @abstractmethod
+    def block(self, inventory: Inventory) -> Block: ...
+
+    def options(self, schemes: Schemes) -> Block:
+        """Values for the options that the user left open, which gave these schemes."""
+        return {}
+
+    def adapt(self, schemes: Schemes) -> Schemes:
+        """The schemes as stored: the same weights, perhaps with scales repeated or retyped."""
+        return {layer: self.stored(layer, scheme) for layer, scheme in schemes.items()}
+
+    def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        return scheme
+
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+        """KV scales by their names under the attention module."""
+        raise QuantizationError("it has no place for calibrated KV scales")
+
+    def side_files(self, block: Block) -> dict[str, Block]:
+        """Files in which the format repeats its block."""
+        return {}
+
+
+def shape_of(layer: Layer) -> Shape:
+    assert layer.shape is not None
+    return layer.shape
+
+
+def need(condition: object, layer: Layer, scheme: Scheme, what: str) -> None:
+    if not condition:
+        n, k = shape_of(layer)
+        raise QuantizationError(f"it takes {what}, and {layer.name} is {n} x {k}, {scheme}")
+
+
+def commonest(values: Iterable[T]) -> T:
+    return Counter(values).most_common(1)[0][0]
+
+
+def without_dynamic_fp4(scheme: Scheme) -> Scheme:
+    """Engines need a stored scale to quantize inputs to NVFP4; without one they run W4A16."""
+    return replace(scheme, input=None) if scheme.input == NVFP4 else scheme
+
+
+def scalar_cache(arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+    if cache != FP8_CACHE or any(array.size > 1 for array in arrays.values()):
+        raise QuantizationError("its KV scales are for FP8, with one value per layer")
+    return {f"{key[0]}_proj.{key}": array.reshape(()) for key, array in arrays.items()}

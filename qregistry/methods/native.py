@@ -1,0 +1,72 @@
+"""The block of qregistry's own format: each scheme, spelled out, with the layers that have it."""
+
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from ..config import QuantConfig
+from ..formats.base import Format
+from ..formats.native import VERSION, Native
+from ..names import Layer, family
+from ..options import Options, Size
+from ..scheme import Scheme
+
+
+def _scheme(fields: Any) -> dict[str, Any]:
+    """Unlike other producers' keys, an unknown one here would change what the tensors mean."""
+    try:
+        scheme = Scheme.from_dict(fields)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"not a scheme ({error})") from None
+    if not scheme.weight or scheme.weight.scale == "model":
+        raise ValueError("it needs a weight grid with a stored scale type")
+    return scheme.to_dict()  # pydantic checks the type of each field
+
+
+class Group(Options):
+    scheme: Annotated[Scheme, BeforeValidator(_scheme)]
+    layers: list[str]
+
+
+class NativeConfig(QuantConfig):
+    """Stored by qregistry, for schemes that no other format holds."""
+
+    version: Size | None = None
+    groups: list[Group] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_newer(cls, block: Any) -> Any:
+        """Comes first, because a newer block may fail in other ways too."""
+        version = str(block.get("version")).strip() if isinstance(block, dict) else ""
+        if version.isdecimal() and int(version[:9]) > VERSION:
+            raise ValueError(
+                f"the checkpoint is in version {version:.9} of the qregistry format, and this "
+                f"release reads up to version {VERSION}; upgrade qregistry"
+            )
+        return block
+
+    @model_validator(mode="after")
+    def _is_stored(self) -> Self:
+        if self.version is None:
+            raise ValueError(
+                "this stored format needs its version. To write it, pass --format qregistry"
+            )
+        return self
+
+    def scheme(self, layer: Layer) -> Scheme | None:
+        return self._schemes.get(layer.name)
+
+    def covers(self, layer: Layer) -> bool:
+        return layer.name in self._schemes
+
+    def targets(self) -> dict[str, Scheme | None]:
+        return {family(name): scheme for name, scheme in self._schemes.items()}
+
+    def formats(self) -> tuple[Format, ...]:
+        return (Native(),)
+
+    @cached_property
+    def _schemes(self) -> dict[str, Scheme]:
+        return {name: group.scheme for group in self.groups for name in group.layers}

@@ -1,0 +1,34 @@
+"""Writing checkpoints: from a live model, or from file to file."""
+
+import pkgutil
+from os import PathLike
+from typing import Any
+
+from .from_model import is_a, read_model
+from .outline import outline
+from .output import SHARD_BYTES, Destination, write
+
+__all__ = ["save"]
+
+
+def save(
+    model: Any,
+    folder: str | PathLike,
+    format: str | None = None,
+    *,
+    overwrite: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Write a torch Module or a Paddle Layer as a checkpoint, with its tokenizer files.
+
+    Args:
+        format: `compressed-tensors`, `modelopt`, `fp8`, `mxfp4`, `gptq`, `awq`, `fastdeploy`,
+            `qregistry` or `float`. By default, the one that serving engines read.
+        overwrite: Replace the checkpoint in a folder that is not empty.
+        shard_bytes: The size at which the weights are split into several files.
+    """
+    if is_a(model, "DiffusionPipeline"):
+        pkgutil.resolve_name("qregistry_torch.diffusion:save")(model, folder, format)
+        return
+    to = Destination.at(folder, overwrite, shard_bytes)
+    write(outline(read_model(getattr(model, "_orig_mod", model)), format), to)

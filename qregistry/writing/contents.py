@@ -1,0 +1,151 @@
+"""What there is to write, from files or from a live model. Nothing is read until it is needed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..checkpoint import Checkpoint
+from ..formats.target import shape_of
+from ..loading.cache_scales import CacheScales
+from ..names import FUSED_INTO, Layer
+from ..scheme import CacheScheme, Scheme
+from ..weight import Index, QuantizedWeight, concatenate
+
+
+class Lazy(NamedTuple):
+    """A tensor that is not quantized."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+    def transposed(self) -> "Lazy":
+        return Lazy(self.dtype, self.shape[::-1], lambda: self.read().T)
+
+    def rows(self, index: Index) -> "Lazy":
+        count = len(np.arange(self.shape[0])[index])
+        return Lazy(self.dtype, (count, *self.shape[1:]), lambda: self.read()[index])
+
+
+class Matrix(NamedTuple):
+    """A quantized weight. `read` gives it in arrays of any library."""
+
+    layer: Layer
+    scheme: Scheme
+    read: Callable[[], QuantizedWeight]
+
+    def blank(self) -> QuantizedWeight:
+        """One column of it with no values, to learn the scheme of a slice or of a join."""
+        column = np.empty((shape_of(self.layer)[0], 1), np.int8)
+        return QuantizedWeight(self.scheme, column, column)
+
+
+@dataclass
+class Contents:
+    """A model under the names, and with float weights in the order, of a torch checkpoint.
+
+    Attributes:
+        settings: config.json, without a quantization block.
+        preferred: The format that it was read from, or the method that it was quantized with.
+        tied: Layers that have no tensor, because they share another's.
+        folder: Where its tokenizer and other files lie.
+        documents: JSON files that replace those of `folder`.
+        stamp: Whatever changes when the source does; None if that cannot be known.
+    """
+
+    settings: dict[str, Any]
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    tensors: dict[str, Lazy] = field(default_factory=dict)
+    cache: CacheScheme | None = None
+    cache_scales: Mapping[str, CacheScales] = field(default_factory=dict)
+    runtime: Any = None
+    preferred: str | None = None
+    tied: Sequence[str] = ("lm_head",)
+    folder: Path | None = None
+    documents: dict[str, Any] = field(default_factory=dict)
+    stamp: object = None
+    # Parts of one weight are written one after the other, and it is read once for all of them.
+    once: Callable = field(default_factory=lambda: lru_cache(1)(lambda read: read()))
+
+    def __post_init__(self) -> None:
+        self.settings = _without_block(self.settings)
+
+    def copy(self) -> "Contents":
+        return replace(self, matrices=dict(self.matrices), tensors=dict(self.tensors))
+
+    def setting(self, key: str) -> Any:
+        return Checkpoint(self.settings).setting(key)
+
+    def set(self, key: str, value: Any) -> None:
+        """Change a setting, also where `text_config` repeats it."""
+        self.settings[key] = value
+        if key in (self.settings.get("text_config") or ()):
+            self.settings["text_config"][key] = value
+
+    @property
+    def is_gpt_oss(self) -> bool:
+        """Its experts are stacked on disk, with gate and up rows taking turns."""
+        return self.setting("model_type") == "gpt_oss"
+
+    def split(self, name: str, parts: Mapping[str, Index]) -> None:
+        """Replace a fused layer, quantized or not, by layers that each have some of its rows."""
+        if whole := self.matrices.pop(name, None):
+            self.matrices |= {part: self._rows(whole, part, rows) for part, rows in parts.items()}
+        for suffix in ("weight", "bias"):
+            if tensor := self.tensors.pop(f"{name}.{suffix}", None):
+                self.tensors |= {f"{p}.{suffix}": tensor.rows(rows) for p, rows in parts.items()}
+
+    def join(self, name: str, parts: Sequence[str]) -> None:
+        """The inverse of `split`. Parts that are not all alike stay apart."""
+        found = [self.matrices[part] for part in parts if part in self.matrices]
+        if found and (len(found) < len(parts) or len({m.scheme for m in found}) > 1):
+            return
+        if found:
+            blank = concatenate([self.matrices.pop(part).blank() for part in parts])
+            shape = len(blank.codes), shape_of(found[0].layer)[1]
+            layer = replace(found[0].layer, name=name, shape=shape)
+            self.matrices[name] = Matrix(
+                layer, blank.scheme, lambda: concatenate([each.read() for each in found])
+            )
+        for suffix in ("weight", "bias"):
+            if all(f"{part}.{suffix}" in self.tensors for part in parts):
+                pieces = [self.tensors.pop(f"{part}.{suffix}") for part in parts]
+                self.tensors[f"{name}.{suffix}"] = _joined(pieces)
+
+    def rename(self, change: Callable[[str], str]) -> None:
+        self.tensors = {change(name): tensor for name, tensor in self.tensors.items()}
+        self.cache_scales = {change(name): each for name, each in self.cache_scales.items()}
+        self.matrices = {
+            change(name): matrix._replace(layer=replace(matrix.layer, name=change(name)))
+            for name, matrix in self.matrices.items()
+        }
+
+    def _rows(self, whole: Matrix, name: str, rows: Index) -> Matrix:
+        blank = whole.blank().rows(rows)
+        shape = len(blank.codes), shape_of(whole.layer)[1]
+        layer = replace(whole.layer, name=name, shape=shape)
+        return Matrix(layer, blank.scheme, lambda: self.once(whole.read).rows(rows))
+
+
+def fused_by_engines(layer: Layer) -> str:
+    """A name that q, k and v have in common, as do gate and up."""
+    parent = layer.name.rpartition(".")[0]
+    return f"{parent}.{FUSED_INTO[layer.leaf]}" if layer.leaf in FUSED_INTO else layer.name
+
+
+def _joined(pieces: list[Lazy]) -> Lazy:
+    shape = sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:]
+    return Lazy(pieces[0].dtype, shape, lambda: np.concatenate([p.read() for p in pieces]))
+
+
+def _without_block(settings: Mapping[str, Any]) -> dict[str, Any]:
+    stale = ("quantization_config", "compression_config", "is_quantized", "expert_dtype")
+    return {
+        key: _without_block(value) if key == "text_config" and value else value
+        for key, value in settings.items()
+        if key.strip().lower() not in stale
+    }

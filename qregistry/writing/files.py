@@ -1,0 +1,143 @@
+"""`quantize` and `convert`. Without calibration they need no model class and no framework."""
+
+import os
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from .. import api, models
+from ..checkpoint import Checkpoint
+from ..config import UNCLASSIFIED, QuantConfig
+from ..errors import QuantizationError, QuantizationWarning, some, warn
+from ..flags import Spec, build, rule_config
+from ..formats.target import Block
+from ..loading import Plan
+from ..resolution import resolve
+from .from_files import placer, read_plan
+from .from_model import read_model
+from .outline import TARGETS, Outline, format_named, outline
+from .output import Destination
+
+
+def place_among_ranks() -> tuple[int, int]:
+    """(rank, ranks), as torchrun and other launchers give them."""
+    rank, ranks = os.environ.get("RANK", "0").strip(), os.environ.get("WORLD_SIZE", "1").strip()
+    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)):
+        raise QuantizationError(f"RANK={rank} is not one of WORLD_SIZE={ranks} processes")
+    return int(rank), int(ranks)
+
+
+def converted(
+    path: str, to: Destination, format: str, flag: Spec, dtype: str, device: str | None
+) -> Outline:
+    """`flag` may only add what a checkpoint's files do not record."""
+    format = format_named(format)
+    checkpoint = _source(path, to)
+    plan = Plan(checkpoint, _resolve(flag, checkpoint))
+    if floats := [name for name, e in plan.entries.items() if e.scheme and not e.format]:
+        raise QuantizationError(
+            f"{some(floats, 2)} would have to be quantized first; use qregistry quantize"
+        )
+    return outline(read_plan(plan, placer(device if format == "float" else "cpu")), format, dtype)
+
+
+def quantized(
+    path: str, to: Destination, format: str | None, flag: Spec, device: str | None
+) -> Outline:
+    plan = _plan(_source(path, to), format, flag, calibrated=False)
+    assert plan.config is not None
+    if odd := [name for name, e in plan.entries.items() if e.decision.reason == UNCLASSIFIED]:
+        warn(
+            f"these matrices are of no known kind and stay float: {some(odd)}. "
+            "A rule that names them quantizes them."
+        )
+    has_experts = any(entry.layer.is_expert for entry in plan.entries.values())
+    models.warn_of_idle_options(plan.config, plan.unused_rules(), has_experts)
+    return outline(read_plan(plan, placer(device)), format)
+
+
+def calibrated(
+    path: str, to: Destination, format: str | None, flag: Spec, calibration: str, **options: Any
+) -> Outline:
+    """`options` are those of `load`."""
+    checkpoint = _source(path, to)
+    if checkpoint.quantization_block():
+        raise QuantizationError(f"calibration starts from a float model, and {path} is not one")
+    plan = _plan(checkpoint, format, flag, calibrated=True)
+    if format:  # a refusal should come before the minutes of work
+        contents = read_plan(plan)
+        for name, matrix in contents.matrices.items():
+            assert plan.config is not None
+            asked = plan.config.decide(matrix.layer).scheme or matrix.scheme
+            contents.matrices[name] = matrix._replace(
+                scheme=replace(matrix.scheme, input=asked.input)
+            )
+        outline(contents, format)
+    model = api.quantize(api.load(path, **options), plan.config, calibration=calibration)
+    return outline(read_model(model), format)
+
+
+def _source(path: str, to: Destination) -> Checkpoint:
+    checkpoint = Checkpoint.of(path, weights=True)
+    if not checkpoint.tensors:
+        raise QuantizationError(f"{path} holds no .safetensors or .pdparams weights")
+    if checkpoint.folder and checkpoint.folder.resolve() in (to.folder, to.staging):
+        raise QuantizationError(
+            f"{path} is the source, which is never changed; name another folder"
+        )
+    return checkpoint
+
+
+def _resolve(flag: Spec, checkpoint: Checkpoint) -> QuantConfig | None:
+    """A flag that the checkpoint overrules is an error here: the output would not be as asked."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "error", "(?s)--quantization .* is not applied", QuantizationWarning
+        )
+        try:
+            return resolve(flag, checkpoint)
+        except QuantizationWarning as overruled:
+            raise QuantizationError(str(overruled)) from None
+
+
+def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bool) -> Plan:
+    """The plan, with the options that the user left open as the format needs them."""
+    target = TARGETS.get(format_named(format)) if format else None
+    if (config := _resolve(flag, checkpoint)) is None:
+        raise QuantizationError(
+            "say how to quantize, such as -q wint4; qregistry methods lists all"
+        )
+    plan = Plan(checkpoint, config)
+    if own := [
+        n for n, e in plan.entries.items() if e.decision.owner and e.decision.owner.makes_own_layers
+    ]:
+        raise QuantizationError(
+            f"the method for {own[0]} makes its own layers, which no format holds"
+        )
+    schemes = {e.layer: e.scheme for e in plan.entries.values() if e.scheme and not e.format}
+    if not schemes and config.is_quantized and config._flag is None:
+        raise QuantizationError(
+            f"{checkpoint.folder} is already quantized; qregistry convert changes its format"
+        )
+    if not schemes and not plan.cache:
+        raise QuantizationError(f"{config.name()} quantizes no layer of {checkpoint.folder}")
+    options = target.options(schemes) if target and not config.is_quantized else {}
+    if calibrated:
+        options.pop("algorithm", None)
+    if not options or config.source != "flag":
+        return plan
+    return Plan(checkpoint, resolve(build(_settled(config, options)), checkpoint))
+
+
+def _settled(config: QuantConfig, options: Block) -> Block:
+    """A config's block, with these options wherever it or the methods in it leave them open."""
+    block = {key: value for key, value in config.to_dict().items() if key != "is_quantized"}
+    for key in options.keys() & type(config).model_fields.keys() - config.model_fields_set:
+        if key != "group_size" or "symmetric" in type(config).model_fields:  # not NVFP4's
+            block[key] = options[key]
+    inner = {key: value for key, value in options.items() if key != "skip"}
+    for key, value in block.items():
+        if key.endswith("_quant_type") and isinstance(value, dict):
+            block[key] = _settled(build(value), inner)
+    rules = {pattern: rule_config(spec) for pattern, spec in config.rules.items()}
+    return block | {"rules": {p: _settled(c, inner) if c else "skip" for p, c in rules.items()}}

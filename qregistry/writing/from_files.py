@@ -1,0 +1,133 @@
+"""The contents of a checkpoint, with what its plan quantizes."""
+
+import os
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from ..arrays import Array
+from ..checkpoint import Header
+from ..errors import QuantizationError, about, require
+from ..kernels.devices import find_device
+from ..loading import Plan
+from ..loading.plan import Entry
+from ..names import parts_of
+from ..quantizers import quantize_weight
+from ..weight import QuantizedWeight
+from .contents import Contents, Lazy, Matrix, fused_by_engines
+from .fusion import unfuse
+
+Place = Callable[[np.ndarray], Array]
+
+
+def placer(device: str | None) -> Place:
+    """Moves arrays to the GPU that is to work on them, if there is one: by CuPy, or else torch."""
+    found = find_device(device)
+    library = next((name for name in ("cupy", "torch") if find_spec(name)), None)
+    if found.type != "cuda" or (library is None and device in (None, "auto")):
+        return np.asarray
+    index = found.index if ":" in (device or "") else int(os.environ.get("LOCAL_RANK", 0))
+    if library == "torch":
+        from_array = pkgutil.resolve_name("qregistry_torch.runtime:from_array")
+        has_gpu = require("torch", "torch").cuda.is_available()
+        if not has_gpu and device not in (None, "auto"):
+            raise QuantizationError(f"this build of torch cannot use {device}; pass --device cpu")
+        return (lambda array: from_array(array).to(f"cuda:{index}")) if has_gpu else np.asarray
+    cupy = require("cupy", "cuda")
+    cupy.cuda.Device(index).use()
+    return lambda a: cupy.asarray(a.astype(np.float32) if a.dtype.name == "bfloat16" else a)
+
+
+def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
+    checkpoint, config = plan.checkpoint, plan.config
+    entries = {name: entry for name, entry in plan.entries.items() if entry.scheme}
+    stored = next((entry.format.name for entry in entries.values() if entry.format), None)
+    files = sorted({h.source for h in checkpoint.tensors.values() if isinstance(h.source, Path)})
+    contents = Contents(
+        dict(checkpoint.config),
+        cache=plan.cache,
+        cache_scales=plan.cache_scales,
+        runtime=config and config.runtime,
+        preferred=stored or (config.name() if config else None),
+        folder=checkpoint.folder,
+        stamp=[_identity(path) for path in files] or None,
+    )
+    for name, entry in entries.items():
+        assert entry.scheme is not None
+        contents.matrices[name] = Matrix(entry.layer, entry.scheme, partial(entry.weight, place))
+    _add_floats(contents, plan, entries)
+    _share_amax(contents, entries, place)
+    _untie(contents, plan, entries)
+    for name, entry in entries.items():
+        from_stack = not any(h.name.startswith(f"{name}.") for h in entry.module.tensors.values())
+        if from_stack and parts_of(name) and not contents.is_gpt_oss:
+            unfuse(contents, name)
+    return contents
+
+
+def _identity(path: Path) -> tuple:
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _lazy(header: Header) -> Lazy:
+    return Lazy(header.dtype, header.shape, header.read)
+
+
+def _add_floats(contents: Contents, plan: Plan, entries: dict[str, Entry]) -> None:
+    """A stack of experts that stays float is kept whole."""
+    used = set()
+    for name, module in plan.modules.items():
+        entry = entries.get(name)
+        for suffix, header in module.tensors.items():
+            if entry and (suffix != "bias" if entry.format else suffix == "weight"):
+                used.add(header.name)
+                continue
+            tensor = _lazy(plan.checkpoint.tensors[header.name])
+            flip = plan.paddle_layout and module.transposed and suffix == "weight"
+            is_matrix = len(tensor.shape) == 2
+            contents.tensors[header.name] = tensor.transposed() if flip and is_matrix else tensor
+    if partly := sorted(used & contents.tensors.keys()):
+        raise QuantizationError(f"{partly[0]}: rules must treat a layer's experts alike")
+
+
+def _untie(contents: Contents, plan: Plan, entries: dict[str, Entry]) -> None:
+    """Once the head or the token table is quantized, each is stored by itself."""
+    size, kinds = contents.setting("vocab_size"), {e.layer.kind for e in plan.entries.values()}
+    ends = [e for e in entries.values() if e.layer.kind in ("head", "embedding") and not e.format]
+    if table := next((entry for entry in ends if entry.shape[0] == size), None):
+        if "head" not in kinds and contents.setting("tie_word_embeddings") is not False:
+            contents.tensors["lm_head.weight"] = _lazy(table.module.tensors["weight"])
+        contents.set("tie_word_embeddings", False)
+
+
+def _share_amax(contents: Contents, entries: dict[str, Entry], place: Place) -> None:
+    """Without a search, second scales cannot be made equal later. So, as ModelOpt does, the
+    layers that engines fuse are quantized as one."""
+    sets: dict[tuple, list[Entry]] = {}
+    for entry in entries.values():
+        scheme = entry.scheme
+        is_fp4 = scheme and scheme.weight.element == "e2m1" and scheme.weight.second_scale
+        if scheme and is_fp4 and scheme.algorithm == "rtn" and not entry.format:
+            key = fused_by_engines(entry.layer), scheme, entry.shape[1]
+            sets.setdefault(key, []).append(entry)
+
+    def together(members: list[Entry]) -> QuantizedWeight:
+        assert members[0].scheme is not None
+        with about(", ".join(entry.name for entry in members)):
+            whole = np.concatenate([entry.module.read_weight() for entry in members])
+            return quantize_weight(place(whole), members[0].scheme)
+
+    def part(read: Callable[[], QuantizedWeight], rows: slice) -> QuantizedWeight:
+        return contents.once(read).rows(rows)
+
+    for members in (members for members in sets.values() if len(members) > 1):
+        read, start = partial(together, members), 0
+        for entry in members:
+            rows = slice(start, start := start + entry.shape[0])
+            matrix = contents.matrices[entry.name]
+            contents.matrices[entry.name] = matrix._replace(read=partial(part, read, rows))

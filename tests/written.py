@@ -1,0 +1,39 @@
+"""Looking into a checkpoint that has been written."""
+
+import json
+
+import numpy as np
+
+import qregistry as qr
+from qregistry.checkpoint import Checkpoint
+from qregistry.loading import Plan
+
+
+def block_of(folder):
+    return json.loads((folder / "config.json").read_text()).get("quantization_config")
+
+
+def plan_of(folder, flag=None):
+    return Plan(Checkpoint.of(folder), qr.resolve(flag, folder))
+
+
+def tensors_of(folder):
+    return {name: header.read() for name, header in Checkpoint.of(folder).tensors.items()}
+
+
+def weights_of(folder, flag=None):
+    """Every matrix as float32 [out, in], after the flag has quantized it."""
+    return {
+        name: e.weight().effective() if e.scheme else e.module.read_weight().astype(np.float32)
+        for name, e in plan_of(folder, flag).entries.items()
+    }
+
+
+def assert_same_weights(found, expected, rtol=0):
+    assert found.keys() == expected.keys()
+    for name, weight in expected.items():
+        np.testing.assert_allclose(found[name], weight, rtol=rtol, err_msg=name)
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
