@@ -1,0 +1,71 @@
+"""The step's GPU kernels: compiled for their targets, and interpreted on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from support import error, tiny_model
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+pytest.importorskip("triton")
+
+from cuda.interpreter import A100, interpreted  # noqa: E402
+from qregistry_torch import decoding  # noqa: E402
+from qregistry_torch.decoding import cuda, step  # noqa: E402
+from qregistry_torch.decoding.blocks import Sizes  # noqa: E402
+from qregistry_torch.runtime import TorchRuntime  # noqa: E402
+
+
+class Pretending(TorchRuntime):
+    def device(self, tensor):
+        return A100
+
+    def stream(self, device):
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("capability", "sizes"),
+    [
+        (90, Sizes(4096, 14336, 32, 8, 128, 128256, False, "bfloat16")),
+        (80, Sizes(576, 1500, 9, 3, 80, 1000, True, "float16")),
+    ],
+)
+def test_they_compile(capability, sizes):
+    for program in cuda.programs(sizes, capability).values():
+        compiled = program.compile(capability)
+        assert compiled.metadata.shared <= 99 << 10  # the least that a GPU from sm_80 on offers
+        assert ("griddepcontrol.wait" in compiled.asm["ptx"]) == (capability == 90)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "dtype", "length", "bound"),
+    [
+        (
+            "qwen3",
+            {"head_dim": 24, "hidden_size": 96, "intermediate_size": 600},
+            "float32",
+            47,
+            1e-5,
+        ),
+        ("ernie4_5", {"num_key_value_heads": 4}, "float32", 1, 1e-5),
+        ("llama", {"num_key_value_heads": 1}, "bfloat16", 191, 0.03),
+    ],
+)
+def test_a_step_matches_the_model(monkeypatch, kind, settings, dtype, length, bound):
+    """The longer texts give a program two blocks, and then cross into the next program's."""
+    model = tiny_model(kind, initializer_range=0.1, **settings).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.3 * torch.randn_like(parameter) * (parameter.dim() == 1)
+    model, ids = model.to(getattr(torch, dtype)), torch.randint(160, (1, length + 2))
+    monkeypatch.setattr(cuda, "SPLITS", 2)
+    monkeypatch.setattr(cuda, "_launchers", cuda._launchers.__wrapped__)
+    monkeypatch.setattr(step, "RUNTIME", Pretending())
+    decoder = replace(decoding.recognize(model, 0), kernels=cuda)
+    with interpreted() as gpu:
+        one = step.Step(decoder, step.prefill(model, ids[:, :-2])[1], length + 2)
+        one.cache[:, :, :, length:] = torch.nan
+        found = torch.cat([one(ids[:, i : i + 1]).clone() for i in (length, length + 1)])
+    assert error(found, model(ids).logits[0, -2:]) < bound
+    assert len(gpu.launches) == 2 * (2 * 5 + 1)
