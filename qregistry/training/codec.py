@@ -117,10 +117,14 @@ def encode(matrix: Array, quantizer: Quantizer, key: int = 0) -> Packed:
     return Packed(codes[:, ::2] | (codes[:, 1::2] << 4), xp.repeat(bits, height, axis=0), amax)
 
 
+def row_grid(quantizer: Quantizer) -> Grid:
+    """The grid of a packed copy, in which each row repeats its tile's scale."""
+    return replace(quantizer.grid, group=(1, quantizer.quant_tile_shape[1]))
+
+
 def unpack(packed: Packed, quantizer: Quantizer, columns: int) -> QuantizedWeight:
     """The same numbers in the form that inference and checkpoints use."""
-    xp, rows = namespace(packed.codes), len(packed.codes)
-    grid: Grid = replace(quantizer.grid, group=(1, quantizer.quant_tile_shape[1]))
+    xp, rows, grid = namespace(packed.codes), len(packed.codes), row_grid(quantizer)
     codes = xp.stack([packed.codes & 15, packed.codes >> 4], axis=-1).reshape(rows, -1)
     second = xp.tile(packed.amax / beside(packed.amax, TOP, "float32"), (rows,))
     return QuantizedWeight(
@@ -148,6 +152,8 @@ def _fit(largest: Array, quantizer: Quantizer) -> tuple[Array, Array, Array]:
         scales = xp.where(xp.isfinite(wanted), scales, np.inf)
         return scales, one / scales, top
     amax = xp.max(largest).reshape(1)
+    if quantizer.pow_2_second_scale:
+        amax = xp.where(xp.isfinite(amax), round_scale(amax / top, "e8m0") * top, np.inf)
     gain = (top / amax).clip(None, FLOAT_MAX)
     gain = xp.where(gain == 0, one, gain)
     wanted = wanted * gain

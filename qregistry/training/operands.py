@@ -81,5 +81,6 @@ def operands_for(runtime: Runtime, device: Device, dtype: str) -> Operands:
     # Never float16: the sums lack their factor, and would overflow it.
     carrier = "float32" if device.type == "cpu" or dtype == "float32" else "bfloat16"
     if device.capability >= 80 and all(map(importlib.util.find_spec, ("triton", "cuda"))):
-        return pkgutil.resolve_name("qregistry.training.fused:FusedOperands")(runtime, carrier)
+        fused = pkgutil.resolve_name("qregistry.training.fused:FusedOperands")
+        return fused(runtime, carrier, device)
     return Operands(runtime, carrier)

@@ -39,6 +39,8 @@ class Quantizer(Params):
         with_rht: The columnwise copy is taken after a random Hadamard transform of size 16.
         with_random_sign_mask: Whether that transform flips signs first.
         pow_2_scales: MXFP4: power-of-two scales, and no scale over the whole tensor.
+        pow_2_second_scale: NVFP4's scale over the whole tensor is rounded up to a power of two.
+            Saved layers can then share it exactly, as engines that fuse q, k and v require.
         stochastic_rounding: Round to either neighbour, so that the mean is the value itself.
         eps: Accepted for Transformer Engine's sake, where it has no effect either.
     """
@@ -50,6 +52,7 @@ class Quantizer(Params):
     with_rht: bool = False
     with_random_sign_mask: bool = True
     pow_2_scales: bool = False
+    pow_2_second_scale: bool = False
     stochastic_rounding: bool = False
     eps: float = 0.0
 

@@ -75,8 +75,7 @@ class Products:
         x_forms: list[Form] = ["operand", "packed" if call.needs_dw else None]
         w_forms: list[Form] = ["operand", "packed" if call.needs_dx else None]
         x_row, x_column = _copies(operands, x, params.x_quantizer, x_forms)
-        order = slice(None, None, -1 if self.transposed else 1)
-        w_row, w_column = _copies(operands, weight, params.w_quantizer, w_forms[order])[order]
+        w_row, w_column = self.weight_copies(operands, weight, w_forms)
         self._observe(x_row.amax)
         y = operands.multiply(x_row, w_row, bias, _dtype(params.mm_fprop, call.x_dtype))
         return y, [*(x_column or [None] * 3), *(w_column or [None] * 3)]
@@ -96,6 +95,11 @@ class Products:
             a, b = (x_column, g_column) if self.transposed else (g_column, x_column)
             dw = operands.multiply(a, b, None, _dtype(params.mm_wgrad, call.w_dtype))
         return dx, dw
+
+    def weight_copies(self, operands: Operands, weight: Tensor, forms: list[Form]) -> list[Any]:
+        """A weight takes no transform, so one that is held transposed just swaps its copies."""
+        order = slice(None, None, -1 if self.transposed else 1)
+        return _copies(operands, weight, self.params.w_quantizer, forms[order])[order]
 
     def _operands(self, call: Call, like: Tensor) -> Operands:
         return operands_for(self.runtime, self.runtime.device(like), call.x_dtype)

@@ -1,0 +1,174 @@
+"""The fused kernels: in Triton's interpreter, compiled for their targets, and on a GPU."""
+
+import numpy as np
+import pytest
+
+import qregistry as qr
+from qregistry.backend import backend_of
+from qregistry.training import Quantizer, codec, operands, prepare, products
+from support import DATA, Framework, error, read_tensors, to_numpy
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+from cuda.interpreter import A100, H100, interpreted
+from qregistry.kernels.cuda import launch
+from qregistry.training.fused import FusedOperands, Launches
+
+VECTORS = read_tensors(DATA / "vectors" / "nvfp4_training.safetensors")
+CASES = sorted(key.removesuffix("/row_amax") for key in VECTORS if key.endswith("/row_amax"))
+MXFP4 = {"quant_tile_shape": (1, 32), "pow_2_scales": True}
+SETTINGS = {
+    "t1x16": Quantizer(),
+    "t1x16_rht": Quantizer(with_rht=True),
+    "t16x16": Quantizer(quant_tile_shape=(16, 16)),
+    "unsigned": Quantizer(with_rht=True, with_random_sign_mask=False, pow_2_second_scale=True),
+    "stochastic": Quantizer(with_rht=True, stochastic_rounding=True),
+    "mxfp4": Quantizer(**MXFP4),
+    "mxfp4_stochastic": Quantizer(**MXFP4, with_rht=True, stochastic_rounding=True),
+}
+
+
+class Place:
+    """Where kernels run: in the interpreter, which checks every access, or on a GPU."""
+
+    def __init__(self, framework, on_gpu):
+        self.framework, self.on_gpu = framework, on_gpu
+        self.runtime = backend_of(self.tensor(np.ones(1, "f4")))
+        self.device = self.runtime.device(self.tensor(np.ones(1, "f4"))) if on_gpu else H100
+
+    def tensor(self, array, dtype="float32"):
+        tensor = self.framework.tensor(array, dtype)
+        return tensor.cuda() if self.on_gpu else tensor.cpu()
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def place_for(request, monkeypatch):
+    if request.param == "gpu":
+        yield lambda framework: Place(framework, True)
+        return
+    real = Launches._launch
+
+    def tracked(self, kernel, matrix, *arguments):
+        gpu.spans.clear()
+        for tensor in (each for each in arguments if hasattr(each, "data_ptr")):
+            gpu.track(tensor.data_ptr(), self.runtime.array(tensor).nbytes)
+        monkeypatch.setattr(type(self.runtime), "stream", lambda *_: 0)
+        real(self, kernel, matrix, *arguments)
+
+    monkeypatch.setattr(Launches, "_launch", tracked)
+    with interpreted() as gpu:
+        yield lambda framework: Place(framework, False)
+
+
+@pytest.fixture
+def place(place_for):
+    return place_for(Framework("torch"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_reference_vectors(case, place):
+    name, setting = case.split("/")
+    values = VECTORS[f"{name}/input"]
+    x = place.tensor(
+        values.reshape(-1, values.shape[-1]), "bfloat16" * (name == "bf16") or "float32"
+    )
+    fused = Launches(place.runtime, "bfloat16", place.device)
+    copies = fused.quantize(x, SETTINGS[setting], ["packed"] * 2, [0, 0])
+    for side, packed in zip(("row", "col"), copies, strict=True):
+        for field, found in packed._asdict().items():
+            np.testing.assert_array_equal(to_numpy(found), VECTORS[f"{case}/{side}_{field}"])
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize(("shape", "dtype"), [((71, 131), "bfloat16"), ((1, 17), "float16")])
+def test_every_form_has_the_plain_paths_bits(setting, shape, dtype, place, rng):
+    quantizer, keys = SETTINGS[setting], codec.keys(5)
+    values = np.ldexp(rng.integers(-100, 100, shape), rng.integers(-20, 5, shape[1])).astype("f4")
+    x, fused = place.tensor(values, dtype), Launches(place.runtime, "bfloat16", place.device)
+    expected = codec.quantize(place.runtime.array(x.cpu()), quantizer, 5)
+    packed, direct = (fused.quantize(x, quantizer, [f] * 2, keys) for f in ("packed", "operand"))
+    for wanted, found, operand in zip(expected, packed, direct, strict=True):
+        assert all(np.array_equal(to_numpy(a), b) for a, b in zip(found, wanted, strict=True))
+        columns = operand.values.shape[1]
+        for each in (operand, fused.expand(found, quantizer, columns)):
+            assert np.array_equal(to_numpy(each.values), codec.expand(wanted, quantizer, columns))
+
+
+@pytest.mark.parametrize("setting", ["t1x16_rht", "unsigned", "stochastic", "mxfp4"])
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_overflow_stays_visible(setting, bad, place):
+    values = np.ones((16, 32), "f4")
+    values[3, 5] = bad
+    fused, quantizer = Launches(place.runtime, "bfloat16", place.device), SETTINGS[setting]
+    row, column = fused.quantize(place.tensor(values), quantizer, ["operand", "packed"], [0, 0])
+    for operand in (row, fused.expand(column, quantizer, 16)):
+        assert not np.isfinite(to_numpy(fused.multiply(operand, operand, None, "float32"))).all()
+
+
+def fuse(monkeypatch, place, carrier):
+    fused = FusedOperands(place.runtime, carrier, place.device)
+    monkeypatch.setattr(products, "operands_for", lambda *_: fused)
+    return fused
+
+
+def run(place, recipe, dtype="float32"):
+    x, w, g = (VECTORS[f"linear/{name}"] for name in "xwg")
+    layer = place.framework.linear(w, w[:, 0], dtype)
+    layer, x = prepare(layer.cuda() if place.on_gpu else layer, recipe), place.tensor(x, dtype)
+    x.requires_grad = True
+    y = layer(x)
+    y.backward(place.tensor(g, dtype))
+    dw = to_numpy(layer.weight.grad)
+    return to_numpy(y) - w[:, 0], to_numpy(x.grad), dw.T if layer.products.transposed else dw
+
+
+def test_a_layer_passes_its_checks_and_matches_the_reference(framework, place_for, monkeypatch):
+    place, recipe = place_for(framework), "nvfp4_ref_rht_and_2d_quantization"
+    fused = fuse(monkeypatch, place, "float32")
+    for name, found in zip(("y", "dx", "dw"), run(place, recipe), strict=True):
+        assert error(found, VECTORS[f"linear/{recipe}/{name}"]) < 1e-5
+    assert set(fused.verdicts.values()) == {fused.fused}
+
+
+def test_bfloat16_differs_by_rounding_alone(place, monkeypatch):
+    expected = run(Place(place.framework, False), "nvfp4", "bfloat16")
+    fuse(monkeypatch, place, "bfloat16")
+    for found, wanted in zip(run(place, "nvfp4", "bfloat16"), expected, strict=True):
+        assert error(found, wanted) < 2**-7
+
+
+@pytest.mark.parametrize("fault", ["results are wrong", "RuntimeError: no compiler"])
+def test_a_faulty_kernel_gives_way(fault, place, monkeypatch):
+    def faulty(self, sums, *_):
+        if "compiler" in fault:
+            raise RuntimeError("no compiler")
+        return sums
+
+    fuse(monkeypatch, place, "float32")
+    monkeypatch.setattr(Launches, "finish", faulty)
+    with pytest.warns(qr.QuantizationWarning, match=f"finish kernel gives way.*{fault}"):
+        y, _, _ = run(place, 6010)
+    assert error(y, VECTORS["linear/nvfp4_ref/y"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("device", "recipe", "dtype"), [(H100, "nvfp4", "bfloat16"), (A100, "mxfp4", "float32")]
+)
+def test_kernels_compile(device, recipe, dtype, monkeypatch):
+    place, names = Place(Framework("torch"), False), set()
+
+    def build(program, device):
+        names.add(program.compile(device.capability).name)
+        return lambda *_: None
+
+    monkeypatch.setattr(launch, "build", build)
+    monkeypatch.setattr(type(place.runtime), "stream", lambda *_: 0)
+    monkeypatch.setattr(products, "operands_for", lambda *_: Launches(place.runtime, dtype, device))
+    run(place, recipe, dtype)
+    assert names >= {"quantize", "expand", "finish"}
+
+
+def test_only_gpus_from_ampere_on_are_fused():
+    runtime, older = Place(Framework("torch"), False).runtime, type(H100)("cuda", 0, 75)
+    assert isinstance(operands.operands_for(runtime, A100, "float16"), FusedOperands)
+    assert type(operands.operands_for(runtime, older, "float16")) is operands.Operands
