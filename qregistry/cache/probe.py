@@ -1,0 +1,120 @@
+"""One short forward pass, which shows how a model uses its cache and what it puts there."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Tensor
+from ..backend import Backend
+from ..errors import QuantizationError
+from .layer import PackedLayer
+
+TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Library:
+    """transformers or paddleformers.
+
+    Attributes:
+        model: The base class of its models.
+        cache: The base class of its caches.
+        float_layers: The layers of a cache that `layer` can replace.
+        run: Calls a model on token ids [1, tokens], with a cache and without gradients.
+        wrapping: While entered, every attention function is replaced by the wrapper's result.
+    """
+
+    backend: Backend
+    model: type
+    cache: type
+    float_layers: tuple[type, ...]
+    layer: type[PackedLayer]
+    run: Callable[[Any, np.ndarray], Any]
+    wrapping: Callable[[Callable], AbstractContextManager]
+
+    def can_replace(self, layer: Any) -> bool:
+        return type(layer) in self.float_layers
+
+    def cache_among(self, args: tuple, kwargs: dict) -> Any:
+        for each in (*args, *kwargs.values()):
+            if isinstance(each, self.cache) or type(each).__name__.endswith("Cache"):
+                return each
+        return None
+
+
+@dataclass
+class Sample:
+    """What one attention module saw, as float32 [heads, tokens, size].
+
+    It has `queries` only if the cache's tokens reached an attention function unchanged.
+    """
+
+    name: str
+    keys: np.ndarray
+    values: np.ndarray
+    queries: np.ndarray | None = None
+
+
+class Probe:
+    """`samples` are by the cache's layer number. `first` is the first module to get the cache."""
+
+    def __init__(self, library: Library, model: Any, modules: dict[str, Any]) -> None:
+        self.library, self.samples = library, dict[int, Sample]()
+        self.first = self.cache = self._latest = None
+        config = model.config
+        text = getattr(config, "text_config", None) or config
+        # Special tokens lie at the ends of a vocabulary, and may ask for images or audio.
+        vocabulary = getattr(text, "vocab_size", 0)
+        count = min(TOKENS, getattr(text, "max_position_embeddings", None) or TOKENS)
+        ids = np.random.RandomState(0).uniform(0.02, 0.5, (1, count)) * vocabulary
+        with ExitStack() as stack:
+            stack.enter_context(library.wrapping(lambda function: partial(self._attend, function)))
+            for name, module in modules.items():
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+                if isinstance(getattr(module, "layer_idx", None), int):
+                    enter = partial(self._enter, name)
+                    stack.callback(module.register_forward_pre_hook(enter, with_kwargs=True).remove)
+            try:
+                library.run(model, ids.astype(np.int64))
+            except Exception as error:
+                raise QuantizationError(
+                    f"it does not run on token ids alone ({type(error).__name__}: {error!s:.200})"
+                ) from error
+
+    def _enter(self, name: str, module: Any, args: tuple, kwargs: dict) -> None:
+        self._name, cache = name, self.library.cache_among(args, kwargs)
+        if self.cache is None and isinstance(cache, self.library.cache):
+            self.first, self.cache = module, cache
+            cache.update = partial(self._update, cache.update)
+
+    def _update(
+        self, update: Callable, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = update(keys, values, *args, **kwargs)
+        if keys is not None:
+            index = args[0] if args else kwargs["layer_idx"]
+            self.samples[index] = Sample(self._name, self._copy(keys), self._copy(values))
+            self._latest = self.samples[index], *result
+        return result
+
+    def _attend(
+        self,
+        function: Callable,
+        module: Any,
+        query: Any,
+        key: Any,
+        value: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self._latest and key is self._latest[1] and value is self._latest[2]:
+            self._latest[0].queries = self._copy(query)
+        return function(module, query, key, value, *args, **kwargs)
+
+    def _copy(self, tensor: Tensor) -> np.ndarray:
+        return np.array(self.library.backend.array(tensor.cpu())[0], np.float32)
