@@ -105,25 +105,29 @@ def _proven(model: Any, decoder: Decoder) -> bool:
         verdicts, key = _verdicts.setdefault(model, {}), decoder.signature()
         if key not in verdicts:
             try:
-                error = step_error(model, decoder)
+                error = _step_error(model, decoder)
             except Exception as failure:  # users have GPUs and compilers that we do not
                 warn(f"the fast decoding step gives way to transformers: {failure!r:.300}")
                 error = math.inf
             if math.isnan(error):  # weights that are not loaded yet prove nothing either way
                 return False
-            verdicts[key] = error < decoder.tolerance()
+            verdicts[key] = error < 1
         return verdicts[key]
 
 
-def step_error(model: Any, decoder: Decoder) -> float:
-    """The worst relative error over the last two positions of a fixed text."""
+def _step_error(model: Any, decoder: Decoder) -> float:
+    """The worst error at the last two positions of a fixed text, in tolerances."""
     length = 70 if decoder.device.type == "cuda" else 10  # more than one block of a GPU's keys
     vocabulary = decoder.embedding.num_embeddings
     ids = (torch.arange(length, device=decoder.device)[None] * 37 + 11) % vocabulary
     logits, past = prefill(model, ids)
     step = Step(decoder, [[each[:, :-2] for each in pair] for pair in past], length)
     step(ids[:, -2:-1])
-    pairs = [(step(ids[:, -1:]), logits)]  # on a GPU, the second call replays a graph
-    for ours, theirs in zip(step.cache, past, strict=True):
-        pairs += [(a[:, -2:], b[:, -2:].float()) for a, b in zip(ours, theirs, strict=True)]
-    return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+    found = step(ids[:, -1:])  # on a GPU, the second call replays a graph
+    first, later = decoder.tolerances()
+    errors = [(found - logits).norm() / logits.norm() / later]
+    for block, (ours, theirs) in enumerate(zip(step.cache, past, strict=True)):
+        for a, b in zip(ours, theirs, strict=True):
+            a, b = a[:, -2:].float(), b[:, -2:].float()
+            errors.append((a - b).norm() / b.norm() / (later if block else first))
+    return float(torch.stack(errors).max())

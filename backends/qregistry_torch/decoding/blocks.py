@@ -75,11 +75,11 @@ class Decoder:
         """What decides the code that a step runs."""
         return self.sizes, self.device, self.code, self.rotate, frozenset(self.products())
 
-    def tolerance(self) -> float:
-        """The relative error that rounding alone can build up through the blocks."""
+    def tolerances(self) -> tuple[float, float]:
+        """The relative error that rounding alone can cause in the first block, and after it."""
         if any(product.problem.quantize_inputs for product in self.products()):
-            return 0.25
-        return 1e-3 if self.sizes.dtype == "float32" else 0.08
+            return 0.05, 0.35  # inputs that differ at all soon round to other codes
+        return (1e-4, 1e-3) if self.sizes.dtype == "float32" else (0.02, 0.1)
 
 
 class _Unfamiliar(Exception):

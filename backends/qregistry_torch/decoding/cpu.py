@@ -97,7 +97,7 @@ def _item(address: int, i: int, kind: int) -> float:
     if kind == FLOAT32:
         return view(address, 1, np.float32)[np.uint64(i)]
     word = view(address, 1, np.int16)[np.uint64(i)]
-    return memory._from_bits(word << 16) if kind == BFLOAT16 else memory._from_half(word)
+    return memory.from_bits(word << 16) if kind == BFLOAT16 else memory.from_half(word)
 
 
 @njit(inline="always")

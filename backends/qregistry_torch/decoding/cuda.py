@@ -2,6 +2,9 @@
 
 # mypy: allow-untyped-defs
 
+import threading
+import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,15 +13,18 @@ import triton
 import triton.language as tl
 
 from qregistry.arrays import Tensor
-from qregistry.kernels.cuda import launch
+from qregistry.kernels.cuda import driver, launch
+from qregistry.kernels.cuda.routing import admit_next, await_inputs
 from qregistry.kernels.runtime import Device, Runtime
 
+from ..runtime import RUNTIME
 from .blocks import Sizes
 
 SPLITS = 32  # programs that share one head's cached positions, so that a long text fills the GPU
 GATE_BLOCK = 512
 
 linear = torch.nn.functional.linear
+_recording = threading.Lock()
 
 
 class Kernels:
@@ -43,6 +49,32 @@ class Kernels:
 
     def _launch(self, name: str, x: int, y: int, *arguments: Any) -> None:
         self.launchers[name]((x, y, 1), self.runtime.stream(self.device), *arguments)
+
+
+def run_and_record(step: Callable[[], None], like: Tensor) -> Any:
+    """Run a step, which compiles and sets up all that it needs, then capture it as a graph."""
+    graph, gpu = torch.cuda.CUDAGraph(), driver.open_gpu(RUNTIME.device(like))
+    with _recording, torch.cuda.device(like.device):
+        current, aside = torch.cuda.current_stream(), _capture_stream(like.device)
+        aside.wait_stream(current)
+        with torch.cuda.stream(aside):
+            step()
+        current.wait_stream(aside)
+        with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
+            step()
+            capture = gpu.capture(aside.cuda_stream)
+
+    def release() -> None:
+        current.synchronize()
+        gpu.release(aside.cuda_stream, capture)
+
+    weakref.finalize(graph, release).atexit = False
+    return graph
+
+
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
 
 
 def programs(sizes: Sizes, capability: int) -> dict[str, launch.Program]:
@@ -88,9 +120,8 @@ def _launchers(sizes: Sizes, device: Device) -> dict[str, launch.Launcher]:
 @triton.jit
 def _take_turn(OVERLAP: tl.constexpr):
     """Lets the next product start fetching its weights, and waits for the previous one."""
-    if OVERLAP:
-        code: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0"
-        tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
+    admit_next(OVERLAP)
+    await_inputs(OVERLAP)
 
 
 @triton.jit

@@ -1,8 +1,6 @@
 """One token through a Llama-style decoder, on a cache that does not move."""
 
-import threading
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ from ..runtime import RUNTIME
 from .blocks import Decoder, Norm
 
 Past = Sequence[Sequence[Tensor]]  # each block's keys and values, [key heads, tokens, head]
-_capturing = threading.Lock()
 
 
 def prefill(model: Any, ids: Tensor) -> tuple[Tensor, list[Sequence[Tensor]]]:
@@ -48,7 +45,7 @@ class Step:
         if self.graph:
             self.graph.replay()
         elif token.is_cuda:
-            self._run_and_capture()
+            self.graph = self.decoder.kernels.run_and_record(self._run, token)
         else:
             self._run()
         return self.logits
@@ -77,24 +74,6 @@ class Step:
         (logits,), _ = self.decoder.head(add_and_norm(delta, self.decoder.norm))
         self.logits.copy_(logits)
         self.position += 1
-
-    def _run_and_capture(self) -> None:
-        """The real run compiles and sets up all that the capture needs."""
-        graph, device = torch.cuda.CUDAGraph(), self.decoder.device
-        with _capturing, torch.cuda.device(device):
-            stream = _capture_stream(device)
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._run()
-            torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self._run()
-        self.graph = graph
-
-
-@cache
-def _capture_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
 
 
 def _rotation(decoder: Decoder, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
