@@ -7,7 +7,7 @@ from .grid import Fit, extremes, fit_range, snap
 
 # Large weights tend to meet large inputs, so clipping them costs more than their error suggests.
 # A weight whose square is this many times its group's mean counts double.
-DOUBLING_POINT = 6.0
+DOUBLING_POINT = 16.0
 
 
 def factors(grid: Grid) -> tuple[float, ...]:
@@ -37,7 +37,7 @@ def search(
     if not factors(grid):
         return plain
     values = groups / plain.step  # in steps, so that squaring cannot overflow
-    if importance is None and not grid.number.is_float:
+    if importance is None:
         importance = values * values
         importance += DOUBLING_POINT * xp.mean(importance, axis=0)
 
@@ -46,7 +46,7 @@ def search(
         codes = snap(groups, fit, grid)
         if fit.zero is not None:
             codes -= fit.zero
-        weighted = codes if importance is None else codes * importance
+        weighted = codes * importance
         square, cross = xp.sum(weighted * codes, axis=0), xp.sum(weighted * values, axis=0)
         if grid.scale != "e8m0":
             ideal = plain.scale * (cross / square.clip(1e-30, None))

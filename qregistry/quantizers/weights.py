@@ -23,12 +23,15 @@ T = TypeVar("T")
 CPU_BAND, GPU_BAND = 1 << 17, 1 << 25
 
 
-def quantize_weight(weight: Array, scheme: Scheme) -> QuantizedWeight:
-    """Quantize a float [N, K] array without calibration; static input scales become dynamic."""
+def quantize_weight(weight: Array, scheme: Scheme, energy: Array | None = None) -> QuantizedWeight:
+    """Round a float [N, K] array to the nearest codes; static input scales become dynamic.
+
+    `energy` [K], the mean square of each input, tells a search which columns matter.
+    """
     dtype = dtype_name(weight)
     if dtype not in FLOATS:
         raise QuantizationError(f"a {dtype} weight cannot be quantized; use {', '.join(FLOATS)}")
-    scheme = replace(scheme.for_dtype(dtype).dynamic(), column_scale=False, permuted=False)
+    scheme = uncalibrated(scheme.for_dtype(dtype))
     xp, grid, (n, k) = namespace(weight), scheme.weight, weight.shape
     whole = grid.group[0] == -1
     height = 1 if whole else grid.group[0]
@@ -59,20 +62,29 @@ def quantize_weight(weight: Array, scheme: Scheme) -> QuantizedWeight:
     if whole:
         ranges = over_bands(lambda band: xp.stack(extremes(to_groups(band, grid))))
         shared = fit_range(*extremes(xp.concat(ranges)), grid, second)
+    importance = None if energy is None or height > 1 else to_groups(energy[None], grid)
 
     def encode(band: Array) -> tuple[Array, Fit]:
         groups = to_groups(band, grid)
-        if shared is not None:
-            fit = shared
-        elif scheme.algorithm == "search":
-            fit = search(groups, grid, second)
-        else:
-            fit = fit_range(*extremes(groups), grid, second)
+        fit = choose_fit(groups, scheme, second, importance) if shared is None else shared
         codes = grid.number.encode(_round(groups, fit, scheme))
         return from_groups(codes, grid, band.shape), fit
 
     codes, fits = zip(*over_bands(encode), strict=True)
     return assemble(scheme, xp.concat(codes), fits[:1] if whole else fits)
+
+
+def uncalibrated(scheme: Scheme) -> Scheme:
+    """The scheme without what only calibration can supply."""
+    return replace(scheme.dynamic(), column_scale=False, permuted=False)
+
+
+def choose_fit(
+    groups: Array, scheme: Scheme, second: Array | None, importance: Array | None = None
+) -> Fit:
+    if scheme.algorithm == "rtn":
+        return fit_range(*extremes(groups), scheme.weight, second)
+    return search(groups, scheme.weight, second, importance)
 
 
 def weight_second_scale(amax: Array, scheme: Scheme) -> Array:
@@ -100,12 +112,7 @@ def assemble(scheme: Scheme, codes: Array, fits: Iterable[Fit]) -> QuantizedWeig
 
 def _round(groups: Array, fit: Fit, scheme: Scheme) -> Array:
     grid = scheme.weight
-    if (
-        scheme.algorithm == "search"
-        or grid.zero_point
-        or grid.number.is_float
-        or grid.fit != "amax"
-    ):
+    if scheme.algorithm != "rtn" or grid.zero_point or grid.number.is_float or grid.fit != "amax":
         return snap(groups, fit, grid)
     # Paddle's rule, which FastDeploy's checkpoints follow: ties away from zero, a symmetric range.
     xp, scaled = namespace(groups), groups / fit.step

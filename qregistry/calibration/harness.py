@@ -1,0 +1,134 @@
+"""Calling and watching a model of either framework."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array, Tensor, cast, to_numpy
+from ..backend import Slot, backend_of
+from ..errors import QuantizationError
+
+Wrapper = Callable[..., Any]  # takes the forward pass, then its arguments
+
+
+class Harness:
+    """A model, its modules by name, and `framework`: its backend's module `calibration`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.backend = model, backend_of(model)
+        self.modules = dict(self.backend.modules(model))
+        package = type(self.backend).__module__.rpartition(".")[0]
+        self.framework = importlib.import_module(f"{package}.calibration")
+        self.parameters = inspect.signature(model.forward).parameters
+        self.anchor = self.backend.empty(next(iter(self.backend.state(model).values())), (1,))
+
+    def setting(self, name: str) -> Any:
+        """An entry of a language model's config, or None."""
+        config = getattr(self.model, "config", None)
+        return getattr(getattr(config, "text_config", None) or config, name, None)
+
+    def accepted(self, **keywords: Any) -> dict[str, Any]:
+        """Those of the keywords that the model's forward pass names."""
+        return {key: value for key, value in keywords.items() if key in self.parameters}
+
+    def call(self, batch: Any, **defaults: Any) -> Any:
+        """Run a batch: one input, a tuple or a dict of arguments, or a function of the model."""
+        if callable(batch):
+            return batch(self.model)
+        batch = self.map(lambda t: self.framework.move(t, self.anchor), batch)
+        args = () if isinstance(batch, Mapping) else batch if type(batch) is tuple else (batch,)
+        taken = list(self.parameters)[: len(args)]
+        keywords = {k: v for k, v in self.accepted(**defaults).items() if k not in taken}
+        try:
+            return self.model(*args, **keywords | (batch if isinstance(batch, dict) else {}))
+        except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+            name = type(self.model).__name__
+            raise QuantizationError(f"{name} does not run on this batch: {error}") from error
+
+    def logits(self, ids: np.ndarray, **keywords: Any) -> tuple[Array, Any]:
+        """A language model's float32 logits for token ids [B, T], and its cache."""
+        output = self.call({"input_ids": self.tensor(ids), **keywords}, return_dict=True)
+        if getattr(output, "logits", None) is None or len(output.logits.shape) != 3:
+            raise QuantizationError(f"a {type(self.model).__name__} does not predict tokens")
+        cache = next((v for v in output.values() if hasattr(v, "get_seq_length")), None)
+        return self.array(output.logits), cache
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return self.backend.tensor(array, self.anchor)
+
+    def array(self, tensor: Tensor) -> Array:
+        return cast(self.backend.array(tensor), "float32")
+
+    def map(self, change: Callable[[Tensor], Any], tree: Any) -> Any:
+        """The same tuples, lists and dicts, with each tensor changed."""
+        if isinstance(tree, self.framework.Tensor):
+            return change(tree)
+        if type(tree) in (tuple, list):
+            return type(tree)(self.map(change, branch) for branch in tree)
+        if type(tree) is dict:
+            return {key: self.map(change, branch) for key, branch in tree.items()}
+        return tree
+
+    def values(self, tree: Any) -> np.ndarray:
+        """A flat copy of all the numbers in an output."""
+        found = [np.empty(0, np.float32)]
+        tree = dict(tree) if isinstance(tree, Mapping) else tree
+        self.map(lambda tensor: found.append(to_numpy(self.array(tensor)).reshape(-1)), tree)
+        return np.concatenate(found)
+
+    @contextmanager
+    def wrapped(self, wrappers: list[tuple[str, Wrapper]]) -> Iterator[None]:
+        """While this lasts, the named modules' forward passes go through the wrappers."""
+        with ExitStack() as undo:
+            for name, wrapper in wrappers:
+                undo.enter_context(intercepted(self.modules[name], "forward", wrapper))
+            yield
+
+    def taps(self, slot: Slot, listen: Callable[[int, Tensor], None]) -> list[tuple[str, Wrapper]]:
+        """Wrappers that pass each input of a float layer to `listen`, after its expert's number."""
+
+        def single(expert: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            listen(expert, (*args, *kwargs.values())[0])
+            return forward(*args, **kwargs)
+
+        layers = slot.layers()
+        if layers[0].name in self.modules:
+            return [(layer.name, partial(single, e)) for e, layer in enumerate(layers)]
+        parent, _, leaf = slot.name.rpartition(".")
+        parent = parent if parent in self.modules else ""
+
+        def stacked(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            module = self.modules[parent]
+            for expert, x in self.framework.expert_inputs(module, leaf, *args, **kwargs):
+                listen(expert, x)
+            return forward(*args, **kwargs)
+
+        return [(parent, stacked)]
+
+
+@contextmanager
+def intercepted(owner: Any, method: str, wrapper: Wrapper) -> Iterator[None]:
+    """Send one object's calls of a method through a wrapper."""
+    own, before = vars(owner), vars(owner).get(method)
+    own[method] = partial(wrapper, getattr(owner, method))
+    try:
+        yield
+    finally:
+        del own[method]
+        if before is not None:
+            own[method] = before
+
+
+def alike(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    """Whether two results of `Harness.values` agree. Empty ones prove nothing."""
+    if found.shape != expected.shape or not expected.size:
+        return False
+    same = found == expected  # infinite masks are passed from block to block
+    with np.errstate(invalid="ignore"):
+        distance = np.abs(np.where(same, 0, found - expected)).mean()
+    return bool(distance <= tolerance * np.median(np.abs(expected)))

@@ -1,0 +1,48 @@
+"""What `calibration=` may say."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..errors import about
+from ..options import Integer, Lower, Options, Size
+
+
+class Calibration(Options):
+    """How to calibrate. `auto` does nothing to a scheme whose algorithm is `rtn`.
+
+    Attributes:
+        data: `self`, a text file, strings, or batches of the model's inputs.
+        tokens: How much text to use; by default 8 tokens per input of the widest layer, and 16,384
+            at least. Batches are always used in full.
+        length: Tokens per sequence of text.
+        rounding: `gptq` or `nearest`.
+        scaling: `fold` scales the channels whose factors the layer before can absorb; `all` keeps
+            the other factors in the layer, which few formats can store; `none` scales nothing.
+        device: Where each block is calibrated in turn; by default where it is.
+        seed: Of the text that `self` samples.
+        tokenizer: By default the one in the model's folder.
+        progress: Called with a stage's name, the steps done and their total.
+    """
+
+    data: Any = "self"
+    tokens: Size | None = None
+    length: Annotated[Integer, Field(ge=2)] = 256
+    rounding: Annotated[Literal["auto", "gptq", "nearest"], Lower] = "auto"
+    scaling: Annotated[Literal["auto", "fold", "all", "none"], Lower] = "auto"
+    device: Any = None
+    seed: Annotated[Integer, Field(ge=0)] = 0
+    tokenizer: Any = None
+    progress: Callable[[str, int, int], None] = lambda stage, done, total: None
+
+    @classmethod
+    def of(cls, given: Any) -> "Calibration":
+        """A mapping holds options if it has the name of one, and is one batch otherwise."""
+        if not isinstance(given, cls):
+            named = isinstance(given, Mapping) and given.keys() & cls.keys()
+            with about("calibration"):
+                given = cls.parse(given if named else {"data": given})
+        with about("calibration"):
+            given.refuse_unknown()
+        return given

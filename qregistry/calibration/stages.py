@@ -1,0 +1,120 @@
+"""Running a model one block at a time, with no knowledge of its architecture.
+
+The model's own forward pass supplies each block's arguments. Finished blocks answer from memory,
+and the pass ends after the block in question. The last stage, "", is the whole model.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..errors import QuantizationError, about
+from .harness import Harness, alike
+
+_BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
+
+
+class _Stop(BaseException):
+    """Ends a forward pass. A model's own `except Exception` lets it through."""
+
+
+class Stages:
+    """`defaults` are keywords for the model's forward pass."""
+
+    def __init__(self, harness: Harness, batches: list[Any], **defaults: Any) -> None:
+        self.harness, self.batches, self.defaults = harness, batches, defaults
+        self.finished: list[str] = []
+        self.memory: list[dict[str, Any]] = [{} for _ in batches]  # each list's latest output
+        self.device: Any = None
+
+    def run(self, stage: str, number: int = 0) -> Any:
+        """A stage's output for one batch; None if the batch does not reach that block."""
+        harness, move = self.harness, self.harness.framework.move
+        memory = harness.map(lambda t: t.clone(), self.memory[number])  # models work in place
+
+        def recall(family: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            return memory[family] if family in memory else forward(*args, **kwargs)
+
+        def stop(forward: Callable, *args: Any, **kwargs: Any) -> None:
+            if self.device is None:
+                raise _Stop(forward(*args, **kwargs))
+            args, kwargs = harness.map(lambda t: move(t, self.device), (args, kwargs))
+            raise _Stop(harness.map(lambda t: move(t, harness.anchor), forward(*args, **kwargs)))
+
+        wrappers: list[Any] = [(name, partial(recall, _family(name))) for name in self.finished]
+        with harness.wrapped(wrappers + [(stage, stop)] * bool(stage)), about(f"batch {number}"):
+            try:
+                output = harness.call(self.batches[number], **self.defaults)
+            except _Stop as stopped:
+                return stopped.args[0]
+        return None if stage else output
+
+    def advance(self, stage: str, number: int) -> Any:
+        """Run a batch through a stage for the last time."""
+        output = self.run(stage, number)
+        if stage and output is not None:
+            self.memory[number][_family(stage)] = output
+        return output
+
+    @contextmanager
+    def visit(self, stage: str, device: Any = None) -> Iterator[None]:
+        """Hold a block on a device; afterwards it is back home, and finished."""
+        block, move = self.harness.modules[stage], self.harness.framework.move
+        self.device = device if stage else None
+        try:
+            if self.device is not None:
+                move(block, device)
+            yield
+        finally:
+            if self.device is not None:
+                move(block, self.harness.anchor)
+        self.finished.append(stage)
+
+    def find_blocks(self, layers: Iterable[str]) -> list[str]:
+        """The blocks around these layers, in order; none unless a staged run equals a plain one."""
+        harness, layers = self.harness, list(layers)
+        families = {_family(block) for block in map(block_of, layers) if block}
+        blocks = [n for n in harness.modules if n and block_of(n) == n and _family(n) in families]
+        calls: list[tuple[str, np.ndarray]] = []
+
+        def record(name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
+            calls.append((name, _digest(harness.values(output))))
+            return output
+
+        with harness.wrapped([(name, partial(record, name)) for name in blocks]):
+            whole = self.run("")
+        blocks = [name for name, _ in calls]
+        if len(set(blocks)) < len(blocks):
+            return []
+        if any(block_of(layer) not in blocks for layer in layers):
+            calls.append(("", _digest(harness.values(whole))))
+        trial = Stages(harness, self.batches[:1], **self.defaults)
+        for name, expected in calls:
+            try:
+                with trial.visit(name):
+                    found = _digest(harness.values(trial.advance(name, 0)))
+            except QuantizationError:
+                return []
+            if not alike(found, expected, 1e-3):
+                return []
+        return blocks
+
+
+def block_of(name: str) -> str:
+    """The outermost member of a numbered list that a module lies in, or ""."""
+    match = _BLOCK.match(name)
+    return match[0] if match else ""
+
+
+def _family(block: str) -> str:
+    return block.rpartition(".")[0]
+
+
+def _digest(values: np.ndarray) -> np.ndarray:
+    """Enough of an output to recognize it."""
+    return values[:: len(values) >> 14 | 1].copy()

@@ -1,0 +1,125 @@
+"""What calibration keeps of a layer's inputs, and of the keys and values."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array, beside, namespace, to_numpy
+from ..hadamard import rotate
+from ..loading.cache_scales import CacheScales
+from ..scheme import CacheScheme
+from .harness import Harness, intercepted
+
+SAMPLE = 256  # tokens that are kept as they are
+
+
+class Inputs:
+    """Statistics of inputs [tokens, K], after any rotation. All but the moments are numpy.
+
+    Attributes:
+        count: The tokens seen.
+        spoiled: The tokens left out for holding NaN or infinity.
+        sample: A random choice of the tokens.
+    """
+
+    def __init__(self, width: int, hadamard: int = 0, with_moments: bool = False) -> None:
+        self.hadamard, self.with_moments = hadamard, with_moments
+        self.count = self.spoiled = 0
+        self.low, self.high, self._squares = np.zeros((3, width), np.float32)
+        self.sample, self._lots = np.empty((0, width), np.float32), np.empty(0)
+        self._sum: Array = 0
+        self._waiting: list[Array] = []  # an expert's few tokens are smaller than their moments
+
+    def add(self, rows: Array) -> None:
+        xp = namespace(rows)
+        finite = xp.all(xp.isfinite(rows), axis=1)
+        self.spoiled += int(xp.count_nonzero(~finite))
+        rows = rotate(rows[finite], self.hadamard)  # a copy, which the model cannot change
+        if not len(rows):
+            return
+        self.low = np.minimum(self.low, to_numpy(xp.min(rows, axis=0)))
+        self.high = np.maximum(self.high, to_numpy(xp.max(rows, axis=0)))
+        self._squares += to_numpy(xp.sum(rows * rows, axis=0))
+        lots = np.random.default_rng(self.count).random(len(rows))
+        drawn = np.argsort(lots)[:SAMPLE]
+        lots = np.concatenate([self._lots, lots[drawn]])
+        kept = np.argsort(lots)[:SAMPLE]
+        self.sample = np.concatenate([self.sample, to_numpy(rows[beside(rows, drawn)])])[kept]
+        self._lots, self.count = lots[kept], self.count + len(rows)
+        if self.with_moments:
+            self._waiting.append(rows)
+            if sum(map(len, self._waiting)) >= rows.shape[1]:
+                self._sum, self._waiting = self._products(), []
+
+    @property
+    def energy(self) -> np.ndarray:
+        """Each channel's mean square, damped."""
+        return self._squares / self.count + self._damping()
+
+    def moments(self) -> Array:
+        """The mean of x x', damped so that it is safely positive definite."""
+        moments = self._products() / self.count
+        diagonal = beside(moments, np.arange(len(moments)))
+        moments[diagonal, diagonal] += beside(moments, self._damping())
+        return moments
+
+    def _products(self) -> Array:
+        if not self._waiting:
+            return self._sum
+        rows = namespace(self._waiting[0]).concat(self._waiting)
+        return self._sum + rows.T @ rows
+
+    def _damping(self) -> np.ndarray:
+        """The fewer tokens per channel, the less their correlations are to be trusted.
+
+        It follows the median channel, as a few massive ones can make up nearly all of the mean.
+        """
+        energy = self._squares / self.count
+        typical = float(np.median(energy[energy > 0])) if energy.any() else 1.0
+        return 0.003 * energy + typical * (0.05 + 2.5 * len(energy) / self.count)
+
+
+class CacheRanges:
+    """The range of each key and value channel that an attention module stores."""
+
+    def __init__(self, harness: Harness) -> None:
+        self.harness = harness
+        self.ends: dict[str, np.ndarray] = {}  # [2, heads, head size]: the lowest and the highest
+
+    def tap(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper of the attention module. Keys reach the cache after rotary embedding."""
+        with ExitStack() as undo:
+            for value in (*args, *kwargs.values()):
+                if hasattr(value, "get_seq_length"):
+                    cache = getattr(value, "self_attention_cache", value)
+                    undo.enter_context(intercepted(cache, "update", self._update))
+            return forward(*args, **kwargs)
+
+    def _update(self, update: Callable, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+        for side, tensor in (("k", keys), ("v", values)):
+            states = self.harness.array(tensor)  # [batch, heads, tokens, head size]
+            xp = namespace(states)
+            states = xp.where(xp.isfinite(states), states, 0.0)
+            low, high = (to_numpy(end(states, axis=(0, 2))) for end in (xp.min, xp.max))
+            before = self.ends.get(side, (0, 0))
+            self.ends[side] = np.stack([np.minimum(low, before[0]), np.maximum(high, before[1])])
+        return update(keys, values, *args, **kwargs)
+
+    def scales(self, scheme: CacheScheme) -> CacheScales:
+        """Plain FP8 gets one scale per layer: finer ones gain nothing, and engines want one."""
+        number, found = scheme.number, {}
+        whole = number.is_float and not scheme.zero_point
+        axes = () if scheme.per_channel else (0, 1) if whole else (1,)
+        for side, (low, high) in self.ends.items():
+            low, high = low.min(axes).reshape(-1), high.max(axes).reshape(-1)
+            if scheme.zero_point:
+                step = (high - low) / np.float32(number.max - number.min)
+            else:
+                step = np.maximum(-low, high) / np.float32(number.max)
+            step = found[f"{side}_scale"] = np.where(step > 0, step, np.float32(1))
+            if scheme.zero_point:
+                zero = number.min - low / step
+                found[f"{side}_zero_point"] = zero if number.is_float else np.round(zero)
+        return CacheScales(**found)
