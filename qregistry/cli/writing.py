@@ -12,8 +12,8 @@ from ..errors import QuantizationError
 from .output import note, print_json, say, size
 
 if TYPE_CHECKING:
-    from ..writing.outline import Outline
-    from ..writing.output import Destination
+    from ..writing.destination import Destination
+    from ..writing.draft import Draft
 
 FORMATS = "compressed-tensors, modelopt, fp8, mxfp4, gptq, awq, fastdeploy, qregistry or float."
 
@@ -32,27 +32,38 @@ def parse_size(text: str) -> int:
     return count
 
 
-def write_and_report(outline: "Outline", to: "Destination", json: bool) -> None:
-    from ..writing.output import write
+class Progress:
+    """One line on a terminal; elsewhere, a line every ten seconds and at each end."""
 
-    live, shown = sys.stderr.isatty() and to.ranks == 1, time.monotonic()
-    who = f"rank {to.rank}: " * (to.ranks > 1)
+    def __init__(self, shared: bool = False) -> None:
+        self.live, self.shown = sys.stderr.isatty() and not shared, time.monotonic()
 
-    def progress(done: int, total: int) -> None:
-        nonlocal shown
-        if done == total or time.monotonic() - shown > (0.2 if live else 10):
-            shown, line = time.monotonic(), f"{who}{size(done)} of {size(total)} written"
-            if live:
-                print(f"\r{line:<40}", end="\n" * (done == total), file=sys.stderr, flush=True)
+    def show(self, line: str, finished: bool) -> None:
+        if finished or time.monotonic() - self.shown > (0.2 if self.live else 10):
+            self.shown = time.monotonic()
+            if self.live:
+                print(f"\r{line:<40}", end="\n" * finished, file=sys.stderr, flush=True)
             else:
                 note(line)
 
-    write(outline, to, progress)
-    count = sum(header.nbytes for item in outline.items for header in item.headers)
-    layers = len(outline.contents.matrices)
+    def stage(self, name: str, done: int, total: int) -> None:
+        self.show(f"{name}: {done} of {total}", done == total)
+
+
+def write_and_report(draft: "Draft", to: "Destination", json: bool) -> None:
+    from ..writing.output import write
+
+    progress, who = Progress(shared=to.ranks > 1), f"rank {to.rank}: " * (to.ranks > 1)
+
+    def show(done: int, total: int) -> None:
+        progress.show(f"{who}{size(done)} of {size(total)} written", done == total)
+
+    write(draft, to, show)
+    count = sum(header.nbytes for item in draft.items for header in item.headers)
+    layers = len(draft.contents.matrices)
     if to.rank == 0 and json:
         print_json(
-            {"output": str(to.folder), "format": outline.format, "layers": layers, "bytes": count}
+            {"output": str(to.folder), "format": draft.format, "layers": layers, "bytes": count}
         )
     elif to.rank == 0:
-        say(f"{to.folder}: {layers} layers as {outline.format}, {size(count)} in all")
+        say(f"{to.folder}: {layers} layers as {draft.format}, {size(count)} in all")

@@ -1,6 +1,7 @@
 """compressed-tensors, as llmcompressor writes it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +27,7 @@ from .target import (
     Block,
     CacheArrays,
     Inventory,
+    Schemes,
     Target,
     commonest,
     need,
@@ -123,11 +125,22 @@ def _idle_zero_points(headers: Headers, scheme: Scheme) -> list[str]:
 
 class CompressedTensorsTarget(Target):
     name = "compressed-tensors"
-    methods = ("compressed-tensors",)
     kinds = (*Target.kinds, "embedding")
+    cache_alone = True
 
     def format(self, scheme: Scheme) -> Format:
         return CompressedTensors(packed="pack" in _storage(scheme))
+
+    def options(self, schemes: Schemes) -> Block:
+        return {"symmetric": True} if _has_asymmetric_experts(schemes) else {}
+
+    def caveats(self, schemes: Schemes) -> Iterator[str]:
+        yield from super().caveats(schemes)
+        if _has_asymmetric_experts(schemes):
+            yield (
+                "transformers cannot load experts with zero points from compressed-tensors; for "
+                'it, quantize with "symmetric": true'
+            )
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         grid, k = scheme.weight, shape_of(layer)[1]
@@ -174,10 +187,14 @@ class CompressedTensorsTarget(Target):
             "kv_cache_scheme": cache,
         }
 
-    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         if cache.type not in ("int8", "float8_e4m3fn") or cache.per_channel:
             raise QuantizationError("its KV scales are symmetric, per layer or per head")
         return {key: a if a.size == 1 else a.reshape(-1, 1, 1) for key, a in arrays.items()}
+
+
+def _has_asymmetric_experts(schemes: Schemes) -> bool:
+    return any(layer.is_expert and scheme.weight.zero_point for layer, scheme in schemes.items())
 
 
 def _storage(scheme: Scheme) -> str:
@@ -219,16 +236,23 @@ def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
         return replace(without_dynamic_fp4(scheme), algorithm="search")
 
     forms = {scheme: said(scheme) for scheme in set(inventory.schemes.values())}
-    by_leaf: dict[str, dict[Layer, Scheme]] = {}
-    for layer, scheme in inventory.schemes.items():
-        by_leaf.setdefault(layer.name.rpartition(".")[2], {})[layer] = forms[scheme]
-    linear = [forms[s] for layer, s in inventory.schemes.items() if layer.kind != "embedding"]
+    schemes = {layer: forms[scheme] for layer, scheme in inventory.schemes.items()}
+    found: dict[str, set[Scheme]] = {}
+    for layer, scheme in schemes.items():
+        for ending in _endings(layer):
+            found.setdefault(ending, set()).add(scheme)
+    linear = [scheme for layer, scheme in schemes.items() if layer.kind != "embedding"]
     usual = commonest(linear) if linear else None
     targets: dict[Scheme, dict[str, None]] = {usual: {"Linear": None}} if usual else {}
-    for leaf, layers in by_leaf.items():
-        alike = len(set(layers.values())) == 1
-        for layer, scheme in layers.items():
-            if scheme != usual or layer.kind == "embedding":
-                name = rf"re:(.*\.)?{re.escape(leaf)}$" if alike else layer.name
-                targets.setdefault(scheme, {})[name] = None
+    for layer, scheme in schemes.items():
+        if scheme != usual or layer.kind == "embedding":
+            ending = _endings(layer)[-1]
+            name = rf"re:(.*\.)?{ending}$" if len(found[ending]) == 1 else layer.name
+            targets.setdefault(scheme, {})[name] = None
     return {scheme: list(names) for scheme, names in targets.items()}
+
+
+def _endings(layer: Layer) -> list[str]:
+    """transformers finds the experts' group by the word `experts` in a regular expression."""
+    leaf = re.escape(layer.name.rpartition(".")[2])
+    return [leaf, rf"experts\.\d+\.{leaf}"] if layer.is_expert else [leaf]

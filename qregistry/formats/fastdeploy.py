@@ -147,7 +147,7 @@ class FastDeployTarget(Target):
     name = "fastdeploy"
     methods = ("wint2",)
     kinds = (*ORDINARY, "unknown")
-    conv1d = transposes = True
+    cache_alone = conv1d = transposes = True
 
     def format(self, scheme: Scheme) -> Format:
         special = {"e4m3": PaddleFP8(), "ccq": PaddleCCQ()}
@@ -207,9 +207,12 @@ class FastDeployTarget(Target):
             block | {"is_quantized": bool(methods)} | ({"ignored_layers": floats} if floats else {})
         )
 
-    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         factor = 1 if cache.zero_point else cache.number.max
-        return {f"cache{k[0]}_matmul.activation{k[1:]}": a * factor for k, a in arrays.items()}
+        return {
+            f"cache{key[0]}_matmul.activation{key[1:]}": np.resize(a, max(a.size, heads)) * factor
+            for key, a in arrays.items()
+        }
 
 
 def _method(scheme: Scheme) -> str:

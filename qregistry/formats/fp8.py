@@ -69,5 +69,5 @@ class FP8Target(Target):
             block["weight_block_size"] = list(scheme.weight.group)
         return block | ({"scale_fmt": "ue8m0"} if scheme.weight.scale == "e8m0" else {})
 
-    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         return scalar_cache(arrays, cache)

@@ -153,7 +153,6 @@ class _WordsTarget(Target):
 
 class GPTQTarget(_WordsTarget):
     name = "gptq"
-    methods = ("gptq",)
     bits = (2, 4, 8)
     conv1d = True
 
@@ -188,7 +187,6 @@ class GPTQTarget(_WordsTarget):
 
 class AWQTarget(_WordsTarget):
     name = "awq"
-    methods = ("awq",)
     kinds = tuple(kind for kind in Target.kinds if kind != "head")
     bits = (4,)
 

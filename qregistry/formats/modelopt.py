@@ -65,7 +65,7 @@ class ModelOpt(Format):
 
 class ModelOptTarget(Target):
     name = "modelopt"
-    methods = ("modelopt", "modelopt_fp4")
+    methods = ("modelopt_fp4",)
 
     def format(self, scheme: Scheme) -> Format:
         return ModelOpt()
@@ -114,7 +114,7 @@ class ModelOptTarget(Target):
             "producer": producer,
         }
 
-    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         return scalar_cache(arrays, cache)
 
     def side_files(self, block: Block) -> dict[str, Block]:

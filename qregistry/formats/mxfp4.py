@@ -30,8 +30,7 @@ class GptOssMXFP4(Format):
 
 class MXFP4Target(Target):
     name = "mxfp4"
-    methods = ("mxfp4",)
-    gpt_oss = True
+    stacks = True
 
     def format(self, scheme: Scheme) -> Format:
         return GptOssMXFP4()
@@ -41,7 +40,7 @@ class MXFP4Target(Target):
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         fits = scheme.weight.element == "e2m1" and shape_of(layer)[1] % 32 == 0
-        need(fits and layer.is_expert, layer, scheme, "only gpt-oss's experts, in MXFP4")
+        need(fits, layer, scheme, "MXFP4 in whole blocks")
         return scheme
 
     def block(self, inventory: Inventory) -> Block:

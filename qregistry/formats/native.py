@@ -58,9 +58,9 @@ class Native(Format):
 
 class NativeTarget(Target):
     name = "qregistry"
-    methods = ("qregistry",)
     kinds = get_args(Kind)
-    conv1d = gpt_oss = True
+    for_engines = False
+    cache_alone = conv1d = True
 
     def format(self, scheme: Scheme) -> Format:
         return Native()
@@ -75,5 +75,5 @@ class NativeTarget(Target):
             "groups": [{"scheme": s.to_dict(), "layers": names} for s, names in groups.items()],
         }
 
-    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         return arrays

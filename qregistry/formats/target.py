@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -46,17 +46,20 @@ class Target(ABC):
     They need not check that the block means the schemes: the writer reads it back to see.
 
     Attributes:
-        methods: The methods whose default format this is.
+        methods: The methods whose default format this is, besides the one of the same name.
         kinds: The kinds of layer that it holds.
+        for_engines: Other programs read it, so their assumptions must hold.
+        cache_alone: It can describe a KV cache over float weights.
         conv1d: Whether its readers know GPT-2's transposed layers.
-        gpt_oss: Whether its readers know gpt-oss's interleaved experts.
+        stacks: It is for gpt-oss's interleaved experts, which it keeps stacked.
         transposes: Float weights are [in, out].
     """
 
     name: str
     methods: tuple[str, ...] = ()
     kinds: tuple[str, ...] = (*ORDINARY, "head", "unknown")
-    conv1d = gpt_oss = transposes = False
+    for_engines = True
+    cache_alone = conv1d = stacks = transposes = False
 
     @abstractmethod
     def format(self, scheme: Scheme) -> Format: ...
@@ -75,9 +78,17 @@ class Target(ABC):
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         return scheme
 
-    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme) -> CacheArrays:
+    def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         """KV scales by their names under the attention module."""
         raise QuantizationError("it has no place for calibrated KV scales")
+
+    def caveats(self, schemes: Schemes) -> Iterator[str]:
+        """Where other programs will not do what qregistry does with the result."""
+        if self.for_engines and any(scheme.input == NVFP4 for scheme in schemes.values()):
+            yield (
+                "NVFP4 inputs have no calibrated scale, so other programs will leave them in 16 "
+                "bits; for W4A4 there, quantize with calibration"
+            )
 
     def side_files(self, block: Block) -> dict[str, Block]:
         """Files in which the format repeats its block."""

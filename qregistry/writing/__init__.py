@@ -4,9 +4,10 @@ import pkgutil
 from os import PathLike
 from typing import Any
 
+from .choice import choose
+from .destination import SHARD_BYTES, Destination
 from .from_model import is_a, read_model
-from .outline import outline
-from .output import SHARD_BYTES, Destination, write
+from .output import write
 
 __all__ = ["save"]
 
@@ -31,4 +32,4 @@ def save(
         pkgutil.resolve_name("qregistry_torch.diffusion:save")(model, folder, format)
         return
     to = Destination.at(folder, overwrite, shard_bytes)
-    write(outline(read_model(getattr(model, "_orig_mod", model)), format), to)
+    write(choose(read_model(getattr(model, "_orig_mod", model)), format), to)

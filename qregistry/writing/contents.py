@@ -1,6 +1,6 @@
 """What there is to write, from files or from a live model. Nothing is read until it is needed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
+from ..arrays import FLOATS
+from ..checkpoint import Checkpoint, Header
+from ..checkpoint.modules import group_modules
 from ..formats.target import shape_of
 from ..loading.cache_scales import CacheScales
 from ..names import FUSED_INTO, Layer
@@ -64,7 +66,7 @@ class Contents:
     cache_scales: Mapping[str, CacheScales] = field(default_factory=dict)
     runtime: Any = None
     preferred: str | None = None
-    tied: Sequence[str] = ("lm_head",)
+    tied: Sequence[str] = ()
     folder: Path | None = None
     documents: dict[str, Any] = field(default_factory=dict)
     stamp: object = None
@@ -80,16 +82,26 @@ class Contents:
     def setting(self, key: str) -> Any:
         return Checkpoint(self.settings).setting(key)
 
-    def set(self, key: str, value: Any) -> None:
+    def change(self, key: str, value: Any) -> None:
         """Change a setting, also where `text_config` repeats it."""
         self.settings[key] = value
         if key in (self.settings.get("text_config") or ()):
             self.settings["text_config"][key] = value
 
-    @property
+    def dtype(self) -> str:
+        """The type of most of the float tensors."""
+        dtypes = [tensor.dtype for tensor in self.tensors.values()]
+        return max(FLOATS, key=dtypes.count)
+
     def is_gpt_oss(self) -> bool:
-        """Its experts are stacked on disk, with gate and up rows taking turns."""
-        return self.setting("model_type") == "gpt_oss"
+        """Whether its experts are like gpt-oss's: stacked, with gate and up rows taking turns."""
+        return any(name.endswith("experts.gate_up_proj_bias") for name in self.tensors)
+
+    def conv1d(self, names: Iterable[str]) -> set[str]:
+        """Those layers whose float weight is [in, out] in a torch checkpoint."""
+        headers = [Header(f"{name}.weight", "float32", (1, 1)) for name in names]
+        modules = group_modules(imagined(self.settings, headers))
+        return {name for name, module in modules.items() if module.transposed}
 
     def split(self, name: str, parts: Mapping[str, Index]) -> None:
         """Replace a fused layer, quantized or not, by layers that each have some of its rows."""
@@ -135,6 +147,18 @@ def fused_by_engines(layer: Layer) -> str:
     """A name that q, k and v have in common, as do gate and up."""
     parent = layer.name.rpartition(".")[0]
     return f"{parent}.{FUSED_INTO[layer.leaf]}" if layer.leaf in FUSED_INTO else layer.name
+
+
+def natural(name: str) -> list[str]:
+    """Sorts layer 2 before layer 10."""
+    return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
+
+
+def imagined(settings: Mapping[str, Any], headers: Iterable[Header]) -> Checkpoint:
+    """A checkpoint that has no files yet."""
+    checkpoint = Checkpoint(settings)
+    checkpoint.tensors = {header.name: header for header in headers}
+    return checkpoint
 
 
 def _joined(pieces: list[Lazy]) -> Lazy:

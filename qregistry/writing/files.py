@@ -1,35 +1,29 @@
 """`quantize` and `convert`. Without calibration they need no model class and no framework."""
 
-import os
 import warnings
 from dataclasses import replace
 from typing import Any
 
 from .. import api, models
 from ..checkpoint import Checkpoint
+from ..components.policy import flag_for
 from ..config import UNCLASSIFIED, QuantConfig
 from ..errors import QuantizationError, QuantizationWarning, some, warn
 from ..flags import Spec, build, rule_config
 from ..formats.target import Block
+from ..kernels.devices import find_device
 from ..loading import Plan
 from ..resolution import resolve
+from .choice import TARGETS, choose, format_named, insist
+from .destination import Destination
+from .draft import Draft
 from .from_files import placer, read_plan
 from .from_model import read_model
-from .outline import TARGETS, Outline, format_named, outline
-from .output import Destination
-
-
-def place_among_ranks() -> tuple[int, int]:
-    """(rank, ranks), as torchrun and other launchers give them."""
-    rank, ranks = os.environ.get("RANK", "0").strip(), os.environ.get("WORLD_SIZE", "1").strip()
-    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)):
-        raise QuantizationError(f"RANK={rank} is not one of WORLD_SIZE={ranks} processes")
-    return int(rank), int(ranks)
 
 
 def converted(
     path: str, to: Destination, format: str, flag: Spec, dtype: str, device: str | None
-) -> Outline:
+) -> Draft:
     """`flag` may only add what a checkpoint's files do not record."""
     format = format_named(format)
     checkpoint = _source(path, to)
@@ -38,12 +32,12 @@ def converted(
         raise QuantizationError(
             f"{some(floats, 2)} would have to be quantized first; use qregistry quantize"
         )
-    return outline(read_plan(plan, placer(device if format == "float" else "cpu")), format, dtype)
+    return choose(read_plan(plan, placer(device if format == "float" else "cpu")), format, dtype)
 
 
 def quantized(
     path: str, to: Destination, format: str | None, flag: Spec, device: str | None
-) -> Outline:
+) -> Draft:
     plan = _plan(_source(path, to), format, flag, calibrated=False)
     assert plan.config is not None
     if odd := [name for name, e in plan.entries.items() if e.decision.reason == UNCLASSIFIED]:
@@ -53,18 +47,19 @@ def quantized(
         )
     has_experts = any(entry.layer.is_expert for entry in plan.entries.values())
     models.warn_of_idle_options(plan.config, plan.unused_rules(), has_experts)
-    return outline(read_plan(plan, placer(device)), format)
+    return choose(read_plan(plan, placer(device)), format)
 
 
 def calibrated(
-    path: str, to: Destination, format: str | None, flag: Spec, calibration: str, **options: Any
-) -> Outline:
-    """`options` are those of `load`."""
+    path: str, to: Destination, format: str | None, flag: Spec, calibration: Block, **options: Any
+) -> Draft:
+    """`options` are those of `load`. The model stays on the host; its blocks visit the device."""
     checkpoint = _source(path, to)
     if checkpoint.quantization_block():
         raise QuantizationError(f"calibration starts from a float model, and {path} is not one")
+    flag = flag_for(flag, checkpoint.config, lambda: checkpoint.tensors, calibrated=True)
     plan = _plan(checkpoint, format, flag, calibrated=True)
-    if format:  # a refusal should come before the minutes of work
+    if format and (format := format_named(format)) in TARGETS:  # a refusal comes before the work
         contents = read_plan(plan)
         for name, matrix in contents.matrices.items():
             assert plan.config is not None
@@ -72,9 +67,12 @@ def calibrated(
             contents.matrices[name] = matrix._replace(
                 scheme=replace(matrix.scheme, input=asked.input)
             )
-        outline(contents, format)
-    model = api.quantize(api.load(path, **options), plan.config, calibration=calibration)
-    return outline(read_model(model), format)
+        insist(contents, format)
+    device = options.pop("device", "auto")
+    device = find_device(device).type if device == "auto" else device
+    model = api.load(path, device="cpu", **options)
+    api.quantize(model, plan.config, calibration=calibration | {"device": device})
+    return choose(read_model(model), format)
 
 
 def _source(path: str, to: Destination) -> Checkpoint:
@@ -108,9 +106,7 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
             "say how to quantize, such as -q wint4; qregistry methods lists all"
         )
     plan = Plan(checkpoint, config)
-    if own := [
-        n for n, e in plan.entries.items() if e.decision.owner and e.decision.owner.makes_own_layers
-    ]:
+    if own := [name for name, entry in plan.entries.items() if entry.decision.by_own_layers]:
         raise QuantizationError(
             f"the method for {own[0]} makes its own layers, which no format holds"
         )

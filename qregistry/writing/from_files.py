@@ -62,9 +62,9 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
     _add_floats(contents, plan, entries)
     _share_amax(contents, entries, place)
     _untie(contents, plan, entries)
-    for name, entry in entries.items():
+    for name, entry in () if contents.is_gpt_oss() else entries.items():
         from_stack = not any(h.name.startswith(f"{name}.") for h in entry.module.tensors.values())
-        if from_stack and parts_of(name) and not contents.is_gpt_oss:
+        if from_stack and parts_of(name):
             unfuse(contents, name)
     return contents
 
@@ -102,7 +102,7 @@ def _untie(contents: Contents, plan: Plan, entries: dict[str, Entry]) -> None:
     if table := next((entry for entry in ends if entry.shape[0] == size), None):
         if "head" not in kinds and contents.setting("tie_word_embeddings") is not False:
             contents.tensors["lm_head.weight"] = _lazy(table.module.tensors["weight"])
-        contents.set("tie_word_embeddings", False)
+        contents.change("tie_word_embeddings", False)
 
 
 def _share_amax(contents: Contents, entries: dict[str, Entry], place: Place) -> None:

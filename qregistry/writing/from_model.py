@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from .. import models
-from ..arrays import FLOATS, Tensor, to_numpy
+from ..arrays import Tensor, to_numpy
 from ..backend import Backend, backend_of
 from ..checkpoint import hub
 from ..errors import QuantizationError
 from ..linear import LinearMethod, PackedLinearMethod
 from ..names import Layer, classify, parts_of
 from ..scheme import TENSOR, Shape
+from ..training.saving import snapshots
 from ..weight import QuantizedWeight
 from .contents import Contents, Lazy, Matrix
 from .fusion import layer_names, unfuse
@@ -34,6 +35,10 @@ def is_a(model: Any, class_name: str) -> bool:
 def read_model(model: Any) -> Contents:
     backend = backend_of(model)
     applied = getattr(model, "qregistry", None) or models.Applied(None)
+    if applied.shards:
+        raise QuantizationError(
+            "each rank holds only slices of this model; write it with qregistry quantize instead"
+        )
     config = applied.config
     contents = Contents(
         _settings(model),
@@ -46,11 +51,15 @@ def read_model(model: Any) -> Contents:
     modules = dict(backend.modules(model))
     layers = {_PADDLE_STACK.sub(r"\1", name): m for name, m in models.quantized_layers(model)}
     floats = _floats(model, backend, modules, layers)
+    for name, snapshot in snapshots(model).items():  # layers that train under a recipe
+        del floats[f"{name}.weight".lstrip(".")]
+        layers[name], contents.preferred = snapshot, "modelopt"
+        if classify(name) == "head":
+            contents.change("tie_word_embeddings", False)
     names = {name: [name] for name in layers}
     if is_transformers := is_a(model, "PreTrainedModel"):
         on_disk = pkgutil.resolve_name("qregistry_torch.saving:on_disk")
-        floats, names, ties = on_disk(model, floats, layers)
-        contents.tied = ties
+        floats, names, contents.tied = on_disk(model, floats, layers)
     else:  # of tied tensors, the first stands for all
         firsts = {id(tensor): name for name, tensor in reversed(floats.items())}
         floats = {name: tensor for name, tensor in floats.items() if firsts[id(tensor)] == name}
@@ -81,9 +90,8 @@ def _settings(model: Any) -> dict[str, Any]:
 
 def _describe(contents: Contents, model: Any) -> None:
     """What a language model's config.json and generation_config.json must say of it now."""
-    dtypes = [t.dtype for t in contents.tensors.values() if t.dtype in FLOATS]
     contents.settings.pop("torch_dtype", None)
-    contents.set("dtype", max(FLOATS, key=dtypes.count))
+    contents.change("dtype", contents.dtype())
     contents.settings["architectures"] = [type(model).__name__]
     if generation := getattr(model, "generation_config", None):
         contents.documents["generation_config.json"] = json.loads(generation.to_json_string())
@@ -147,7 +155,7 @@ def _as_on_the_hub(contents: Contents, model: Any, backend: Backend) -> None:
     contents.rename(lambda name: re.sub(r"^ernie\.", "model.", name))
     contents.rename(lambda name: name.replace("gate.moe_statics", "moe_statics"))
     if "lm_head" in layer_names(contents):
-        contents.set("tie_word_embeddings", False)
+        contents.change("tie_word_embeddings", False)
 
 
 def _coarsest(matrix: Matrix) -> Matrix:

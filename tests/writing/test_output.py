@@ -11,7 +11,6 @@ import pytest
 import safetensors
 
 import qregistry as qr
-from qregistry.writing import output
 from support import DATA, write_checkpoint
 from written import assert_same_weights, files_of, tensors_of, weights_of
 
@@ -30,7 +29,7 @@ def disk(monkeypatch):
             raise Disk.error
         Disk.written += 1
 
-    monkeypatch.setattr(output.os, "fsync", fsync)
+    monkeypatch.setattr(os, "fsync", fsync)
     return Disk
 
 

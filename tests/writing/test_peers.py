@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import qregistry as qr
+from qregistry.models import quantized_layers
 from support import DATA, error, read_tensors, tiny_model, to_numpy
-from written import plan_of, tensors_of
+from written import block_of, plan_of, tensors_of
 
 LAYER = "model.layers.0.self_attn.k_proj"
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -25,6 +26,12 @@ def compare_with_transformers(folder, activations="a16", **options):
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
     ours = qr.load(folder, dtype="float32", device="cpu", activations=activations, kv_cache=None)
+    if "fp4" in str(block_of(folder)):  # compressed-tensors decodes FP4 to bfloat16
+        theirs.hf_quantizer.compressor.decompress_model(theirs)
+        for name, layer in list(quantized_layers(ours)):
+            exact = layer.dequantize()
+            assert error(theirs.get_submodule(name).weight.detach(), exact) < 2**-8
+            theirs.get_submodule(name).weight.data = exact
     with torch.no_grad():
         found, expected = (
             m(torch.arange(3, 35)[None], use_cache=False).logits[0] for m in (ours, theirs)
@@ -75,9 +82,23 @@ def test_conversions_to_compressed_tensors(name, run, tmp_path):
     assert compare_with_transformers(tmp_path / "o", "native") < 1e-4
 
 
-def test_experts_in_compressed_tensors(tmp_path):
+@pytest.mark.parametrize("dense", ["wint4", "wint8"])
+def test_experts_in_compressed_tensors(dense, run, tmp_path):
     pytest.importorskip("compressed_tensors")
-    qr.save(qr.quantize(tiny_model("qwen3_moe", **MOE), "wint4"), tmp_path / "out")
+    tiny_model("qwen3_moe", **MOE).save_pretrained(tmp_path / "float")
+    # Rounding to nearest keeps float32 scales, and transformers decodes in the scales' type.
+    spec = {"quantization": "mix_quant", "moe_quant_type": "wint4", "algorithm": "rtn"}
+    spec["dense_quant_type"] = dense
+    run(
+        "quantize",
+        tmp_path / "float",
+        "-q",
+        spec,
+        "--format",
+        "compressed-tensors",
+        "-o",
+        tmp_path / "out",
+    )
     assert compare_with_transformers(tmp_path / "out") < 1e-4
 
 
@@ -92,9 +113,11 @@ def test_transformers_reads_mxfp4(run, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model = tiny_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
     model.save_pretrained(tmp_path / "float")
-    run("quantize", tmp_path / "float", "-q", "mxfp4", "--format", "mxfp4", "-o", tmp_path / "out")
+    run("quantize", tmp_path / "float", "-q", "mxfp4", "-o", tmp_path / "out")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "out", dtype=torch.bfloat16
+        tmp_path / "out",
+        dtype=torch.bfloat16,
+        quantization_config=transformers.Mxfp4Config(dequantize=True),  # or it fetches kernels
     )
     ours = qr.load(tmp_path / "float", "mxfp4", device="cpu")
     for leaf in ("gate_up_proj", "down_proj"):

@@ -26,7 +26,7 @@ def convert(
 ) -> None:
     """Write a quantized checkpoint in another format, with the same codes."""
     from ...writing import files
-    from ...writing.output import Destination
+    from ...writing.destination import Destination, place_among_ranks
 
     if dtype and fold(format) != "float":
         raise QuantizationError("--dtype needs --format float; other formats keep the types")
@@ -34,6 +34,6 @@ def convert(
     if dtype not in FLOATS:
         raise unknown("dtype", dtype, FLOATS)
     shard_bytes = writing.parse_size(shard_size)
-    to = Destination.at(output, overwrite, shard_bytes, *files.place_among_ranks())
-    outline = files.converted(checkpoint, to, format, quantization, dtype, device)
-    writing.write_and_report(outline, to, json)
+    to = Destination.at(output, overwrite, shard_bytes, place_among_ranks())
+    draft = files.converted(checkpoint, to, format, quantization, dtype, device)
+    writing.write_and_report(draft, to, json)

@@ -34,24 +34,25 @@ def quantize(
 ) -> None:
     """Quantize a float checkpoint and write it. An interrupted run resumes."""
     from ...writing import files
-    from ...writing.output import Destination
+    from ...writing.destination import Destination, place_among_ranks
 
     given = options.settle(
         config, quantization=quantization, backend=backend, device=device, dtype=dtype
     )
-    flag, place = given.pop("quantization", None), files.place_among_ranks()
+    flag, place = given.pop("quantization", None), place_among_ranks()
     if calibration is None and dtype:
         raise QuantizationError("--dtype needs --calibration; without it, tensors keep their types")
     if calibration is not None:  # each block needs the one before it, so one rank does all
         if place[0]:
             return
         place = 0, 1
-    to = Destination.at(output, overwrite, writing.parse_size(shard_size), *place)
+    to = Destination.at(output, overwrite, writing.parse_size(shard_size), place)
     if calibration is None:
-        outline = files.quantized(model, to, format, flag, given.get("device"))
+        draft = files.quantized(model, to, format, flag, given.get("device"))
     else:
+        settings = {"data": calibration, "progress": writing.Progress().stage}
         with redirect_stdout(sys.stderr):  # model libraries print as they please
-            outline = files.calibrated(
-                model, to, format, flag, calibration, trust_remote_code=trust_remote_code, **given
+            draft = files.calibrated(
+                model, to, format, flag, settings, trust_remote_code=trust_remote_code, **given
             )
-    writing.write_and_report(outline, to, json)
+    writing.write_and_report(draft, to, json)

@@ -1,0 +1,105 @@
+"""The tensors of a checkpoint: their headers now, and their values when asked for."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import to_numpy
+from ..checkpoint import Header
+from ..errors import about
+from ..formats.target import Schemes, Target, shape_of
+from ..scheme import NVFP4
+from .contents import Contents, Lazy, Matrix, fused_by_engines, natural
+from .restate import restate, share_second_scale
+
+Arrays = Iterator[tuple[str, np.ndarray]]
+
+_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.(\w+)")
+
+
+class Item(NamedTuple):
+    """Tensors that are made together. `make` gives a stack's values one expert at a time."""
+
+    headers: list[Header]
+    make: Callable[[], Arrays]
+
+
+def float_items(tensors: Mapping[str, Lazy]) -> list[Item]:
+    def make(name: str) -> Arrays:
+        yield name, tensors[name].read()
+
+    return [Item([Header(n, t.dtype, t.shape)], partial(make, n)) for n, t in tensors.items()]
+
+
+def quantized_items(contents: Contents, target: Target, schemes: Schemes) -> list[Item]:
+    def declare(matrix: Matrix, prefix: str, *lead: int) -> list[Header]:
+        scheme = schemes[matrix.layer]
+        tensors = target.format(scheme).tensors(scheme, shape_of(matrix.layer))
+        return [Header(prefix + t.names[0], t.dtypes[0], lead + t.shape) for t in tensors]
+
+    def make(matrices: list[Matrix], stack: str | None = None) -> Arrays:
+        weights = [matrix.read().map(to_numpy) for matrix in matrices]
+        if target.for_engines and matrices[0].scheme.weight == NVFP4:
+            weights = share_second_scale(weights)
+        for matrix, weight in zip(matrices, weights, strict=True):
+            scheme, prefix = schemes[matrix.layer], stack or _prefix(matrix)
+            with about(matrix.layer.name):
+                arrays = target.format(scheme).write(restate(weight, scheme))
+            yield from ((prefix + suffix, array) for suffix, array in arrays.items())
+
+    def make_stack(prefix: str, experts: list[Matrix]) -> Arrays:
+        return (pair for matrix in experts for pair in make([matrix], prefix))
+
+    if target.stacks:
+        return [
+            Item(declare(each[0], f"{name}_", len(each)), partial(make_stack, f"{name}_", each))
+            for name, each in _stacks(contents).items()
+        ]
+    sets: dict[tuple, list[Matrix]] = {}
+    for matrix in contents.matrices.values():
+        sets.setdefault((fused_by_engines(matrix.layer), matrix.scheme.weight), []).append(matrix)
+    return [
+        Item([header for m in each for header in declare(m, _prefix(m))], partial(make, each))
+        for each in sets.values()
+    ]
+
+
+def dequantized_items(contents: Contents, dtype: str) -> list[Item]:
+    """Each quantized weight in float, with its rotation and its column scale taken into it."""
+
+    def decoded(matrix: Matrix) -> Lazy:
+        return Lazy(dtype, shape_of(matrix.layer), lambda: to_numpy(matrix.read().effective()))
+
+    def make_stack(name: str, experts: list[Matrix]) -> Arrays:
+        return ((name, decoded(matrix).read().T) for matrix in experts)
+
+    items, rest = [], dict(contents.matrices)
+    for name, experts in _stacks(contents).items():
+        header = Header(name, dtype, (len(experts), *shape_of(experts[0].layer)[::-1]))
+        items.append(Item([header], partial(make_stack, name, experts)))
+        for matrix in experts:
+            del rest[matrix.layer.name]
+    conv1d = contents.conv1d(rest)
+    tensors = {
+        _prefix(matrix) + "weight": decoded(matrix).transposed()
+        if name in conv1d
+        else decoded(matrix)
+        for name, matrix in rest.items()
+    }
+    return items + float_items(tensors)
+
+
+def _prefix(matrix: Matrix) -> str:
+    return matrix.layer.name and f"{matrix.layer.name}."
+
+
+def _stacks(contents: Contents) -> dict[str, list[Matrix]]:
+    """gpt-oss's experts in order, by the name of their stack."""
+    stacks: dict[str, list[Matrix]] = {}
+    for name in sorted(contents.matrices, key=natural) if contents.is_gpt_oss() else ():
+        if match := _EXPERT.fullmatch(name):
+            stacks.setdefault(f"{match[1]}.{match[2]}", []).append(contents.matrices[name])
+    return stacks
