@@ -14,6 +14,7 @@ from .names import Layer
 from .registry import METHODS
 from .resolution import resolve
 from .scheme import Grid, Scheme
+from .updating import update_weights
 from .weight import QuantizedWeight
 
 register = METHODS.register
@@ -39,6 +40,7 @@ __all__ = [
     "read_weight",
     "register",
     "resolve",
+    "update_weights",
 ]
 
 
@@ -47,6 +49,6 @@ def __getattr__(name: str) -> Any:
         return METHODS.names()
     if name == "save":
         return pkgutil.resolve_name("qregistry.writing:save")
-    if name in ("components", "steps", "testing", "training"):
+    if name in ("components", "parallel", "steps", "testing", "training"):
         return pkgutil.resolve_name(f"{__name__}.{name}:")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,9 @@
 """Loading and quantizing whole models."""
 
 import pkgutil
+import warnings
 from collections.abc import Mapping
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -11,6 +13,7 @@ from . import models
 from .backend import Backend, backend_of, get_backend
 from .checkpoint import Checkpoint
 from .checkpoint.hub import HUB_OPTIONS
+from .components.policy import flag_for
 from .errors import QuantizationError, some, unknown, warn
 from .flags import Spec, build
 from .kernels import check_activations
@@ -42,18 +45,27 @@ def load(
         activations: `auto` quantizes inputs where the device has that product, `native` always
             follows the scheme, and `a16` never quantizes them.
         kv_cache: `auto` follows the config, None keeps a float cache, or a cache type.
+        tensor_parallel_size: The number of processes that share each layer.
+        dynamic_load_weight: Build the model with zeros for weights; see `update_weights`.
         options: Passed to the model library, such as `revision` and `device_map`.
     """
     check_activations(activations)
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-    checkpoint = Checkpoint.of(path, weights=not dynamic_load_weight, **hub_options)
-    if (folder := checkpoint.folder) and (
-        (folder / "model_index.json").exists() or "_diffusers_version" in checkpoint.config
-    ):
+    checkpoint = Checkpoint.of(path, **hub_options)
+    if checkpoint.is_diffusers:
+        if backend not in (None, "torch") or tensor_parallel_size != 1 or dynamic_load_weight:
+            raise QuantizationError("a diffusers model loads on torch, whole and with its weights")
         diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:load")
-        return diffusion(folder, quantization, device, dtype, activations, **options)
+        return diffusion(path, quantization, device, dtype, activations, **hub_options, **options)
+    if checkpoint.remote and not dynamic_load_weight:
+        with warnings.catch_warnings(action="ignore"):
+            resolve(quantization, checkpoint)  # a broken flag should not wait for a download
+        checkpoint = Checkpoint.of(path, weights=True, **hub_options)
     config = resolve(quantization, checkpoint, tensor_parallel_size, dynamic_load_weight)
-    loader = Loader(Plan(checkpoint, config), get_backend(backend), activations)
+    if dynamic_load_weight:
+        checkpoint.tensors = {}
+    plan, empty = Plan(checkpoint, config), dynamic_load_weight
+    loader = Loader(plan, get_backend(backend), activations, tensor_parallel_size, empty)
     model = loader.backend.load(loader, device, dtype, **options)
     finish_loading(model, loader, kv_cache)
     return model
@@ -65,10 +77,12 @@ def load_weights(
     quantization: Spec = None,
     activations: str = "auto",
     kv_cache: str | None = "auto",
+    tensor_parallel_size: int = 1,
 ) -> Any:
     """Load a checkpoint into a float model that you built, in place. See `load`."""
     check_activations(activations)
-    loader = Loader(_plan(path, quantization), backend_of(model), activations)
+    plan = _plan(path, quantization, tensor_parallel_size)
+    loader = Loader(plan, backend_of(model), activations, tensor_parallel_size)
     loader.load_into(model)
     finish_loading(model, loader, kv_cache)
     return model
@@ -88,7 +102,9 @@ def quantize(
     if any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__):
         diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:quantize")
         return diffusion(model, quantization, calibration, activations)
-    backend, config = backend_of(model), resolve(quantization, _settings(model))
+    backend, settings, calibrated = backend_of(model), _settings(model), calibration is not None
+    flag = flag_for(quantization, settings, lambda: dict(backend.modules(model)), calibrated)
+    config = resolve(flag, settings)
     if config is None:
         return model
     slots = list(backend.slots(model))
@@ -117,7 +133,7 @@ def quantize(
 def read_weight(path: str | PathLike, module_name: str, quantization: Spec = None) -> np.ndarray:
     """A layer's weight as float32 [out, in]. An expert's is `<experts>.<e>.<projection>`."""
     entries = _plan(path, quantization).entries
-    pieces = Sources(entries, str, lambda name: None).find(module_name)
+    pieces = Sources(entries).find(module_name)
     if not pieces:
         raise unknown("layer", module_name, list(dict.fromkeys(map(family, entries)))[:30])
     parts = [entries[piece.name] for piece in pieces]
@@ -144,21 +160,31 @@ def finish_loading(model: Any, loader: Loader, kv_cache: str | None = "auto") ->
     if kv_cache != "auto":
         cache = None if kv_cache is None else build({"kv_cache_quant_type": kv_cache}).kv_cache
     scales = plan.cache_scales if cache is None or cache == plan.cache else {}
-    _finish(model, models.Applied(config, plan.checkpoint.folder, cache, scales), backend)
+    applied = models.Applied(config, plan.checkpoint.folder, cache, scales, shards=loader.shards)
+    _finish(model, applied, backend)
 
 
 def _finish(model: Any, applied: models.Applied, backend: Backend) -> None:
     model.qregistry = applied
     backend.finish(model)
+    if applied.config and hasattr(model, "save_pretrained"):
+        model.save_pretrained = partial(_save_pretrained, model)
     if applied.cache:
         backend.attach_cache(model)
+    if applied.runtime or (applied.config and applied.config.runtime is not None):
+        pkgutil.resolve_name("qregistry.steps:attach_stored")(model)
 
 
-def _plan(path: str | PathLike, quantization: Spec) -> Plan:
+def _save_pretrained(model: Any, save_directory: Any, **_: Any) -> None:
+    """Model libraries would write the packed buffers with nothing to say what they are."""
+    pkgutil.resolve_name("qregistry.writing:save")(model, save_directory)
+
+
+def _plan(path: str | PathLike, quantization: Spec, ranks: int = 1) -> Plan:
     checkpoint = Checkpoint.of(path, weights=True)
     if not checkpoint.tensors:
         raise QuantizationError(f"{path} holds no .safetensors or .pdparams weights")
-    return Plan(checkpoint, resolve(quantization, checkpoint))
+    return Plan(checkpoint, resolve(quantization, checkpoint, ranks))
 
 
 def _settings(model: Any) -> dict[str, Any] | None:

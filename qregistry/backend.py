@@ -103,6 +103,10 @@ class Backend(Runtime):
         """Copy into a tensor, converting the type; on return the device holds the values."""
 
     @abstractmethod
+    def resize(self, tensor: Tensor, shape: tuple[int, ...]) -> None:
+        """Give a model's tensor another shape, if it differs. Its values are then undefined."""
+
+    @abstractmethod
     def drop_weight(self, layer: Any) -> None:
         """Let go of the float weight."""
 
@@ -122,6 +126,20 @@ class Backend(Runtime):
     def attach_cache(self, model: Any) -> None:
         """Make the model store keys and values as `model.qregistry.cache` says."""
         raise QuantizationError(f"the {self.name} backend has no quantized KV cache")
+
+    # Tensor parallelism
+
+    def rank(self, size: int) -> int:
+        """This process's number among `size`, after joining them if that has not happened."""
+        raise QuantizationError(f"the {self.name} backend has no tensor parallelism")
+
+    def join(self, y: Tensor, gather: bool) -> Tensor:
+        """The ranks' results side by side along the last axis, or else their sum."""
+        raise NotImplementedError
+
+    def hook(self, module: Any, before: Callable | None, after: Callable) -> None:
+        """Pass a module's input through `before`, and its output through `after`."""
+        raise NotImplementedError
 
     # Whole models
 

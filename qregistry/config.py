@@ -16,7 +16,7 @@ from .names import ORDINARY, Kind, Layer, classify, in_language_model
 from .options import Listed, Lower, Options, spelled
 from .registry import METHODS
 from .rules import Rules
-from .scheme import CacheScheme, CacheType, Scheme, Shape
+from .scheme import NVFP4, CacheScheme, CacheType, Scheme, Shape
 
 SKIP_KEYS = ("skip", "ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 UNCLASSIFIED = "not classified"
@@ -29,6 +29,10 @@ class Decision(NamedTuple):
     reason: str
     owner: "QuantConfig | None" = None
 
+    @property
+    def by_own_layers(self) -> bool:
+        return self.owner is not None and self.owner.makes_own_layers
+
 
 class QuantConfig(Options):
     """A quantization method. Subclasses declare options as fields and define `scheme`.
@@ -38,6 +42,7 @@ class QuantConfig(Options):
         skip: Patterns of layers that stay float.
         rules: Patterns, each with `skip` or another method. The first match wins.
         kv_cache_quant_type, is_channel_wise, has_zero_point: The KV cache, in FastDeploy's terms.
+        dynamic_fp4_inputs: Stored NVFP4 weights without an input scale still quantize inputs.
         runtime: Policies that travel with a checkpoint.
     """
 
@@ -49,6 +54,7 @@ class QuantConfig(Options):
     kv_cache_quant_type: Annotated[CacheType | None, Lower] = None
     is_channel_wise: bool = False
     has_zero_point: bool = False
+    dynamic_fp4_inputs: bool = False
     runtime: Any = None
 
     _block: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -161,6 +167,9 @@ class QuantConfig(Options):
             layer = replace(layer, stored=stored)
         if layer.stored:
             own = self._by_rule(layer) or Decision(self.scheme(layer), "", self)
+            scheme = own.scheme
+            if self.dynamic_fp4_inputs and scheme and scheme.weight == NVFP4 and not scheme.input:
+                own = own._replace(scheme=replace(scheme, input=NVFP4))
             return own._replace(reason=f"stored as {(own.owner or self).name()}")
         by_flag = self._flag and self._flag._by_rule(layer)
         if by_flag or self.promises_scales:

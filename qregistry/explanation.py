@@ -1,15 +1,19 @@
 """What would happen to a model and why, from its config files and tensor headers."""
 
 from collections import defaultdict
+from functools import cache
 from typing import Any
 
+from . import parallel
 from .checkpoint import Checkpoint
 from .config import QuantConfig
 from .kernels import candidates, problem_for
 from .kernels.runtime import Device
+from .layout import Layout
 from .loading import Plan
 from .loading.plan import Entry
 from .names import Layer, family
+from .scheme import Scheme, Shape
 
 
 def explain(
@@ -18,6 +22,7 @@ def explain(
     device: Device,
     dtype: str | None = None,
     activations: str = "auto",
+    ranks: int = 1,
 ) -> dict[str, Any]:
     """The report that `qregistry explain --json` prints."""
     plan = Plan(checkpoint, config)
@@ -45,6 +50,7 @@ def explain(
         "other_matrices": _by_family(odd),
         "unmatched_rules": plan.unused_rules(),
         "kv_cache": _cache(plan),
+        "tensor_parallel": _per_rank(plan, ranks, total) if ranks > 1 and plan.entries else None,
         "totals": {
             "bytes": total,
             "checkpoint_bytes": sum(header.nbytes for header in checkpoint.tensors.values()),
@@ -81,6 +87,25 @@ def _group(entries: list[Entry], device: Device, dtype: str, activations: str) -
         "weights": count * first.shape[0] * first.shape[1],
         "bytes": count * (layout.nbytes if layout else first.module.tensors["weight"].nbytes),
     }
+
+
+def _per_rank(plan: Plan, ranks: int, total: int) -> dict[str, int]:
+    """By the usual plan: a model's own lies in its class, which needs a framework."""
+    layers = [(entry.layer, entry.scheme) for entry in plan.entries.values()]
+    shards = parallel.divide(layers, parallel.usual_style, plan.checkpoint, ranks)
+    for name, shard in shards.items():
+        entry = plan.entries[name]
+        if entry.scheme:
+            total -= _packed_bytes(entry.scheme, entry.shape)
+            total += _packed_bytes(entry.scheme, shard.shape(entry.shape))
+        else:
+            total -= entry.module.tensors["weight"].nbytes * (ranks - 1) // ranks
+    return {"size": ranks, "bytes_per_rank": total}
+
+
+@cache
+def _packed_bytes(scheme: Scheme, shape: Shape) -> int:
+    return Layout.plan(scheme, shape).nbytes
 
 
 def _by_family(headers: list) -> dict[str, int]:

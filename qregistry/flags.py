@@ -44,6 +44,12 @@ def parse_quantization(text: str | None) -> dict[str, Any] | None:
     return value
 
 
+def preset_names() -> dict[str, Path]:
+    """All that a flag may name: presets, and the component policies whose names are free."""
+    taken = (*ALIASES, "none")
+    return presets() | {k: path for k, path in presets("policies").items() if k not in taken}
+
+
 def read_flag(spec: Spec) -> dict[str, Any] | None:
     """The block that a flag stands for, with presets and files read."""
     if isinstance(spec, QuantConfig):
@@ -82,7 +88,9 @@ def build(block: Mapping[str, Any]) -> QuantConfig:
     if "quantization" in block:
         name = block["quantization"] = ALIASES.get(fold(str(name)), name)
         if not isinstance(name, str) or name not in METHODS:
-            raise unknown("quantization method", name, [*METHODS.names(), *ALIASES, *presets()])
+            raise unknown(
+                "quantization method", name, [*METHODS.names(), *ALIASES, *preset_names()]
+            )
     config: QuantConfig = METHODS.get(name).from_config(block)
     with about(config.name()):
         config.refuse_unknown()

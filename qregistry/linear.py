@@ -3,9 +3,11 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from .arrays import FLOATS, Array, Tensor, beside, cast, namespace, to_numpy
 from .backend import Backend
@@ -15,8 +17,11 @@ from .kernels.reference import Buffers, Product
 from .kernels.runtime import Runtime
 from .layout import Layout
 from .quantizers import quantize_weight
-from .scheme import Scheme
+from .scheme import Scheme, Shape
 from .weight import QuantizedWeight
+
+if TYPE_CHECKING:
+    from .parallel import Shard
 
 
 class LinearMethod(ABC):
@@ -32,6 +37,14 @@ class LinearMethod(ABC):
     def apply(self, layer: Any, x: Tensor) -> Tensor: ...
 
 
+class Whole(NamedTuple):
+    """The undivided weight of a tensor-parallel layer: its shape, and each expert's first row."""
+
+    shard: "Shard"
+    shape: Shape
+    weights: dict[int | None, QuantizedWeight]
+
+
 class PackedLinearMethod(LinearMethod):
     """Runs any `Scheme` on any backend. Each layer has its own instance.
 
@@ -43,6 +56,7 @@ class PackedLinearMethod(LinearMethod):
     layout: Layout
     spec: str  # the layout as text, for compilers that take only plain arguments
     buffer_names: tuple[str, ...]
+    whole: Whole | None = None
 
     def __init__(self, scheme: Scheme, backend: Backend, activations: str = "auto") -> None:
         self.scheme, self.backend, self.activations = scheme, backend, activations
@@ -95,6 +109,16 @@ class PackedLinearMethod(LinearMethod):
             buffer = layer._buffers[name]
             self.backend.write(buffer if expert is None else buffer[expert], array)
 
+    def store_shard(
+        self, layer: Any, weight: QuantizedWeight, shard: "Shard | None", expert: int | None = None
+    ) -> None:
+        """`store` a rank's part of a weight, and keep what is needed to cut another like it."""
+        if shard is not None:
+            self.whole = self.whole or Whole(shard, weight.shape, {})
+            row = replace(weight.rows(np.arange(1)), scheme=weight.scheme)
+            self.whole.weights[expert] = row.map(lambda array: to_numpy(array).copy())
+        self.store(layer, shard.weight(weight) if shard else weight, expert)
+
     def weight(self, layer: Any, expert: int | None = None, rows: Array = None) -> QuantizedWeight:
         """The layer's weight, in arrays on its device; given `rows`, only those."""
         arrays = {name: self.backend.array(layer._buffers[name]) for name in self.layout.buffers}
@@ -110,8 +134,11 @@ class PackedLinearMethod(LinearMethod):
         return self.backend.tensor(whole, layer._buffers["codes"])
 
     def place(self, layer: Any, array: Array) -> Array:
-        """A numpy array on the layer's device, to be quantized or packed there."""
-        return self.backend.array(self.backend.tensor(array, layer._buffers["codes"]))
+        """An array on the layer's device, to be quantized or packed there."""
+        like = layer._buffers["codes"]
+        if isinstance(array, np.ndarray) and self.backend.device(like).type == "cpu":
+            return array
+        return self.backend.array(self.backend.tensor(array, like))
 
     # Running
 

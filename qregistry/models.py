@@ -11,6 +11,7 @@ from .config import Decision, QuantConfig
 from .errors import QuantizationError, about, some, warn
 from .linear import LinearMethod, PackedLinearMethod
 from .loading.cache_scales import CacheScales
+from .parallel import Shard
 from .resolution import no_experts_message
 from .scheme import CacheScheme
 
@@ -24,6 +25,7 @@ class Applied:
     cache: CacheScheme | None = None
     cache_scales: dict[str, CacheScales] = field(default_factory=dict)
     runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
+    shards: dict[str, Shard] = field(default_factory=dict)  # under tensor parallelism
 
 
 def quantized_layers(model: Any) -> Iterator[tuple[str, Any]]:
@@ -40,7 +42,7 @@ def select(slots: list[Slot], config: QuantConfig) -> list[tuple[Slot, Decision]
         first, *others = (config.decide(layer) for layer in slot.layers())
         if any(other.scheme != first.scheme for other in others):
             raise QuantizationError(f"{slot.name}: rules must treat a layer's experts alike")
-        if first.scheme or (first.owner and first.owner.makes_own_layers):
+        if first.scheme or first.by_own_layers:
             if slot.obstacle:
                 blocked.append(f"{slot.name} ({slot.obstacle})")
             else:

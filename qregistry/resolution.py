@@ -6,6 +6,7 @@ from os import PathLike
 from typing import Any, TypeAlias
 
 from .checkpoint import Checkpoint
+from .components.policy import flag_for
 from .config import QuantConfig
 from .dialects import flatten, method_of, producer
 from .errors import QuantizationError, about, warn
@@ -36,7 +37,8 @@ def resolve(
     """
     if not isinstance(tensor_parallel_size, int) or tensor_parallel_size < 1:
         raise QuantizationError(f"tensor_parallel_size is 1 or more, not {tensor_parallel_size!r}")
-    flag, checkpoint = read_flag(quantization), Checkpoint.of(model)
+    checkpoint = Checkpoint.of(model)
+    flag = read_flag(flag_for(quantization, checkpoint.config, lambda: checkpoint.tensors))
     config = _stored(checkpoint, flag or {})
     if flag is not None and config is not None and _has_weights(config):
         config._flag = _beside_checkpoint(flag, config)
@@ -143,8 +145,10 @@ def _warn_overruled(asked: str, stored: QuantConfig) -> None:
 
 
 def _rewrite(flag: dict[str, Any], checkpoint: Checkpoint, ranks: int) -> dict[str, Any]:
-    """FastDeploy's two rewrites of a bare name."""
+    """What a bare name means on some models, as in FastDeploy."""
     name = fold(str(flag["quantization"])) if is_plain(flag) else None
+    if name == "mxfp4" and checkpoint.setting("model_type") == "gpt_oss":
+        return flag | {"skip": ["self_attn"]}  # its format, and its training, cover only experts
     if name == "wint4" and checkpoint.is_ernie():
         dense, extra = "wint8", {}
     elif name == "w4afp8":

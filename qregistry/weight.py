@@ -1,5 +1,6 @@
 """The one in-memory form of a quantized weight, between files, quantizers and layers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -40,6 +41,22 @@ class QuantizedWeight:
     column_scale: Array | None = None
     input_scale: Array | None = None
     input_zero: Array | None = None
+
+    @classmethod
+    def zero(cls, scheme: Scheme, shape: Shape) -> "QuantizedWeight":
+        """A weight of zeros, in a scheme that stores nothing about its inputs."""
+        grid, (n, k), ccq = scheme.weight, shape, scheme.weight.element == "ccq"
+        scales = np.zeros(grid.scale_shape(shape), np.float32) + (not ccq)
+        return cls(
+            scheme,
+            np.zeros(
+                (n, k // 4 if ccq else k), np.uint8 if ccq or grid.number.is_float else np.int8
+            ),
+            scales,
+            np.zeros(scales.shape, np.int8) if grid.zero_point else None,
+            np.ones(n, np.float32) if grid.second_scale else None,
+            np.zeros((n, 2), np.float32) if ccq else None,
+        )
 
     @property
     def shape(self) -> Shape:
@@ -112,9 +129,14 @@ class QuantizedWeight:
         for size in (self.scheme.hadamard or 1, self._columns_per_code):
             if start % size or stop % size:
                 raise QuantizationError(f"columns {start}:{stop} cut through a block of {size}")
-        kept, groups = np.unique(self.column_groups()[start:stop], return_inverse=True)
-        width = self.scheme.weight.group_shape(self.shape)[1]
-        regular = np.array_equal(groups, np.arange(stop - start) // width)
+        scheme, own = self.scheme, self.column_groups()[start:stop]
+        width = scheme.weight.group_shape(self.shape)[1]
+        if start % width and own[0] != own[-1] and math.gcd(start, width, stop) >= 16:
+            width = math.gcd(start, width, stop)  # smaller groups are faster than a gather
+            scheme = scheme.with_weight(group=(scheme.weight.group[0], width))
+        kept, groups = own[::width], None
+        if scheme.permuted or not np.array_equal(own, kept.repeat(width)[: len(own)]):
+            kept, groups = np.unique(own, return_inverse=True)
         step = self._columns_per_code
         picks: dict[str, object] = {
             "codes": np.s_[:, start // step : stop // step],
@@ -122,8 +144,9 @@ class QuantizedWeight:
             "zeros": np.s_[:, kept],
             "column_scale": np.s_[start:stop],
         }
-        part = self._pick(replace(self.scheme, permuted=not regular), picks)
-        return replace(part, group_index=None if regular else beside(self.codes, groups, "int32"))
+        part = self._pick(replace(scheme, permuted=groups is not None), picks)
+        index = None if groups is None else beside(self.codes, groups, "int32")
+        return replace(part, group_index=index)
 
     def _pick(self, scheme: Scheme, picks: dict) -> "QuantizedWeight":
         arrays = {name: array[picks.get(name, ...)] for name, array in self.arrays().items()}

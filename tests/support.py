@@ -19,6 +19,20 @@ DATA = ROOT / "tests" / "data"
 CHECKPOINTS = sorted(path.name for path in (DATA / "checkpoints").iterdir() if path.is_dir())
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Settings for `tiny_model`.
+_TOP = {"num_experts_per_tok": 2}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 16}
+MOE_MODELS = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 64, **_TOP},
+    "mixtral": {"num_local_experts": 4, **_TOP},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 128},
+    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 128, **_TOP},
+    "deepseek_v3": {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "v_head_dim": 32}
+    | {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "num_key_value_heads": 4}
+    | _LATENT
+    | _TOP,
+}
+
 
 def external(name):
     """A file that may not be shipped with the project; the test is skipped without it."""

@@ -14,7 +14,8 @@ from qregistry.linear import LinearMethod, PackedLinearMethod, product_of
 from qregistry.loading import Loader
 from qregistry.names import classify
 
-from .experts import FloatStack, QuantStack, stack_slots
+from .distributed import Distributed
+from .experts import ExpertLinear, FloatStack, QuantStack, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear
 from .runtime import PaddleRuntime
 
@@ -58,7 +59,7 @@ class _BiasGradient(paddle.autograd.PyLayer):
         return dy if ctx.needs_y else None, dy.astype("float32").sum(0).astype(ctx.dtype)
 
 
-class PaddleBackend(PaddleRuntime, Backend):
+class PaddleBackend(PaddleRuntime, Distributed, Backend):
     name = "paddle"
 
     def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
@@ -105,7 +106,7 @@ class PaddleBackend(PaddleRuntime, Backend):
         return model.state_dict()
 
     def is_transposed(self, layer: Any) -> bool:
-        return isinstance(layer, nn.Linear)
+        return isinstance(layer, nn.Linear | ExpertLinear) and not isinstance(layer, QuantHead)
 
     def row_order(self, model: Any, name: str) -> np.ndarray | None:
         """paddleformers arranges a fused qkv_proj by key head: its queries, its key, its value."""
@@ -131,13 +132,16 @@ class PaddleBackend(PaddleRuntime, Backend):
             layer._buffers[name] = paddle._C_ops.full(list(shape), 0, kind, place)
 
     def write(self, tensor: Tensor, array: Array) -> None:
-        if not tensor._is_initialized():  # made under LazyGuard
-            paddle.empty(tensor.shape, tensor.dtype)._share_buffer_to(tensor)
         if tensor.place.is_cpu_place():
             self.array(tensor)[...] = array
         else:
             paddle.assign(self.tensor(array, tensor, self.dtype(tensor)), tensor)
             paddle.device.synchronize()
+
+    def resize(self, tensor: Tensor, shape: tuple[int, ...]) -> None:
+        if tuple(tensor.shape) != tuple(shape) or not tensor._is_initialized():  # under LazyGuard
+            memory = paddle.empty(list(shape), tensor.dtype)
+            tensor.get_tensor()._share_data_with(memory.get_tensor())
 
     def drop_weight(self, layer: Any) -> None:
         if isinstance(layer, FloatStack):
@@ -167,7 +171,8 @@ class PaddleBackend(PaddleRuntime, Backend):
         if experts is not None:
             experts = method.checked_experts(experts.astype("int32").contiguous(), rows)
         if 0 in shape:
-            return self.empty(x, (*shape[:-1], layout.n))
+            y = paddle.matmul(x.astype("float32"), paddle.zeros([layout.k, 1]))  # keeps the graph
+            return y.astype(x.dtype).expand([*shape[:-1], layout.n])
         offsets = bias if bias is None or bias.dtype == x.dtype else bias.astype(x.dtype)
         key = x.dtype, place.is_gpu_place() and (place.gpu_device_id(),)
 

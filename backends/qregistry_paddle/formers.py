@@ -22,8 +22,10 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     checkpoint = loader.plan.checkpoint
     if options.pop("trust_remote_code", False) or options:
         raise QuantizationError(f"the paddle backend does not take {[*options] or 'remote code'}")
-    if not checkpoint.tensors:
+    if not checkpoint.tensors and not loader.empty:
         raise QuantizationError(f"{checkpoint.folder} holds no .safetensors or .pdparams weights")
+    if loader.ranks > 1:
+        loader.backend.rank(loader.ranks)  # this picks the process's GPU
     if device not in (None, "auto"):
         try:
             paddle.set_device(str(device).replace("cuda", "gpu"))
@@ -48,6 +50,11 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
             f"{checkpoint.folder}: paddleformers cannot build it: {error}"
         ) from error
     loader.load_into(model)
+    for name in loader.shards:
+        if name.endswith(".o_proj"):  # its attention reshapes by these counts
+            attention = loader.modules[name.removesuffix(".o_proj")]
+            attention.num_heads //= loader.ranks
+            attention.num_key_value_heads //= loader.ranks
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(str(checkpoint.folder))
     model.eval()

@@ -14,7 +14,9 @@ from qregistry.loading import Loader
 from qregistry.names import classify
 
 from . import ops
+from .distributed import Distributed
 from .experts import FloatStack, stack_slots
+from .fusion import arrange
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .runtime import TorchRuntime, from_array
 
@@ -26,7 +28,7 @@ def _is_conv1d(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
-class TorchBackend(TorchRuntime, Backend):
+class TorchBackend(TorchRuntime, Distributed, Backend):
     name = "torch"
 
     def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
@@ -76,7 +78,7 @@ class TorchBackend(TorchRuntime, Backend):
         return model.state_dict(keep_vars=True)
 
     def is_transposed(self, layer: Any) -> bool:
-        return _is_conv1d(layer) or getattr(layer, "is_transposed", False)
+        return hasattr(layer, "nf") or getattr(layer, "is_transposed", False)  # Conv1D; gpt-oss
 
     def allocate(
         self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
@@ -96,6 +98,10 @@ class TorchBackend(TorchRuntime, Backend):
             tensor.copy_(from_array(array))
         if tensor.is_cuda:
             torch.cuda.current_stream(tensor.device).synchronize()
+
+    def resize(self, tensor: Tensor, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            tensor.data = tensor.new_empty(shape)
 
     def drop_weight(self, layer: Any) -> None:
         if _is_conv1d(layer):
@@ -147,7 +153,8 @@ class TorchBackend(TorchRuntime, Backend):
 
     def finish(self, model: nn.Module) -> None:
         if hasattr(model, "all_tied_weights_keys"):
-            require("qregistry_torch.pretrained", "torch").finish(model)
+            require("qregistry_torch.quantizer", "torch").untie(model)
+            arrange(model)
 
     def attach_cache(self, model: nn.Module) -> None:
         require("qregistry_torch.cache", "torch").attach(model)

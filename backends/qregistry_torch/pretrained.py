@@ -1,5 +1,6 @@
 """`qregistry.load` for transformers models."""
 
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-import qregistry
 from qregistry.errors import QuantizationError, require, some, unknown
 from qregistry.loading import Loader
 
-from .quantizer import QRegistryConfig, untie
+from .naming import Naming
+from .quantizer import QRegistryConfig
 
 DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
@@ -51,8 +52,10 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     options.pop("name_or_path", None)
     for holder in (config, config.get_text_config()):
         vars(holder).pop("quantization_config", None)
-    if loader.plan.paddle_layout:  # transformers cannot read these files at all
-        return _build_and_fill(loader, config, parse_device(device), dtype)
+    if loader.plan.paddle_layout or loader.ranks > 1 or loader.empty:
+        if others := options.keys() - {"trust_remote_code"}:
+            raise QuantizationError(f"{some(others)} cannot be used with this checkpoint or mode")
+        return _build_and_fill(loader, _model_class(config, remote), config, device, dtype)
     if "device_map" not in options:
         options["device_map"] = {"": parse_device(device)}
     if loader.plan.config:
@@ -73,18 +76,6 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     return model
 
 
-def finish(model: Any) -> None:
-    """Make transformers' own methods safe on a model with quantized layers."""
-    untie(model)
-    if model.qregistry.config:
-        model.save_pretrained = partial(_save_pretrained, model)
-
-
-def _save_pretrained(model: Any, save_directory: Any, **_: Any) -> None:
-    """transformers would write the packed buffers with nothing to say what they are."""
-    qregistry.save(model, save_directory)
-
-
 def _model_class(config: Any, remote: bool) -> Any:
     names = [name.replace("4_5_For", "4_5For") for name in config.architectures or ()]
     own_code = remote and getattr(config, "auto_map", None)
@@ -96,15 +87,28 @@ def _model_class(config: Any, remote: bool) -> Any:
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 
-def _build_and_fill(loader: Loader, config: Any, device: torch.device, dtype: Any) -> Any:
-    """Memory that is never written costs nothing, so replaced float layers are free."""
-    cls, dtype = _model_class(config, False), dtype or config.dtype
-    with require("transformers.initialization", "torch").no_init_weights():
-        model = getattr(cls, "from_config", None) or cls._from_config
-        model = model(config, dtype=dtype)
+def _build_and_fill(loader: Loader, cls: Any, config: Any, device: Any, dtype: Any) -> Any:
+    """For what `from_pretrained` cannot do: Paddle's files, slices of weights, and no weights."""
+    if loader.ranks > 1 and device in (None, "auto", "cuda") and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    device = parse_device(device)
+    with require("accelerate", "torch").init_empty_weights(include_buffers=False):
+        build = getattr(cls, "from_config", None) or cls._from_config
+        model = build(config, dtype=dtype or config.dtype)
     model.tie_weights()
-    loader.load_into(model)
+    naming = Naming(model, loader.plan)
+    loader.load_into(model, naming.rename, naming.style, partial(_materialize, model, device))
     with suppress(OSError):
         folder = loader.plan.checkpoint.folder
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model.to(device).eval()
+    return model.eval()
+
+
+def _materialize(model: Any, device: torch.device) -> None:
+    """Unlike `to_empty`, this keeps ties, and the buffers that the model has computed."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        real = torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+        if isinstance(tensor, torch.nn.Parameter):
+            real = torch.nn.Parameter(real, tensor.requires_grad)
+        if real is not tensor:
+            torch.utils.swap_tensors(tensor, real)

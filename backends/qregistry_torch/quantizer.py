@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -28,7 +26,7 @@ from qregistry.loading import Loader, Plan
 from qregistry.names import family
 from qregistry.resolution import resolve
 
-_JOINS = {"Chunk", "Concatenate", "MergeModulelist"}  # what `Sources` does by itself
+from .naming import Naming
 
 
 @register_quantization_config("qregistry")
@@ -62,7 +60,7 @@ class QRegistryQuantizer(HfQuantizer):
     loader: Loader | None = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return False  # `save_pretrained` is replaced; see `pretrained.finish`
+        return False  # qregistry replaces `save_pretrained` with its own writer
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
@@ -98,26 +96,10 @@ def _checkpoint(model: Any, files: list[str] | None) -> Checkpoint:
 
 
 def _prepare(model: Any, loader: Loader) -> None:
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    # Any other conversion may reorder values, so transformers must load those weights, as floats.
-    opaque = [c for c in converters if not {type(op).__name__ for op in c.operations} <= _JOINS]
-    state, prefix, entries = model.state_dict(), model.base_model_prefix, loader.plan.entries
-
-    def key(name: str, using: list) -> tuple[str, str | None]:
-        return rename_source_key(f"{name}.weight", renamings, using, prefix, state)
-
-    def rename(name: str) -> str:
-        if f"{name}.weight" in state and key(name, [])[0] not in state:
-            return name
-        _, converted = key(name, opaque)
-        is_expert = name in entries and entries[name].layer.is_expert
-        return "" if converted and not is_expert else key(name, [])[0].removesuffix(".weight")
-
-    loader.match(model, rename)
+    naming = Naming(model, loader.plan)
+    loader.match(model, naming.rename)
     stray = [entry.name for entry in loader.unplaced() if entry.format]
-    if needed := [name for name in stray if key(name, converters)[0] in state]:
+    if needed := [name for name in stray if naming.is_needed(name)]:
         raise QuantizationError(
             f"{some(needed)} is stored quantized, but {type(model).__name__} holds it in a form "
             "that cannot be; convert the checkpoint with --format float"

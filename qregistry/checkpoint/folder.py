@@ -71,9 +71,18 @@ class Checkpoint:
             remote = None if weights else (model, hub_options)
         config = folder / "config.json"
         checkpoint = cls(read_document(config) if config.exists() else {}, folder, remote)
-        if not config.exists() and not checkpoint.tensors and not checkpoint.quantization_block():
+        known = config.exists() or checkpoint.is_pipeline
+        if not (known or checkpoint.tensors or checkpoint.quantization_block()):
             raise QuantizationError(f"{folder} has no config.json and no weights; is it the model?")
         return checkpoint
+
+    @property
+    def is_pipeline(self) -> bool:
+        return bool(self.folder and (self.folder / "model_index.json").exists())
+
+    @property
+    def is_diffusers(self) -> bool:
+        return self.is_pipeline or "_diffusers_version" in self.config
 
     def setting(self, key: str) -> Any:
         """A value of config.json, or of its `text_config`."""

@@ -1,56 +1,142 @@
 """Putting a plan's weights into a model, one layer at a time."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from .. import parallel
 from ..backend import Backend, Slot
 from ..config import UNCLASSIFIED
 from ..errors import QuantizationError, about, some
 from ..layout import Layout
 from ..linear import PackedLinearMethod
-from ..names import FUSED_INTO, canonical, parts_of
+from ..names import Layer
+from ..scheme import Scheme
 from ..weight import QuantizedWeight, concatenate
+from .floats import float_sources
 from .plan import Entry, Plan
 from .sources import Piece, Sources
 
 
 @dataclass
 class Target:
-    """A slot, and the pieces of its weight: one list, or one per expert."""
+    """A slot to quantize, and the pieces of its weight: one list, or one per expert."""
 
     slot: Slot
+    scheme: Scheme
     pieces: list[list[Piece]]
     layer: Any = field(default=None, repr=False)
 
 
 class Loader:
-    """`prepare` replaces a model's layers with empty quantized ones; `fill` loads them.
+    """`match` finds a model's layers, `prepare` makes them empty quantized ones, `fill` loads them.
 
-    In between, a model library may place the model on devices and load its float tensors.
-    Where none does, `fill_floats` loads those.
+    Between the last two, a model library may place the model on devices and load its float
+    tensors. `load_into` does it all without one.
+
+    Attributes:
+        ranks: The tensor-parallel size.
+        empty: The weights arrive later, so none are read.
     """
 
-    def __init__(self, plan: Plan, backend: Backend, activations: str = "auto") -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        activations: str = "auto",
+        ranks: int = 1,
+        empty: bool = False,
+    ) -> None:
         self.plan, self.backend, self.activations = plan, backend, activations
+        self.ranks, self.empty = ranks, empty
         self.targets: list[Target] = []
+        self.slots: dict[str, Slot] = {}
+        self.shards: dict[str, parallel.Shard] = {}
+        self.sources = Sources(plan.entries)
 
     def match(self, model: Any, rename: Callable[[str], str] = str) -> None:
         """Find the layers to quantize and check them. The model is not changed."""
-        self.model, self._slots = model, {slot.name: slot for slot in self.backend.slots(model)}
-        heights = {layer.name: s.shape[0] for s in self._slots.values() for layer in s.layers()}
-        self._sources = Sources(self.plan.modules.keys() | self.plan.entries, rename, heights.get)
-        self._heights = heights
-        for slot in self._slots.values():
-            target = Target(slot, [self._sources.find(layer.name) for layer in slot.layers()])
-            entries = [self.plan.entries.get(p.name) for pieces in target.pieces for p in pieces]
-            if any(entry and entry.scheme for entry in entries):
+        self.model, self.modules = model, dict(self.backend.modules(model))
+        self.slots = {slot.name: slot for slot in self.backend.slots(model)}
+        heights = {layer.name: s.shape[0] for s in self.slots.values() for layer in s.layers()}
+        self.sources = Sources(self.plan.modules.keys() | self.plan.entries, rename, heights)
+        for slot in self.slots.values():
+            with about(slot.name):
+                target = self._empty_target(slot) if self.empty else self._target(slot)
+            self.targets += [target] if target else []
+
+    def prepare(self) -> None:
+        for target in self.targets:
+            slot, shard = target.slot, self.shards.get(target.slot.layers()[0].name)
+            target.layer = slot.open()
+            method = PackedLinearMethod(target.scheme, self.backend, self.activations)
+            shape = shard.shape(slot.shape) if shard else slot.shape
+            method.allocate(target.layer, Layout.plan(target.scheme, shape).stacked(slot.experts))
+            self.backend.drop_weight(target.layer)
+            self.backend.adopt(target.layer, method)
+
+    def fill(self) -> None:
+        for target in self.targets:
+            slot, layer, method = target.slot, target.layer, target.layer.quant_method
+            shard = self.shards.get(slot.layers()[0].name)
+            if self.empty and shard:  # its layout must be that of a slice of a whole weight
+                blank = QuantizedWeight.zero(target.scheme, slot.shape)
+                for expert in range(slot.experts) or [None]:
+                    method.store_shard(
+                        layer, blank.map(partial(method.place, layer)), shard, expert
+                    )
+            for expert, pieces in enumerate(target.pieces):
+                weight = self._weight(slot, pieces, partial(method.place, layer))
                 with about(slot.name):
-                    if self._accepts(target, entries):
-                        self.targets.append(target)
+                    method.store_shard(layer, weight, shard, expert if slot.experts else None)
+                del weight  # before the next one is read
+
+    def load_into(
+        self,
+        model: Any,
+        rename: Callable[[str], str] = str,
+        style_of: Callable[[Layer], str | None] = parallel.usual_style,
+        materialize: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Load everything. A fault that the headers show changes nothing.
+
+        Args:
+            rename: Gives a checkpoint module's name in the model.
+            style_of: The model's plan for tensor parallelism.
+            materialize: Gives memory to a model that was built without, once its shapes are final.
+        """
+        self.match(model, rename)
+        if stray := [e.name for e in self.unplaced() if e.format and self._has_place_for(e.name)]:
+            raise QuantizationError(f"the model has no layer that can take {some(stray)}")
+        if self.ranks > 1:
+            self._divide(style_of)
+        floats = float_sources(self)
+        self.prepare()
+        state = self.backend.state(model)
+        for name, source in floats.items():
+            self.backend.resize(state[name], source.shape)
+        materialize()
+        state = self.backend.state(model)
+        for name, source in floats.items():
+            self.backend.write(state[name], source.read())
+        self.fill()
+        for slot in self.slots.values():
+            if shard := self.shards.get(slot.layers()[0].name):
+                parallel.connect(self.modules, slot, shard, self.backend)
+
+    def row_order(self, name: str, pieces: list[Piece]) -> np.ndarray | None:
+        """A fused module that the model's own library saved is already in its order."""
+        foreign = len(pieces) > 1 or pieces[0].name.startswith("ernie.")
+        return self.backend.row_order(self.model, name) if foreign else None
+
+    # What was and was not matched
+
+    def taken(self) -> set[str]:
+        return {piece.name for t in self.targets for pieces in t.pieces for piece in pieces}
 
     def unplaced(self) -> list[Entry]:
         """What the plan quantizes, but no layer of the model has taken."""
@@ -60,108 +146,69 @@ class Loader:
     def keeps_float(self, slot: Slot) -> bool:
         """Whether the plan has looked at a layer and leaves it in float."""
         entries = self._entries(slot)
-        return bool(entries) and not any(
-            entry.scheme or (entry.decision.owner and entry.decision.owner.makes_own_layers)
-            for entry in entries
-        )
+        return bool(entries) and not any(e.scheme or e.decision.by_own_layers for e in entries)
 
     def unclassified(self) -> list[str]:
         """Linear layers that stay float only because their names give no hint of their kind."""
-        slots = [slot for slot in self._slots.values() if slot.kind == "linear"]
+        slots = [slot for slot in self.slots.values() if slot.kind == "linear"]
         entries = [entry for slot in slots for entry in self._entries(slot)]
         return [entry.name for entry in entries if entry.decision.reason == UNCLASSIFIED]
 
     def _entries(self, slot: Slot) -> list[Entry]:
-        pieces = self._sources.find(slot.layers()[0].name)
+        pieces = self.sources.find(slot.layers()[0].name)
         return [self.plan.entries[name] for name, _ in pieces if name in self.plan.entries]
 
-    def taken(self) -> set[str]:
-        return {piece.name for t in self.targets for pieces in t.pieces for piece in pieces}
+    def _has_place_for(self, name: str) -> bool:
+        """A checkpoint may hold blocks past the model's last, such as for drafting tokens."""
+        block, count = Layer(name).block, self.plan.checkpoint.setting("num_hidden_layers")
+        return not (isinstance(count, int) and (block or 0) >= count) and "mtp" not in name
 
-    def prepare(self) -> None:
-        for target in self.targets:
-            slot, scheme = target.slot, self.plan.entries[target.pieces[0][0].name].scheme
-            assert scheme is not None
-            target.layer = slot.open()
-            method = PackedLinearMethod(scheme, self.backend, self.activations)
-            method.allocate(target.layer, Layout.plan(scheme, slot.shape).stacked(slot.experts))
-            self.backend.drop_weight(target.layer)
-            self.backend.adopt(target.layer, method)
-
-    def fill(self) -> None:
-        for target in self.targets:
-            layer, method = target.layer, target.layer.quant_method
-            for expert, pieces in enumerate(target.pieces):
-                weight = self._weight(target.slot, pieces, partial(method.place, layer))
-                with about(target.slot.name):
-                    method.store(layer, weight, expert if target.slot.experts else None)
-                del weight  # before the next one is read
-
-    def float_sources(self) -> list[tuple[str, Callable[[], np.ndarray]]]:
-        """Each float tensor of the matched model, with the function that reads it."""
-        state, missing = self.backend.state(self.model), {}
-        found: dict[int, tuple[str, Callable[[], np.ndarray]]] = {}
-        replaced = {layer.name for t in self.targets for layer in t.slot.layers()}
-        replaced |= {t.slot.name for t in self.targets}
-        modules = dict(self.backend.modules(self.model))
-        for name, tensor in state.items():
-            owner, _, suffix = name.rpartition(".")
-            if name in replaced or (owner in replaced and suffix == "weight"):
-                continue
-            reader = self._float_reader(owner, suffix, modules.get(owner), tuple(tensor.shape))
-            if reader:
-                found.setdefault(id(tensor), (name, reader))
-            else:
-                missing[id(tensor)] = name
-        if lacking := [name for key, name in missing.items() if key not in found]:
-            raise QuantizationError(f"the checkpoint has no tensor for {some(lacking)}")
-        return list(found.values())
-
-    def load_into(self, model: Any) -> None:
-        """Everything, for a model that no library loads. Faults in headers change nothing."""
-        self.match(model)
-        if stray := [entry.name for entry in self.unplaced() if entry.format]:
-            raise QuantizationError(f"the model has no layer that can take {some(stray)}")
-        floats = self.float_sources()
-        self.prepare()
-        state = self.backend.state(model)
-        for name, read in floats:
-            self.backend.write(state[name], read())
-        self.fill()
-
-    def _accepts(self, target: Target, entries: list[Entry | None]) -> bool:
-        slot = target.slot
-        owners = [entry.decision.owner for entry in entries if entry]
-        later = slot.obstacle or any(owner and owner.makes_own_layers for owner in owners)
-        if later and not any(entry and entry.format for entry in entries):
-            return False
-        if slot.obstacle:
+    def _target(self, slot: Slot) -> Target | None:
+        pieces = [self.sources.find(layer.name) for layer in slot.layers()]
+        found = {name: self.plan.entries.get(name) for each in pieces for name, _ in each}
+        entries = [entry for entry in found.values() if entry and entry.scheme]
+        stored = any(entry.format for entry in entries)
+        if stored and slot.obstacle:
             raise QuantizationError(f"it is stored quantized, but {slot.obstacle}")
-        names = [piece.name for pieces in target.pieces for piece in pieces]
-        floats = [
-            n for n, entry in zip(names, entries, strict=True) if not (entry and entry.scheme)
-        ]
-        if floats or not all(target.pieces):
+        if not stored and (slot.obstacle or all(e.decision.by_own_layers for e in entries)):
+            return None
+        floats = found.keys() - {entry.name for entry in entries}
+        if floats or not all(pieces):
             raise QuantizationError(
-                f"it is one layer here, but {some(floats) or 'an expert'} is float or missing "
-                "while its other parts are quantized"
+                f"it is one layer here, but {some(sorted(floats)) or 'an expert'} is float or "
+                "missing while its other parts are quantized"
             )
-        for pieces in target.pieces:
-            shapes = [self.plan.entries[piece.name].shape for piece in pieces]
-            self._check_shape(slot.name, pieces, shapes, slot.shape)
-        return True
+        for layer, each in zip(slot.layers(), pieces, strict=True):
+            shapes = [self.plan.entries[name].shape for name, _ in each]
+            self.sources.check_shape(layer.name, each, shapes, slot.shape)
+        assert entries[0].scheme is not None
+        return Target(slot, entries[0].scheme, pieces)
 
-    def _check_shape(self, name: str, pieces: list[Piece], shapes: list, wanted: tuple) -> None:
-        if pieces[0].rows != slice(None):  # a part of a fused module: all parts must add up
-            parent, dot, leaf = name.rpartition(".")
-            siblings = parts_of(parent + dot + FUSED_INTO[leaf])
-            wanted = (sum(self._heights.get(part, 0) for part in siblings), *wanted[1:])
-        found = shapes[0] and (sum(shape[0] for shape in shapes), *shapes[0][1:])
-        if found != wanted or len({shape[1:] for shape in shapes}) > 1:
-            raise QuantizationError(
-                f"the model needs the shape {list(wanted)}, but "
-                f"{some(piece.name for piece in pieces)} has {some(str(list(s)) for s in shapes)}"
-            )
+    def _empty_target(self, slot: Slot) -> Target | None:
+        config = self.plan.config
+        scheme = config.decide(slot.layers()[0]).scheme if config and not slot.obstacle else None
+        if scheme is None:
+            return None
+        setting = self.plan.checkpoint.setting
+        dtype = setting("dtype") or setting("torch_dtype") or "bfloat16"
+        return Target(slot, replace(scheme.for_dtype(dtype).dynamic(), permuted=False), [])
+
+    def _divide(self, style_of: Callable[[Layer], str | None]) -> None:
+        state, schemes = (
+            self.backend.state(self.model),
+            {t.slot.name: t.scheme for t in self.targets},
+        )
+        owners = Counter(id(tensor) for tensor in state.values())
+        layers = [
+            (layer, schemes.get(slot.name))
+            for slot in self.slots.values()
+            if not slot.obstacle
+            and (slot.name in schemes or owners[id(state.get(f"{slot.name}.weight"))] < 2)  # untied
+            for layer in slot.layers()
+        ]
+        shards = parallel.divide(layers, style_of, self.plan.checkpoint, self.ranks)
+        rank = self.backend.rank(self.ranks)
+        self.shards = {name: replace(shard, rank=rank) for name, shard in shards.items()}
 
     def _weight(self, slot: Slot, pieces: list[Piece], place: Callable) -> QuantizedWeight:
         parts = []
@@ -170,41 +217,5 @@ class Loader:
             parts.append(whole if rows == slice(None) else whole.rows(rows))
         with about(f"{slot.name}, made of {some(piece.name for piece in pieces)}"):
             weight = concatenate(parts)
-        order = self._row_order(slot.name, pieces)
+        order = self.row_order(slot.name, pieces)
         return weight if order is None else weight.rows(order)
-
-    def _row_order(self, name: str, pieces: list[Piece]) -> np.ndarray | None:
-        """A fused module that the model's own library saved is already in its order."""
-        foreign = len(pieces) > 1 or pieces[0].name.startswith("ernie.")
-        return self.backend.row_order(self.model, name) if foreign else None
-
-    def _float_reader(
-        self, owner: str, suffix: str, module: Any, shape: tuple
-    ) -> Callable[[], np.ndarray] | None:
-        name = f"{owner}.{suffix}" if owner else suffix
-        if stack := self._slots.get(name.removesuffix("_bias")):
-            layers = [layer.name for layer in stack.layers()]
-            kind = "bias" if name.endswith("_bias") else "weight"
-            each = [self._float_reader(layer, kind, module, shape[1:]) for layer in layers]
-            return (lambda: np.stack([read() for read in each if read])) if all(each) else None
-        pieces = self._sources.find(owner)
-        if not pieces and canonical(owner).endswith("gate.moe_statics"):  # ERNIE's router bias
-            pieces = self._sources.find(owner.replace("gate.moe_statics", "moe_statics"))
-        stored = [self.plan.modules.get(piece.name) for piece in pieces]
-        sources = [m for m in stored if m and suffix in m.tensors]
-        if not sources or len(sources) < len(pieces):
-            return None
-        is_matrix = suffix == "weight" and len(shape) == 2
-        flip = is_matrix and self.backend.is_transposed(module)
-        shapes = [m.weight_shape if is_matrix else m.tensors[suffix].shape for m in sources]
-        with about(name):
-            self._check_shape(owner, pieces, shapes, shape[::-1] if flip else shape)
-        order = self._row_order(owner, pieces)
-
-        def read() -> np.ndarray:
-            parts = [m.read_weight() if is_matrix else m.tensors[suffix].read() for m in sources]
-            array = np.concatenate(parts) if len(parts) > 1 else parts[0]
-            array = array[pieces[0].rows if order is None else order] if array.ndim else array
-            return array.T if flip else array
-
-        return read

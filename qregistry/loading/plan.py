@@ -76,6 +76,10 @@ class Plan:
     """
 
     def __init__(self, checkpoint: Checkpoint, config: QuantConfig | None) -> None:
+        if checkpoint.is_pipeline:
+            raise QuantizationError(
+                f"{checkpoint.folder} is a pipeline; pass one of its models, such as transformer/"
+            )
         self.checkpoint, self.config = checkpoint, config
         self.modules = group_modules(checkpoint)
         self.cache: CacheScheme | None

@@ -1,9 +1,10 @@
 """Which rows of which stored modules make up a model's layer, however either side fuses them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from ..errors import QuantizationError, some
 from ..names import FUSED_INTO, canonical, parts_of
 
 
@@ -15,15 +16,15 @@ class Piece(NamedTuple):
 
 
 class Sources:
-    """`rename` gives a checkpoint module's name in the model; `height` a model layer's rows."""
+    """`rename` gives a checkpoint module's name in the model; `heights` its layers' rows."""
 
     def __init__(
         self,
         names: Iterable[str],
-        rename: Callable[[str], str],
-        height: Callable[[str], int | None],
+        rename: Callable[[str], str] = str,
+        heights: Mapping[str, int] | None = None,
     ) -> None:
-        self.height = height
+        self.heights = heights or {}
         self._exact = {rename(name): name for name in names}
         self._loose: dict[str, list[str]] = defaultdict(list)
         for renamed, name in self._exact.items():
@@ -40,9 +41,23 @@ class Sources:
         fused = parent + dot + FUSED_INTO[leaf] if leaf in FUSED_INTO else None
         if fused and (whole := self._one(fused)):
             siblings = parts_of(fused)
-            heights = [self.height(part) or 0 for part in siblings[: siblings.index(name) + 1]]
-            return [Piece(whole, slice(sum(heights[:-1]), sum(heights)))] if all(heights) else []
+            heights = [self.heights.get(part, 0) for part in siblings]
+            start = sum(heights[: siblings.index(name)])
+            return [Piece(whole, slice(start, start + self.heights[name]))] if all(heights) else []
         return []
+
+    def check_shape(self, name: str, pieces: list[Piece], shapes: list, wanted: tuple) -> None:
+        """Refuse pieces, of these shapes, that do not make up a model's tensor."""
+        if pieces[0].rows != slice(None):  # a part of a fused module: all parts must add up
+            parent, dot, leaf = name.rpartition(".")
+            siblings = parts_of(parent + dot + FUSED_INTO[leaf])
+            wanted = (sum(self.heights[part] for part in siblings), *wanted[1:])
+        found = shapes[0] and (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        if found != wanted or len({shape and shape[1:] for shape in shapes}) > 1:
+            raise QuantizationError(
+                f"the model needs the shape {list(wanted)}, but "
+                f"{some(piece.name for piece in pieces)} has {some(map(str, shapes))}"
+            )
 
     def _one(self, name: str) -> str | None:
         if name in self._exact:

@@ -1,4 +1,4 @@
-"""Integer weights with 8-bit inputs."""
+"""Integer weights with 8-bit inputs, which are scaled as compressed-tensors defines them."""
 
 import math
 from typing import Annotated, ClassVar, Literal
@@ -17,7 +17,7 @@ class W8A8Config(FastDeployConfig):
 
     def scheme(self, layer: Layer) -> Scheme:
         static = self.activation_scheme == "static"
-        inputs = Grid("int8", TENSOR if static else ROW, static=static)
+        inputs = Grid("int8", TENSOR if static else ROW, static=static, fit="range")
         return Scheme(Grid("int8", ROW, "model"), inputs, algorithm=self.algorithm)
 
 
@@ -38,7 +38,8 @@ class W4A8Config(FastDeployConfig):
             block = math.gcd(block, layer.shape[1])
         group = ROW if layer.stored else group_for(layer, self.group_size)
         weight = Grid("int4", group, "model", zero_point=not self.symmetric)
-        return Scheme(weight, Grid(self.input_element), hadamard=block, algorithm=self.algorithm)
+        inputs = Grid(self.input_element, fit="range")
+        return Scheme(weight, inputs, hadamard=block, algorithm=self.algorithm)
 
 
 class W4AFP8Config(W4A8Config):

@@ -4,6 +4,8 @@ A row's slope and offset turn each of the 256 bytes into four weights, so encodi
 quantization: take the nearest of 256 points, at the best of a few scales for each group.
 """
 
+from functools import cache
+
 import numpy as np
 
 from ..arrays import Array, beside, cast, namespace, pad
@@ -16,9 +18,9 @@ from ..weight import QuantizedWeight
 # exact in float32, so decoders agree whether or not they fuse the multiply and the add.
 CODE_MAP = np.array([[120.9453125, 915.0]], np.float32)
 POINTS = decode_ccq(np.arange(256, dtype=np.uint8)[None], CODE_MAP).reshape(256, 4)
-STEPS = (0.055, 0.062, 0.069, 0.078, 0.09)  # the steps tried, per unit of a group's RMS
+STEPS = (0.056, 0.063, 0.071, 0.08, 0.092, 0.11)  # the steps tried, per unit of a group's RMS
 GROUP, MAX_SCALE = 64, 15
-CPU_BATCH, GPU_BATCH = 64, 1 << 14  # groups at a time; each has 16 x 256 distances
+CPU_BATCH, GPU_BATCH = 256, 1 << 14  # groups at a time; each has 16 x 256 distances
 
 
 def encode_ccq(weight: Array, scheme: Scheme) -> QuantizedWeight:
@@ -34,8 +36,10 @@ def encode_ccq(weight: Array, scheme: Scheme) -> QuantizedWeight:
     unit = second / top
     vectors, rms = (groups / unit[..., None]).reshape(-1, GROUP // 4, 4), (rms / unit).reshape(-1)
     batch = CPU_BATCH if isinstance(weight, np.ndarray) else GPU_BATCH
+    shortcuts = beside(weight, _shortcuts())
     found = [
-        _nearest(vectors[i : i + batch], rms[i : i + batch]) for i in range(0, len(rms), batch)
+        _encode_groups(vectors[i : i + batch], rms[i : i + batch], shortcuts)
+        for i in range(0, len(rms), batch)
     ]
     codes, scales = (xp.concat(parts).reshape(n, -1) for parts in zip(*found, strict=True))
     return QuantizedWeight(
@@ -47,21 +51,31 @@ def encode_ccq(weight: Array, scheme: Scheme) -> QuantizedWeight:
     )
 
 
-def _nearest(vectors: Array, rms: Array) -> tuple[Array, Array]:
+def _encode_groups(vectors: Array, rms: Array, shortcuts: Array) -> tuple[Array, Array]:
     """The bytes [groups, 16] and the whole-number scale of each group."""
     xp, points = namespace(vectors), beside(vectors, POINTS)
-    # With a 1 appended to a vector, one product gives its squared distances, less a constant.
-    table = xp.concat([-2 * points.T, xp.sum(points * points, axis=1)[None]])
-    ones = xp.ones_like(vectors[..., :1])
-    codes, scales = xp.zeros_like(vectors[..., 0], dtype=xp.uint8), xp.zeros_like(rms)
-    least = xp.sum(vectors * vectors, axis=(1, 2))  # the error of the scale 0
+    scales, least = xp.zeros_like(rms), xp.sum(vectors * vectors, axis=(1, 2))
     for step in STEPS:
         scale = xp.round(rms * step).clip(1, MAX_SCALE)
-        scaled = xp.concat([vectors / scale[:, None, None], ones], axis=2)
-        nearest = xp.argmin(scaled.reshape(-1, 5) @ table, axis=1).reshape(codes.shape)
-        miss = points[nearest] * scale[:, None, None] - vectors
+        cell = xp.floor(vectors / (2 * scale[:, None, None]) + 16).clip(0, 31)
+        near = shortcuts[cast(cell @ beside(cell, [32.0**3, 32.0**2, 32, 1], "float32"), "int32")]
+        miss = xp.take(points, cast(near, "int64").reshape(-1), axis=0).reshape(vectors.shape)
+        miss = miss * scale[:, None, None] - vectors
         error = xp.sum(miss * miss, axis=(1, 2))
-        better, least = error < least, xp.minimum(error, least)
-        codes = xp.where(better[:, None], cast(nearest, "uint8"), codes)
-        scales = xp.where(better, scale, scales)
-    return codes, scales
+        scales, least = xp.where(error < least, scale, scales), xp.minimum(error, least)
+    codes = _nearest((vectors / scales.clip(1, None)[:, None, None]).reshape(-1, 4))
+    return codes.reshape(len(rms), -1), scales
+
+
+def _nearest(vectors: Array) -> Array:
+    points = beside(vectors, POINTS)
+    distances = vectors @ (-2 * points.T)  # less each vector's own square
+    distances += (points * points).sum(1)
+    return cast(namespace(vectors).argmin(distances, axis=1), "uint8")
+
+
+@cache
+def _shortcuts() -> np.ndarray:
+    """The nearest point to each cell of side 2: close enough for comparing scales."""
+    cells = np.indices((32,) * 4, np.float32).reshape(4, 256, -1).transpose(1, 2, 0) * 2 - 31
+    return np.concatenate([_nearest(part) for part in cells])

@@ -39,7 +39,7 @@ def explain(
         given.get("quantization"), checkpoint, ranks, given.get("dynamic_load_weight", False)
     )
     target = find_device(given.get("device"))
-    report = explanation.explain(checkpoint, resolved, target, given.get("dtype"), mode)
+    report = explanation.explain(checkpoint, resolved, target, given.get("dtype"), mode, ranks)
     if json:
         print_json(report)
     else:
@@ -96,5 +96,7 @@ def _print_layers(report: dict[str, Any]) -> None:
             say(f"{label}: {size(totals[key])} ({totals[key] / totals['bytes']:.1%})")
     for name, count in report["other_matrices"].items():
         say(f"  not a linear layer: {name}, {size(count)}")
+    if split := report["tensor_parallel"]:
+        say(f"Each of {split['size']} ranks: {size(split['bytes_per_rank'])}, by the usual plan")
     if report["unmatched_rules"]:
         say(f"Rules that matched nothing: {', '.join(report['unmatched_rules'])}")

@@ -1,3 +1,5 @@
+import io
+import os
 import sys
 import time
 from contextlib import redirect_stdout
@@ -40,6 +42,8 @@ def generate(
         kv_cache=kv_cache,
         tensor_parallel_size=tensor_parallel_size,
     )
+    if os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0")) != "0":
+        sys.stdout = io.StringIO()  # under a launcher, the first process speaks for all
     out, times = sys.stdout, [time.perf_counter()]
 
     def on_text(text: str) -> None:

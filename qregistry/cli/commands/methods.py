@@ -1,5 +1,5 @@
 from ...errors import QuantizationError
-from ...flags import presets
+from ...flags import preset_names
 from ...registry import ALIASES, METHODS
 from .. import options
 from ..output import print_json, print_table
@@ -9,7 +9,7 @@ def methods(json: options.Json = False) -> None:
     """List every name that --quantization takes."""
     rows = [(name, _summary(name), METHODS.owner(name)) for name in METHODS.names()]
     rows += [(alias, f"Another name for {name}.", "alias") for alias, name in ALIASES.items()]
-    for name, path in presets().items():
+    for name, path in preset_names().items():
         rows.append((name, path.read_text().partition("\n")[0].lstrip("# "), "preset"))
     header = ("name", "description", "origin")
     if json:

@@ -1,14 +1,15 @@
 """Packed codes to float32 vectors: all that the CPU kernel knows about each number format.
 
 A strip of 128 weights becomes eight vectors. Vectors 2j and 2j + 1 cover columns 32j to 32j + 31:
-the even and the odd ones for 4-bit codes, else the first and the second half.
+the even and the odd ones for 4-bit codes, else the first and the second half. With `pairs` it
+becomes four vectors of 32 bfloat16 values, in order.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ...elements import E2M1
-from .vectors import F32, I8, I16, I32, LANES, Value, Vectors, lanes
+from .vectors import BF16, F32, I8, I16, I32, LANES, Value, Vectors, lanes
 
 
 class Variant(NamedTuple):
@@ -18,6 +19,7 @@ class Variant(NamedTuple):
     chunk: int  # columns per scale within a strip
     zero_point: bool
     avx512: bool
+    pairs: bool  # 4-bit codes meet bfloat16 inputs as bfloat16, two products to an instruction
 
     @property
     def bits(self) -> int:
@@ -105,29 +107,40 @@ def decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     """The strip's weights, with zero points and scales applied. LLVM merges repeated work."""
     mixed = variant.bits == 4 and variant.chunk == 16  # each vector spans two chunks
 
-    def per_chunk(address: Value, i: int) -> Value:
+    def per_chunk(address: Value, i: int, mixed: bool) -> Value:
         if not mixed:
             return v.broadcast(v.add(address, i * LANES // variant.chunk * CHUNK_BYTES))
-        low, high = (v.broadcast(v.add(address, (i & ~1 | h) * CHUNK_BYTES)) for h in (0, 1))
+        low, high = (per_chunk(address, i & ~1 | half, False) for half in (0, 1))
         return v.shuffle(low, high, [*range(8), *range(24, 32)])
 
-    def scaled(values: Value, i: int) -> Value:
+    def scaled(values: Value, i: int, mixed: bool = False) -> Value:
         if variant.zero_point:
-            values = v.fsub(values, per_chunk(strip.zero, i))
+            values = v.fsub(values, per_chunk(strip.zero, i, mixed))
         elif variant.codes == "int4":
             values = v.fsub(values, 8.0)
-        return v.fmul(values, per_chunk(strip.scale, i))
+        return v.fmul(values, per_chunk(strip.scale, i, mixed))
 
     if variant.bits != 4 or not variant.avx512:
         raw = DECODERS[variant.codes](v, strip)
-        return lambda i: scaled(raw(i), i)
+        return lambda i: scaled(raw(i), i, mixed)
 
-    # One permute looks up sixteen codes in a table, which is scaled once for the whole chunk.
-    words = v.load(lanes(I32), strip.codes)
+    # One permute looks up a vector of codes in a table, which is scaled once for the whole chunk.
     table = lanes(F32)(E2M1.table.tolist() if variant.codes == "e2m1" else list(range(16)))
+    words = v.load(lanes(I16, 32) if variant.pairs else lanes(I32), strip.codes)
 
-    def look_up(values: Value, i: int) -> Value:
-        index = v.lshr(words, 4 * _nibble(i))
-        return v.call("llvm.x86.avx512.permvar.sf.512", values.type, values, index)
+    def floats(i: int) -> Value:
+        values, index = table if mixed else scaled(table, i), v.lshr(words, 4 * _nibble(i))
+        values = v.call("llvm.x86.avx512.permvar.sf.512", values.type, values, index)
+        return scaled(values, i, mixed) if mixed else values
 
-    return lambda i: scaled(look_up(table, i), i) if mixed else look_up(scaled(table, i), i)
+    def pairs(j: int) -> Value:
+        """The index has a fifth bit, which picks the table of the first or last 16 columns."""
+        halves = scaled(table, 2 * j + 1), scaled(table, 2 * j)
+        both = v.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", lanes(BF16, 32), *halves)
+        index = v.lshr(words, 4 * j)
+        if mixed:
+            index = v.or_(v.and_(index, 15), [0] * 16 + [16] * 16)
+        both = v.b.bitcast(both, words.type)
+        return v.call("llvm.x86.avx512.permvar.hi.512", words.type, both, index)
+
+    return pairs if variant.pairs else floats

@@ -58,7 +58,13 @@ def _run_tile(
 
 @njit
 def _stage(s: Any, x: int, start: int, k: int, kind: int, out: np.ndarray) -> None:
-    """One input row as float32, padded, in the order of the decoder's vectors."""
+    """One input row, padded, in the form that the tile function reads."""
+    if s.pairs:
+        given, kept = view(x + 2 * start, k, np.int16), out.view(np.int16)
+        for i in range(k):
+            kept[i] = given[i]
+        kept[k : s.width] = 0
+        return
     row = np.empty(s.width, np.float32) if s.bits == 4 else out
     widen(x, start, kind, row[:k])
     row[k : s.width] = 0

@@ -27,9 +27,9 @@ def _conversion(result: Any, argument: Any, emit: Any) -> Any:
 _pointer = _conversion(
     types.voidptr, types.int64, lambda b, x: b.inttoptr(x, ir.IntType(8).as_pointer())
 )
-_from_bits = _conversion(types.float32, types.int32, lambda b, x: b.bitcast(x, F32))
+from_bits = _conversion(types.float32, types.int32, lambda b, x: b.bitcast(x, F32))
 _to_bits = _conversion(types.int32, types.float32, lambda b, x: b.bitcast(x, I32))
-_from_half = _conversion(types.float32, types.int16, lambda b, x: b.fpext(b.bitcast(x, F16), F32))
+from_half = _conversion(types.float32, types.int16, lambda b, x: b.fpext(b.bitcast(x, F16), F32))
 _to_half = _conversion(types.int16, types.float32, lambda b, x: b.bitcast(b.fptrunc(x, F16), I16))
 
 
@@ -49,16 +49,16 @@ def widen(base: int, start: int, kind: int, out: np.ndarray) -> None:
             out[i] = floats[i]
     elif kind == BFLOAT16:
         for i in range(count):
-            out[i] = _from_bits(words[i] << 16)
+            out[i] = from_bits(words[i] << 16)
     elif kind == FLOAT16:
         for i in range(count):
-            out[i] = _from_half(words[i])
+            out[i] = from_half(words[i])
     elif kind == E4M3:
         for i in range(count):
-            out[i] = _from_half(octets[i] << 7 & 0xBFFF) * np.float32(256)
+            out[i] = from_half(octets[i] << 7 & 0xBFFF) * np.float32(256)
     elif kind == E8M0:
         for i in range(count):
-            out[i] = _from_bits((octets[i] & 255) << 23)
+            out[i] = from_bits((octets[i] & 255) << 23)
     else:
         for i in range(count):
             out[i] = octets[i]

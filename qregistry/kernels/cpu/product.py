@@ -26,11 +26,16 @@ class CpuProduct(Product):
         if "-f16c" in host.features():
             raise KernelFailure("the processor lacks F16C")
         layout, scheme, grid = self.layout, self.layout.scheme, self.layout.scheme.weight
+        self.transformed = bool(
+            layout.gathered or scheme.column_scale or scheme.hadamard or problem.quantize_inputs
+        )
+        pairs = problem.dtype == "bfloat16" and layout.bits == 4 and not self.transformed
         variant = Variant(
             f"int{layout.bits}" if grid.element.startswith("int") else grid.element,
             min(layout.chunk, STRIP),
             grid.zero_point,
             "+avx512f" in host.features(),
+            pairs and "+avx512bf16" in host.features(),
         )
         self.x_type = TYPES.index(problem.dtype)
         self.setup = driver.make_setup(
@@ -43,14 +48,12 @@ class CpuProduct(Product):
             scale_rows=layout.scale_rows,
             scale_type=TYPES.index(grid.scale),
             scale_stride=scale_stride(layout.chunk, layout.width),
+            pairs=variant.pairs,
             gain=variant.gain,
             y_type=self.x_type,
         )
         self.weights = [name if name in layout.buffers else None for name in WEIGHT_BUFFERS]
-        self.transformed = bool(
-            layout.gathered or scheme.column_scale or scheme.hadamard or problem.quantize_inputs
-        )
-        self.vendor_rows, self.vendor_dtype = host.vendor_plan(problem.dtype)
+        self.vendor_rows, self.vendor_dtype = host.vendor_plan(problem.dtype, variant.pairs)
         self.guard = host.pool_guard()
 
     def __call__(

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...layout import STRIP, TILE
-from .decoders import CHUNK_BYTES, Decoder, Strip, Variant, decoder
+from .decoders import CHUNK_BYTES, Strip, Variant, decoder
 from .vectors import F32, I64, LANES, Value, Vectors, lanes
 
 MAX_ROWS = 4  # input rows per call
@@ -27,21 +27,21 @@ class Arguments(NamedTuple):
     code_map: Value
     strips: Value
     scale_stride: Value  # from strip to strip; 0 when a row has one scale
-    x: Value  # float32, in the order of the decoder's vectors
+    x: Value  # float32 in the order of the decoder's vectors; for pairs, plain bfloat16
     x_stride: Value
     rows: Value
     out: Value  # float32 [rows, 64]; when expanding, [64, width]
     ahead: Value  # codes to prefetch, as many as a tile has
 
 
-def _decoder(v: Vectors, variant: Variant, a: Arguments, row: Value, strip: Value) -> Decoder:
+def _strip(v: Vectors, variant: Variant, a: Arguments, row: Value, strip: Value) -> Strip:
     size = STRIP * variant.bits // 8
     if variant.bits == 4:
         codes = v.address(a.codes, (strip, TILE * size), (row, size))
     else:
         codes = v.address(a.codes, (row, v.mul(a.strips, size)), (strip, size))
     scale, zero = (v.address(p, (strip, a.scale_stride), (row, 4)) for p in (a.scales, a.zeros))
-    return decoder(v, variant, Strip(codes, scale, zero, v.address(a.code_map, (row, 8))))
+    return Strip(codes, scale, zero, v.address(a.code_map, (row, 8)))
 
 
 def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
@@ -55,6 +55,7 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
         for r in range(height)
         for c in range(chains)
     }
+    steps, add = (4, v.dot_pairs) if variant.pairs else (8, v.fma)
     with cgutils.for_range(v.b, I64(TILE // height)) as block:
         top = v.mul(block.index, height)
         for total in sums.values():
@@ -63,15 +64,16 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
             ahead = v.address(a.ahead, (v.address(strip.index, (block.index, a.strips)), size))
             for line in range(0, size, 64):
                 v.prefetch(v.add(ahead, line))
-            weights = [_decoder(v, variant, a, v.add(top, r), strip.index) for r in range(height)]
-            for i in range(STRIP // LANES):
-                at = v.address(a.x, (strip.index, STRIP * 4), (i, LANES * 4))
+            strips = [_strip(v, variant, a, v.add(top, r), strip.index) for r in range(height)]
+            weights = [decoder(v, variant, each) for each in strips]
+            for i in range(steps):
+                at = v.address(a.x, (strip.index, steps * 64), (i, 64))
                 x = [v.load(zero.type, v.address(at, (m, a.x_stride))) for m in range(rows)]
                 for r in range(height):
                     weight = weights[r](i)
                     for m in range(rows):
                         total = sums[m, r, i % chains]
-                        v.b.store(v.fma(weight, x[m], v.b.load(total)), total)
+                        v.b.store(add(weight, x[m], v.b.load(total)), total)
         for m in range(rows):
             parts = [[v.b.load(sums[m, r, c]) for c in range(chains)] for r in range(height)]
             merged = [v.fadd(*part) if chains == 2 else part[0] for part in parts]
@@ -85,11 +87,15 @@ def _expand(v: Vectors, variant: Variant, a: Arguments, narrow: bool) -> None:
         step = v.address(strip.index, (row.index, a.strips))
         for line in range(0, STRIP * variant.bits // 8, 64):
             v.prefetch(v.address(a.ahead, (step, STRIP * variant.bits // 8), (line, 1)))
-        weight = _decoder(v, variant, a, row.index, strip.index)
+        own = _strip(v, variant, a, row.index, strip.index)
+        weight = decoder(v, variant._replace(pairs=variant.pairs and narrow), own)
         for j in range(4):
-            values = v.shuffle(weight(2 * j), weight(2 * j + 1), order)
             out = v.address(a.out, (step, STRIP * size), (j, 32 * size))
-            v.store(v.to_bfloat16(values) if narrow else values, out)
+            if variant.pairs and narrow:
+                v.store(weight(j), out)
+            else:
+                values = v.shuffle(weight(2 * j), weight(2 * j + 1), order)
+                v.store(v.to_bfloat16(values) if narrow else values, out)
 
 
 def scale_stride(chunk: int, width: int) -> int:
@@ -103,8 +109,8 @@ ARGUMENTS = types.UniTuple(types.int64, len(Arguments._fields))
 def _body(typer: Any, spelled: Any, arguments: Any) -> Any:
     if not isinstance(spelled, types.StringLiteral):
         return None
-    codes, chunk, zero_point, avx512, _ = spelled.literal_value.split("_")
-    variant = Variant(codes, int(chunk), zero_point == "True", avx512 == "True")
+    codes, chunk, *flags, _ = spelled.literal_value.split("_")
+    variant = Variant(codes, int(chunk), *(flag == "True" for flag in flags))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         v, a = Vectors(builder), Arguments(*cgutils.unpack_tuple(builder, values[1]))

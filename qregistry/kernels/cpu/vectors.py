@@ -12,6 +12,14 @@ F16, F32 = ir.HalfType(), ir.FloatType()
 Value = Any
 
 
+class _BFloat(ir.HalfType):
+    def __str__(self) -> str:
+        return "bfloat"
+
+
+BF16 = object.__new__(_BFloat)  # llvmlite has no such type, and caches one instance of its own
+
+
 def lanes(kind: ir.Type, count: int = LANES) -> ir.VectorType:
     return ir.VectorType(kind, count)
 
@@ -55,6 +63,11 @@ class Vectors:
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self.call("llvm.fmuladd.v16f32", a.type, a, b, c)
+
+    def dot_pairs(self, a: Value, b: Value, c: Value) -> Value:
+        """`c` plus, in each lane, the products of two neighbouring bfloat16 values."""
+        a, b = (self.b.bitcast(each, lanes(BF16, 32)) for each in (a, b))
+        return self.call("llvm.x86.avx512bf16.dpbf16ps.512", c.type, c, a, b)
 
     def prefetch(self, address: Value) -> None:
         """Into the second-level cache."""
