@@ -14,12 +14,13 @@ from paddleformers.transformers.model_utils import PretrainedModel
 from qregistry.cache import attach as generic
 from qregistry.cache.layer import Packed, PackedLayer, attending_directly
 from qregistry.cache.probe import Library
+from qregistry.models import Applied
 
 from .backend import BACKEND
 
 
 class StandIn:
-    """Paddle has no tensor subclasses, so this serves only where the probe saw it pass unchanged."""
+    """No tensor, so it serves only where the probe saw the cache's tokens pass unchanged."""
 
     def __init__(self, packed: Packed) -> None:
         self.packed = packed
@@ -65,5 +66,5 @@ for _name, _function in dict(ALL_ATTENTION_FUNCTIONS).items():
     ALL_ATTENTION_FUNCTIONS[_name] = attending_directly(_function, flat=True)
 
 
-def attach(model: Any) -> None:
-    generic.attach(model, LIBRARY)
+def attach(model: Any, trial: Applied | None = None) -> None:
+    generic.attach(model, LIBRARY, trial)

@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from qregistry.cache import attach as generic
 from qregistry.cache.layer import Packed, PackedLayer, attending_directly
 from qregistry.cache.probe import Library
+from qregistry.models import Applied
 
 from .backend import BACKEND
 
@@ -84,5 +85,5 @@ LIBRARY = Library(BACKEND, PreTrainedModel, Cache, _FLOAT_LAYERS, QuantCacheLaye
 ALL_ATTENTION_FUNCTIONS["sdpa"] = attending_directly(ALL_ATTENTION_FUNCTIONS["sdpa"])
 
 
-def attach(model: Any) -> None:
-    generic.attach(model, LIBRARY)
+def attach(model: Any, trial: Applied | None = None) -> None:
+    generic.attach(model, LIBRARY, trial)

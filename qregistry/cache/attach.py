@@ -40,10 +40,12 @@ class Packer:
             layers[index] = library.layer(self.recipes[index], layer)
 
 
-def attach(model: Any, library: Library) -> None:
-    """Follow `model.qregistry`, in place of any earlier attachment. A failure changes nothing."""
+def attach(model: Any, library: Library, trial: Applied | None = None) -> None:
+    """Follow `model.qregistry`, in place of any earlier attachment, or only check a `trial`."""
     modules = dict(library.backend.modules(model))
     inner = next((each for each in modules.values() if isinstance(each, library.model)), None)
+    if inner is None and trial:
+        return
     if inner is None:
         warn(
             f"{type(model).__name__} is no model of {library.model.__module__.partition('.')[0]}, "
@@ -67,7 +69,9 @@ def attach(model: Any, library: Library) -> None:
             f"{type(inner).__name__} cannot have a quantized KV cache: {error}. Leave out "
             "kv_cache_quant_type, or load it with kv_cache=None"
         ) from error.__cause__
-    recipes = _recipes(probe.samples, model.qregistry)
+    recipes = _recipes(probe.samples, trial or model.qregistry)
+    if trial:
+        return
     if earlier:
         earlier[0].recipes = recipes
     else:

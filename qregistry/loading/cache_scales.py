@@ -7,13 +7,19 @@ import numpy as np
 
 from ..checkpoint import Header
 from ..checkpoint.modules import Module
-from ..errors import QuantizationError
+from ..errors import QuantizationError, warn
 from ..scheme import CacheScheme
 
-_SPELLINGS = re.compile(
-    r"(?P<attention>.+?)(?:\.(?:[kv]_proj|qkv_proj))?\.(?P<side>k|v|kv)_(?P<what>scale|zero_point)"
-    r"|(?P<paddle>.+)\.cache(?P<paddle_side>[kv])_matmul\.activation_(?P<paddle_what>scale|zero_point)"
-)
+FP8 = CacheScheme("float8_e4m3fn")
+
+# Each gives the attention module, `k`, `v` or `kv`, and what the tensor is. FastDeploy's is first.
+_SPELLINGS = [
+    re.compile(r"(.+)\.cache([kv])_matmul\.activation_(scale|zero_point)"),
+    re.compile(r"(.+?)(?:\.(?:k|v|qkv)_proj|(?<=attn)\.attn)?\.(k|v|kv)_(scale|zero_point)"),
+    re.compile(r"(.+)\.([kv])_proj\.output_(scale)"),
+]
+_SUFFIXES = ("k", "v", "activation_", "output_")
+_UNSUPPORTED = ("q_scale", "prob_scale", "k_bias", "v_bias")
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class CacheHeaders:
         assert scheme is not None
         arrays = {key: h.read().astype(np.float32).reshape(-1) for key, h in self.headers.items()}
         for key, array in arrays.items():
-            if not np.isfinite(array).all() or (key.endswith("scale") and array.min() <= 0):
+            if not np.isfinite(array).all() or (key.endswith("scale") and (array <= 0).any()):
                 raise QuantizationError(f"{name}: its {key} is not finite and positive")
             if key.endswith("zero_point") and not scheme.zero_point and array.any():
                 raise QuantizationError(f"{name}: it has a {key}, but the cache is {scheme.type}")
@@ -47,23 +53,50 @@ class CacheHeaders:
 
 
 def take_cache_scales(
-    modules: dict[str, Module], scheme: CacheScheme | None
+    modules: dict[str, Module], scheme: CacheScheme | None, stated: bool = True
 ) -> tuple[CacheScheme | None, dict[str, CacheHeaders]]:
-    """Move the scales out of `modules`. Outside FastDeploy, their presence implies an FP8 cache."""
-    found: dict[str, CacheHeaders] = {}
-    for name, module in modules.items():
-        for suffix in [s for s in module.tensors if s[0:1] in ("k", "v") or "cache" in name]:
-            if match := _SPELLINGS.fullmatch(f"{name}.{suffix}"):
-                attention, side, what = filter(None, match.groups())
-                own = found.setdefault(attention, CacheHeaders(fastdeploy=bool(match["paddle"])))
-                own.headers |= dict.fromkeys(
-                    [f"{s}_{what}" for s in side], module.tensors.pop(suffix)
-                )
+    """Move the scales out of `modules`. `stated` says that the checkpoint itself names `scheme`.
+
+    Outside FastDeploy, the scales of a checkpoint that names no type are those of an FP8 cache.
+    """
+    found = _take(modules)
     for name, own in found.items():
         if scheme is None and own.fastdeploy:
             raise QuantizationError(f"{name} has KV scales, but no kv_cache_quant_type is given")
-        scheme = scheme or CacheScheme("float8_e4m3fn")
+        implied = not (stated or own.fastdeploy or "k_zero_point" in own.headers)
+        if scheme and implied and scheme.type != FP8.type:
+            warn(
+                f"the checkpoint's KV scales are for {FP8.type}, which overrules {scheme.type}; "
+                f"kv_cache={scheme.type!r} uses dynamic scales instead"
+            )
+            scheme = None
+        scheme = scheme or FP8
+        if scheme.type == "block_wise_fp8":
+            raise QuantizationError(f"{name} has KV scales, but {scheme.type} computes its own")
         needed = ["k_scale", "v_scale"] + ["k_zero_point", "v_zero_point"] * scheme.zero_point
         if missing := [key for key in needed if key not in own.headers]:
             raise QuantizationError(f"{name}: its {missing[0]} is missing")
+        for owner in (name, *(f"{name}.{letter}_proj" for letter in "qkv")):
+            if unused := [
+                s for s in _UNSUPPORTED if owner in modules and s in modules[owner].tensors
+            ]:
+                raise QuantizationError(
+                    f"{owner}: nothing uses its {unused[0]}; of attention, only scaled keys and "
+                    "values are supported"
+                )
     return scheme, found
+
+
+def _take(modules: dict[str, Module]) -> dict[str, CacheHeaders]:
+    found: dict[str, CacheHeaders] = {}
+    for name, module in modules.items():
+        for suffix in [s for s in module.tensors if s.startswith(_SUFFIXES)]:
+            matches = (spelling.fullmatch(f"{name}.{suffix}") for spelling in _SPELLINGS)
+            if match := next(filter(None, matches), None):
+                (attention, sides, what), fastdeploy = match.groups(), match.re is _SPELLINGS[0]
+                own = found.setdefault(attention, CacheHeaders(fastdeploy=fastdeploy))
+                new = dict.fromkeys([f"{s}_{what}" for s in sides], module.tensors.pop(suffix))
+                if own.fastdeploy != fastdeploy or new.keys() & own.headers.keys():
+                    raise QuantizationError(f"{attention} has KV scales in two spellings; keep one")
+                own.headers |= new
+    return found
