@@ -1,0 +1,216 @@
+"""`load`, `quantize` and `save` for diffusers. A flag applies to a pipeline's denoisers."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import qregistry
+from qregistry import steps
+from qregistry.api import finish_loading
+from qregistry.backend import get_backend
+from qregistry.calibration import Calibration
+from qregistry.checkpoint import Checkpoint
+from qregistry.checkpoint.hub import HUB_OPTIONS
+from qregistry.documents import read_document
+from qregistry.errors import QuantizationError, about, require, some
+from qregistry.flags import Spec, read_flag
+from qregistry.loading import Loader, Plan
+from qregistry.models import quantized_layers
+from qregistry.resolution import resolve
+from qregistry.staging import staged
+from qregistry.steps.policy import STORED, no_eligible_layer, requested
+
+from .denoising import follow
+from .pretrained import _materialize, parse_device, parse_dtype
+
+_DENOISER = re.compile(r"(\w+_)?(transformer|unet)(_\w+)?|prior")
+
+
+def load(
+    path: str | PathLike,
+    quantization: Spec,
+    device: Any,
+    dtype: Any,
+    activations: str,
+    additional_config: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """A model or a pipeline. `additional_config` may override the stored step policy."""
+    diffusers = require("diffusers", "diffusers")
+    hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    load_model = partial(
+        _load_model, quantization, parse_device(device), activations, additional_config
+    )
+    if not Checkpoint.of(path, **hub_options).is_pipeline:
+        return load_model(Checkpoint.of(path, True, **hub_options), parse_dtype(dtype), **options)
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        which = {key: options[key] for key in ("variant", "trust_remote_code") if key in options}
+        folder = Path(diffusers.DiffusionPipeline.download(path, **hub_options, **which))
+    parts = {
+        name: Checkpoint.of(folder / name)
+        for name in read_document(folder / "model_index.json")
+        if name.isidentifier() and name not in options and (folder / name / "config.json").exists()
+    }
+    denoisers = list(filter(_DENOISER.fullmatch, parts))
+    if not denoisers and read_flag(quantization):
+        raise _no_denoiser(folder, parts)
+    dtype = parse_dtype(dtype) or _stored_dtype(parts[name] for name in denoisers)
+    for name, part in parts.items():
+        if name in denoisers:
+            options[name] = load_model(part, dtype)
+        elif part.quantization_block():
+            options[name] = qregistry.load(part.folder, None, "torch", device, dtype, activations)
+    try:
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **options)
+    except (OSError, ValueError) as error:
+        raise QuantizationError(f"{folder}: {error}") from error
+    follow(pipeline)
+    return pipeline.to(parse_device(device))
+
+
+def quantize(pipeline: Any, quantization: Spec, calibration: Any, activations: str) -> Any:
+    """`calibration` holds calls of the pipeline: each a prompt, its keywords, or a function."""
+    options = None if calibration is None else _calibration(pipeline, calibration)
+    for name, denoiser in _denoisers(pipeline).items():
+        with about(name):
+            qregistry.quantize(denoiser, quantization, options, activations)
+    follow(pipeline)
+    return pipeline
+
+
+def attach(
+    pipeline: Any, policy: steps.StepPolicy | None, reasoner_layers: Sequence[str] | None
+) -> None:
+    """`steps.attach` for a pipeline."""
+    quantized = [model for model in _denoisers(pipeline).values() if any(quantized_layers(model))]
+    if policy and not quantized:
+        raise no_eligible_layer()
+    for denoiser in quantized:
+        steps.attach(denoiser, policy, reasoner_layers)
+    follow(pipeline)
+
+
+def save(pipeline: Any, folder: str | PathLike, format: str | None = None) -> None:
+    """diffusers writes the index and the float parts; each quantized part is saved as usual."""
+    twin = copy.copy(pipeline)
+    for name, part in pipeline.components.items():
+        if hasattr(part := _uncompiled(part), "qregistry"):
+            vars(twin)[name] = stand_in = copy.copy(part)
+            stand_in.save_pretrained = partial(qregistry.save, part, format=format)
+    with staged(folder) as stage:
+        twin.save_pretrained(stage)
+
+
+def _uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def _denoisers(pipeline: Any) -> dict[str, Any]:
+    parts = {name: part for name, part in pipeline.components.items() if part is not None}
+    if found := {n: _uncompiled(part) for n, part in parts.items() if _DENOISER.fullmatch(n)}:
+        return found
+    raise _no_denoiser(type(pipeline).__name__, parts)
+
+
+def _no_denoiser(pipeline: object, parts: Iterable[str]) -> QuantizationError:
+    return QuantizationError(
+        f"{pipeline} has no transformer or unet; load or quantize one of its parts by itself "
+        f"({some(parts, 10)})"
+    )
+
+
+def _calibration(pipeline: Any, given: Any) -> Calibration:
+    options = Calibration.of(given)
+    if isinstance(options.data, str | PathLike):
+        raise QuantizationError(
+            "a pipeline is calibrated on its own calls; pass a list of prompts, or of dicts of "
+            "its arguments"
+        )
+
+    def run(seed: int, call: Any, _: Any) -> Any:
+        if callable(call):
+            return call(pipeline)
+        keywords = call if isinstance(call, Mapping) else {"prompt": call}
+        return pipeline(**{"generator": torch.Generator().manual_seed(seed), **keywords})
+
+    is_one = isinstance(options.data, Mapping) or callable(options.data)
+    calls = enumerate([options.data] if is_one else options.data, options.seed)
+    # A loop cannot be run block by block, so GPTQ would hold every layer's statistics at once.
+    rounding = "nearest" if options.rounding == "auto" else options.rounding
+    data = [partial(run, seed, call) for seed, call in calls]
+    return options.model_copy(update={"data": data, "rounding": rounding})
+
+
+def _stored_dtype(parts: Iterable[Checkpoint]) -> torch.dtype:
+    """diffusers' configs name none. Scales and sensitive layers are float32 in any model."""
+    found = {
+        header.dtype
+        for part in parts
+        for name, header in part.tensors.items()
+        if name.endswith((".weight", ".bias"))
+    }
+    return getattr(torch, next((n for n in ("bfloat16", "float16") if n in found), "float32"))
+
+
+def _load_model(
+    quantization: Spec,
+    device: torch.device,
+    activations: str,
+    additional_config: Mapping[str, Any] | None,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype | None,
+    **options: Any,
+) -> Any:
+    diffusers, folder = require("diffusers", "diffusers"), checkpoint.folder
+    name, block = checkpoint.config.get("_class_name"), checkpoint.quantization_block()
+    cls = getattr(diffusers, str(name), None)
+    if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin)):
+        raise QuantizationError(
+            f"{folder}: diffusers has no model {name!r:.60}; build it, and call load_weights"
+        )
+    dtype = dtype or _stored_dtype([checkpoint])
+    with about(folder):
+        policy, source = requested(block.block if block else {}, additional_config)
+        config = resolve(quantization, checkpoint)
+        plan = Plan(checkpoint, config)
+        if config is None:
+            if policy:
+                raise no_eligible_layer()
+            return cls.from_pretrained(folder, dtype=dtype, **options).to(device)
+        if options:
+            raise QuantizationError(f"a quantized diffusers model takes no {some(options)}")
+        if source.startswith("additional_config"):  # the stored policy is not even validated
+            others = config.runtime if isinstance(config.runtime, Mapping) else {}
+            config.runtime = {key: value for key, value in others.items() if key != STORED}
+            config.runtime |= {STORED: policy.to_dict()} if policy else {}
+        loader = Loader(plan, get_backend("torch"), activations)
+        model = _empty(cls, checkpoint.config, dtype)
+        loader.load_into(model, materialize=partial(_materialize, model, device))
+        finish_loading(model, loader)
+    return model.eval()
+
+
+def _empty(cls: Any, config: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    """The model with its parameters on the meta device, in the types that diffusers gives them."""
+    # Without these keys, diffusers' own quantization code stays out of it.
+    hidden = ("quantization_config", "_name_or_path")
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with require("accelerate", "torch").init_empty_weights():
+            model = cls.from_config({k: v for k, v in config.items() if k not in hidden})
+    finally:
+        torch.set_default_dtype(usual)
+    wide = set(model._keep_in_fp32_modules or ())
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            is_wide = wide.intersection(name.split("."))
+            parameter.data = parameter.data.to(torch.float32 if is_wide else dtype)
+    return model

@@ -1,0 +1,28 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...components import engines, format_quantization_summary
+from .. import options
+from ..output import note, print_json, say
+
+
+def build(
+    bundle: Annotated[Path, typer.Argument(help="A folder from export --target tensorrt.")],
+    trtexec: Annotated[str, typer.Option(metavar="PATH", help="TensorRT's builder.")] = "trtexec",
+    workspace: Annotated[int, typer.Option(min=1, help="In MB.")] = engines.WORKSPACE_MB,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the commands.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Build a TensorRT engine for each graph of a bundle."""
+    source = engines.open_for_build(bundle)
+    folder = engines.engine_folder(source)
+    note(format_quantization_summary(source.metadata))
+    if dry_run:
+        commands = [engines.command(source, g, folder, trtexec, workspace) for g in source.graphs]
+        print_json(commands) if json else say("\n".join(map(shlex.join, commands)))
+        return
+    built = engines.build(source, trtexec, workspace, lambda name: note(f"Building {name}"))
+    print_json(built.metadata) if json else say(f"Wrote {len(built.graphs)} engines to {folder}")

@@ -1,0 +1,52 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...components import Policy, format_quantization_summary
+from ...components.artifacts import FOLDERS
+from ...errors import require
+from ...staging import check_free
+from .. import options
+from ..output import print_json, print_table, say, size
+
+
+def export(
+    model: Annotated[
+        str, typer.Argument(help="A folder, a hub id, or a factory: FILE.py:NAME or MODULE:NAME.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")],
+    quantization: Annotated[
+        str, typer.Option("--quantization", "-q", help="none, fp8, mixed_nvfp4 or a YAML file.")
+    ] = "none",
+    target: Annotated[str, typer.Option(help="portable or tensorrt.")] = "portable",
+    execution_profile: Annotated[str, typer.Option(help="baseline or optimized.")] = "baseline",
+    export_mode: Annotated[
+        str, typer.Option(help="full_pipeline, action_head or dit_only.")
+    ] = "full_pipeline",
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Inputs as .safetensors, or text. [default: the factory's, or sampled text]",
+        ),
+    ] = None,
+    calib_size: Annotated[int, typer.Option(min=1, help="Samples to use.")] = 10,
+    embodiment: Annotated[str | None, typer.Option(help="A name for the metadata.")] = None,
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """Calibrate and quantize under a component policy, and write an ONNX graph per component."""
+    Policy.read(quantization)  # these two fail before the model is loaded
+    check_free(output.expanduser() / FOLDERS["onnx"])
+    exporting = require("qregistry_torch.export", "torch,onnx")
+    loaded, supplied = exporting.open_model(model, device)
+    samples, dataset = exporting.samples_for(loaded, supplied, calibration, calib_size)
+    choices = target, execution_profile, export_mode
+    bundle = exporting.export(loaded, samples, output, quantization, *choices, dataset, embodiment)
+    if json:
+        print_json(bundle.metadata)
+        return
+    say(f"{format_quantization_summary(bundle.metadata)}\n\nWrote {bundle.folder}")
+    files = bundle.metadata["files"]
+    print_table(("file", "size"), [(f, size((bundle.folder / f).stat().st_size)) for f in files])

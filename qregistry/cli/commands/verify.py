@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...components import Bundle, format_quantization_summary, verification
+from ...errors import require
+from .. import options
+from ..output import note, print_json, print_table, say
+
+
+def verify(
+    bundle: Annotated[Path, typer.Argument(help="A folder from export.")],
+    model: Annotated[
+        str | None, typer.Option(help="As given to export; also checks the model's final output.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Check a bundle's files, and compare its outputs with the quantized torch model's."""
+    opened = Bundle.open(bundle)
+    whole = model and require("qregistry_torch.export", "torch,onnx").open_model(model)[0]
+    found = verification.verify(opened, whole)
+    if json:
+        print_json({each.name: {"cosine": each.cosine, "passed": each.passed} for each in found})
+    else:
+        say(format_quantization_summary(opened.metadata) + "\n")
+        rows = [(c.name, f"{c.cosine:.6f}", "pass" if c.passed else "FAIL") for c in found]
+        print_table(("artifact", "cosine", "result"), rows)
+    if failed := [each.name for each in found if not each.passed]:
+        note(f"error: the cosine is below {verification.MIN_COSINE} for {', '.join(failed)}")
+        raise typer.Exit(1)

@@ -1,0 +1,23 @@
+"""A precision for each component of a model, and the ONNX bundle that is exported under it."""
+
+from .artifacts import (
+    OptimizationArtifacts,
+    format_quantization_summary,
+    resolve_dtype,
+    trt_boundary_precision,
+)
+from .bundle import Bundle
+from .policy import Policy, component_precisions, flag_for
+from .verification import verify
+
+__all__ = [
+    "Bundle",
+    "OptimizationArtifacts",
+    "Policy",
+    "component_precisions",
+    "flag_for",
+    "format_quantization_summary",
+    "resolve_dtype",
+    "trt_boundary_precision",
+    "verify",
+]

@@ -1,0 +1,15 @@
+"""The diffusion-step policy: 16-bit inputs in the first and last steps, quantized ones between."""
+
+from .policy import StepPolicy, resolve_step_policy
+from .schedule import attach, attach_stored, detach, reset, schedule_of, set_step
+
+__all__ = [
+    "StepPolicy",
+    "attach",
+    "attach_stored",
+    "detach",
+    "reset",
+    "resolve_step_policy",
+    "schedule_of",
+    "set_step",
+]
