@@ -47,3 +47,8 @@ def linear(products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -
         return (y if offsets is None else y + offsets).astype(x.dtype)
     y = _Linear.apply(x.reshape([-1, products.k]), weight, bias, products, call)
     return y.reshape([*x.shape[:-1], products.n])
+
+
+def bypassed(model: paddle.nn.Layer) -> list[paddle.nn.Layer]:
+    """The layers whose parent multiplies by their weight itself. Paddle's own have none."""
+    return []

@@ -44,3 +44,13 @@ def linear(products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -
     bias = None if bias is None else bias.to(x.device).contiguous()
     y = _Linear.apply(x.reshape(-1, products.k), weight, bias, products, call)
     return y.view(*x.shape[:-1], products.n)
+
+
+def bypassed(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The layers whose parent multiplies by their weight itself, and cannot be told not to."""
+    for module in model.modules():  # these would do so in evaluation, to save time
+        if isinstance(module, torch.nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, torch.nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    return [m.out_proj for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention)]

@@ -145,7 +145,7 @@ def _fit(largest: Array, quantizer: Quantizer) -> tuple[Array, Array, Array]:
     """From each tile's largest magnitude: its scale, the factor on its values, and `amax`."""
     xp = namespace(largest)
     # Arrays, because on a GPU torch multiplies by a Python number's reciprocal.
-    one, six, top = (beside(largest, [number], "float32") for number in (1, E2M1.max, TOP))
+    one, six, top, limit = beside(largest, [[1], [E2M1.max], [TOP], [FLOAT_MAX]], "float32")
     wanted = largest / six
     if quantizer.pow_2_scales:
         scales = xp.where(wanted > 2.0**-127, round_scale(wanted, "e8m0"), 2.0**-127)
@@ -154,14 +154,14 @@ def _fit(largest: Array, quantizer: Quantizer) -> tuple[Array, Array, Array]:
     amax = xp.max(largest).reshape(1)
     if quantizer.pow_2_second_scale:
         amax = xp.where(xp.isfinite(amax), round_scale(amax / top, "e8m0") * top, np.inf)
-    gain = (top / amax).clip(None, FLOAT_MAX)
+    gain = xp.minimum(top / amax, limit)
     gain = xp.where(gain == 0, one, gain)
     wanted = wanted * gain
     if quantizer.stochastic_rounding:  # upwards: a clipped value would be biased
         step = _spacing(wanted.clip(None, E4M3.max), E4M3)
         wanted = xp.ceil(wanted / step) * step
     scales = E4M3.round(wanted)
-    return scales, (one / (scales * (one / gain))).clip(None, FLOAT_MAX), amax
+    return scales, xp.minimum(one / (scales * (one / gain)), limit), amax
 
 
 def _spacing(values: Array, element: Element) -> Array:

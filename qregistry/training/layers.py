@@ -1,6 +1,6 @@
 """Making a model's linear layers train under a recipe."""
 
-import pkgutil
+import importlib
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -23,7 +23,7 @@ class Trainable:
     multiply: Callable[[Products, Tensor, Tensor, Tensor | None], Tensor]
     weight: Tensor
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:  # some heads take options
         return self.multiply(self.products, input, self.weight, getattr(self, "bias", None))
 
     def extra_repr(self) -> str:
@@ -87,14 +87,14 @@ def _select(
         with about(name):
             return params.for_layer(number, name, counts.get(_stack(name, number)))
 
-    chosen, blocked = [], []
+    chosen, blocked, bypassed = [], [], _wrapper(backend).bypassed(model)
     for slot in slots:
         pattern = params.matcher.match(slot.name)
         named = pattern and params.matcher.names(pattern, slot.name) and slot.kind != "embedding"
         if not (slot.kind in ORDINARY or named) or not (own := decide(slot.name)):
             continue
-        if slot.obstacle:
-            blocked.append(f"{slot.name} ({slot.obstacle})")
+        if slot.obstacle or slot.open() in bypassed:
+            blocked.append(f"{slot.name} ({slot.obstacle or 'its parent never calls it'})")
             continue
         layer, own_seed = slot.open(), (seed, zlib.crc32(slot.name.encode()))
         transposed = backend.is_transposed(layer)
@@ -120,11 +120,14 @@ def _stack(name: str, number: int | None) -> str:
     return f".{name}.".partition(f".{number}.")[0]
 
 
+def _wrapper(backend: Backend) -> Any:
+    """The module `training` beside the backend's own."""
+    return importlib.import_module("..training", type(backend).__module__)
+
+
 @cache
 def _trainable_class(base: type, backend: Backend) -> type:
-    multiply = pkgutil.resolve_name(
-        f"{type(backend).__module__.rpartition('.')[0]}.training:linear"
-    )
+    multiply = _wrapper(backend).linear
     members = {"float_class": base, "multiply": staticmethod(multiply), "__module__": __name__}
     return type(base.__name__, (Trainable, base), members)  # libraries know Conv1D by its name
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..arrays import Tensor, beside, cast
+from ..arrays import Tensor, cast
 from ..kernels.runtime import Device, Runtime
 from . import codec
 from .codec import TOP, Packed
@@ -56,9 +56,8 @@ class Operands:
         return Operand(self.runtime.tensor(values, packed.codes, self.carrier), packed.amax)
 
     def unquantized(self, matrix: Tensor) -> Operand:
-        values = self.runtime.array(matrix)
-        top = self.runtime.tensor(beside(values, [TOP], "float32"), matrix)
-        return Operand(self.runtime.tensor(values, matrix, self.carrier), top)
+        values = self.runtime.tensor(self.runtime.array(matrix), matrix, self.carrier)
+        return Operand(values, self.runtime.empty(matrix, (1,), "float32").fill_(TOP))
 
     def multiply(self, a: Operand, b: Operand, bias: Tensor | None, dtype: str) -> Tensor:
         """`a @ b.T + bias`."""

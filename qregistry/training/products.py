@@ -121,7 +121,7 @@ def _copies(
     if quantizer:
         keys = codec.keys(*seed) if quantizer.stochastic_rounding else [0, 0]
         return operands.quantize(matrix, quantizer, forms, keys)
-    return [
+    return [  # a float operand waits for the backward pass as it is, in the place of codes
         form and (operands.unquantized(view) if form == "operand" else Packed(view, None, None))
         for form, view in zip(forms, (matrix, matrix.T), strict=True)
     ]

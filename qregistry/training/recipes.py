@@ -62,8 +62,10 @@ def read_override(recipe: Any) -> QLinearParams | None:
     # A null here takes a quantizer of the base recipe away.
     cleared = {str(key).strip().lower() for key, value in recipe.items() if value is None}
     block = tidy(recipe)
-    block.pop("qat_params", None)
-    if base := read_override(block.pop("recipe", None)):
+    # A number labels a recipe that has quantizers. Without any, it names the one to start from.
+    number = block.pop("qat_params", None)
+    labels = any(key.endswith("_quantizer") for key in block)
+    if base := read_override(block.pop("recipe", None if labels else number)):
         block = {key: getattr(base, key) for key in base.model_fields_set - cleared} | block
     return QLinearParams(**block) if block else None
 

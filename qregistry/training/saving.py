@@ -26,7 +26,7 @@ class Snapshot:
         # ModelOpt's inputs have one stored scale: the largest that training has needed.
         seen = 0.0 if products.input_amax is None else products.input_amax.item()
         static = bool(x and x.grid.second_scale and seen > 0)
-        inputs = x and replace(codec.row_grid(x), static=static)
+        inputs = replace(codec.row_grid(x), static=static) if x else None
         scheme = Scheme(codec.row_grid(w), inputs, algorithm="rtn")
         self.quantizer, self.layout = w, Layout.plan(scheme, (products.n, products.k))
         self.input_scale = np.array([seen], np.float32) / np.float32(codec.TOP) if static else None

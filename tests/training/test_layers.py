@@ -265,3 +265,15 @@ def test_a_transformer_pickles_and_compiles():
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, logits)
     mlp, x = model.model.layers[0].mlp, torch.randn(5, 128)
     assert torch.equal(torch.compile(mlp, backend="aot_eager")(x), mlp(x))
+
+
+def test_torchs_own_encoder_evaluates_as_it_trains():
+    torch = pytest.importorskip("torch")
+    block = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(block, 1), torch.randn(2, 5, 32)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with pytest.warns(qr.QuantizationWarning, match="out_proj .its parent never calls it"):
+        prepare(model, 6010)
+    trained = model(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        assert error(model.eval()(x, src_key_padding_mask=padding), trained) < 1e-5

@@ -9,7 +9,6 @@ from support import CHECKPOINTS, DATA, error, tiny_model
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
 IDS = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
 OPTIONS = {"backend": "torch", "device": "cpu", "dtype": "float32"}
-ATTENTION = ["q_proj", "v_proj", "o_proj"]
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +42,17 @@ def check_round_trip(load, targets, folder, **options):
     before, layers = base(IDS).logits, dict(quantized_layers(base))
     packed = {name: layer.dequantize() for name, layer in layers.items()}
     model = adapted(base, targets, **options)
-    wrapped = [m.base_layer for m in model.modules() if hasattr(m, "base_layer")]
-    assert set(wrapped) & set(layers.values())
+    wrapped = {m.base_layer for m in model.modules() if hasattr(m, "base_layer")}
+    assert layers and wrapped >= {m for m in layers.values() if isinstance(m, torch.nn.Linear)}
     losses = train(model)
     assert losses[-1] < losses[0] - 0.02
     assert all(torch.equal(layer.dequantize(), packed[name]) for name, layer in layers.items())
     model.save_pretrained(folder)
     trained = model.eval()(IDS).logits
     assert torch.equal(peft.PeftModel.from_pretrained(load(), folder)(IDS).logits, trained)
-    with pytest.raises(qr.QuantizationError, match="merge adapters into the float model"):
-        model.merge_and_unload()
+    if wrapped & set(layers.values()):  # in gpt-oss only the experts are quantized
+        with pytest.raises(qr.QuantizationError, match="merge adapters into the float model"):
+            model.merge_and_unload()
     assert torch.equal(model(IDS).logits, trained)
     assert torch.equal(model.unload()(IDS).logits, before)
 
@@ -110,3 +110,17 @@ def test_trainer_with_checkpointing_and_autocast(folders, tmp_path):
     again = qr.load(folders / "llama", "nvfp4", **OPTIONS)
     again.load_adapter(tmp_path / "checkpoint-4")
     assert error(again(IDS).logits, model.eval()(IDS).logits) < 0.02
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_an_adapter_merges_into_the_dequantized_model(name, folders, tmp_path):
+    base = qr.load(folders / name, "wint4", **OPTIONS)
+    qr.save(base, tmp_path / "float", format="float")
+    model = adapted(base)
+    train(model)
+    model.save_pretrained(tmp_path / "adapter")
+    merged = peft.PeftModel.from_pretrained(
+        qr.load(tmp_path / "float", **OPTIONS), tmp_path / "adapter"
+    )
+    assert error(merged.merge_and_unload()(IDS).logits, model.eval()(IDS).logits) < 1e-5

@@ -24,6 +24,7 @@ def test_every_way_to_name_a_recipe(name, number, rht, tile, monkeypatch):
     assert training.set_qlinear_params(None, 3, "fc1") == expected
     for spelling in (member, name, name.upper(), number, str(number), presets("recipes")[name]):
         assert read_recipe(spelling) == expected
+    assert read_recipe({"qat_params": number}) == read_recipe(f'{{"recipe": {number}}}') == expected
     assert training.get_experimental_quantizers(True, expected) == (x, w, None, None, None, x)
     assert read_recipe(name).x_quantizer is not read_recipe(name).x_quantizer
 
