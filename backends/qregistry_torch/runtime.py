@@ -9,6 +9,7 @@ import torch
 
 from qregistry.arrays import Array
 from qregistry.kernels.runtime import Device, Runtime
+from qregistry.layout import TILE
 from qregistry.threads import paddle_set_omp, thread_count
 
 
@@ -70,6 +71,29 @@ class TorchRuntime(Runtime):
             torch.mm(x, weight.T, out=out)
         else:
             torch.addmm(bias.detach(), x, weight.T, out=out)
+
+    def scaled_matmul(
+        self,
+        x: torch.Tensor,
+        x_scales: torch.Tensor,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor | None:
+        x, codes = x.view(torch.float8_e4m3fn), codes.view(torch.float8_e4m3fn)
+        scales = scales.view(torch.float32)
+        if len(x_scales) == 1:
+            x_scales = x_scales.view(-1, 1)
+            scales = scales.expand(-1, 1, TILE).reshape(1, -1)[:, : len(codes)].contiguous()
+        else:
+            x_scales, scales = x_scales.T, scales[::2, :, 0].contiguous().T
+        try:
+            y = torch._scaled_mm(x, codes.T, x_scales, scales, out_dtype=torch.bfloat16)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError):  # which scales it takes depends on the GPU and on cuBLAS
+            return None
+        return y if bias is None else y.add_(bias.detach())
 
     def stream(self, device: Device) -> int:
         return torch._C._cuda_getCurrentRawStream(device.index)

@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 from ..errors import unknown, warn
 from ..layout import Layout
+from .cuda.support import gluon_refusal, has_product, triton_refusal
 from .reference import Problem, Product
 from .runtime import Device, Runtime
 
@@ -35,14 +36,11 @@ def _cpu_refusal(problem: Problem) -> str | None:
 
 
 KERNELS = [
+    Kernel("gluon", "qregistry.kernels.cuda.product:GluonProduct", gluon_refusal),
+    Kernel("triton", "qregistry.kernels.cuda.product:TritonProduct", triton_refusal),
     Kernel("cpu", "qregistry.kernels.cpu.product:CpuProduct", _cpu_refusal),
     Kernel("reference", "qregistry.kernels.reference:Product", lambda problem: None),
 ]
-
-
-def has_product(layout: Layout, device: Device) -> bool:
-    """Whether a kernel multiplies this layer's quantized inputs in hardware on this device."""
-    return False
 
 
 def problem_for(layout: Layout, device: Device, dtype: str, activations: str) -> Problem:

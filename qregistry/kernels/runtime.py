@@ -49,6 +49,16 @@ class Runtime(ABC):
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         """`out[:] = x @ weight.T + bias` by the vendor's library. Rows may have gaps between."""
 
+    def scaled_matmul(
+        self, x: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> Tensor | None:
+        """The vendor's FP8 product as bfloat16 [M, N], or None if it has none for these operands.
+
+        `x` [M, K] and `codes` [N, K] are E4M3 bits. `x_scales` is float32 [C, M], and `scales` the
+        weight's float32 buffer [T, C, R]. C is 1, or else K / 128 for blocks of 128 x 128.
+        """
+        return None
+
     @abstractmethod
     def stream(self, device: Device) -> int:
         """The handle of the current CUDA stream."""

@@ -14,12 +14,15 @@ No subprocess and no TRITON_INTERPRET are needed. Pass CPU tensors, and any stre
 size)` for every buffer, an access outside them fails, as it would under compute-sanitizer.
 
 Unlike the stock interpreter, this one computes bfloat16 and FP8 correctly, checks each `:16`
-promise, and leaves Triton as it found it.
+promise, runs the inline PTX that ptx.py knows and the Gluon that stand_ins.py knows, and leaves
+Triton as it found it.
 """
 
 import ctypes
+import uuid
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 from unittest import mock
 
 import ml_dtypes
@@ -28,22 +31,24 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
+from cuda import ptx, stand_ins
 from qregistry.kernels.cuda import driver, launch
 from qregistry.kernels.runtime import Device
 
 H100, ADA, A100 = Device("cuda", 0, 90), Device("cuda", 0, 89), Device("cuda", 0, 80)
 NARROW = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
+COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 Builder, Handle = stock.InterpreterBuilder, stock.TensorHandle
 
 
-class HostGpu:
+class HostGpu(driver.Gpu):
     """Stands in for `driver.Gpu`."""
 
     name, stream, shared_memory = "interpreter", 1, 232448
 
     def __init__(self, processors):
         self.processors, self.launches, self.blocks, self.spans = processors, [], {}, {}
-        self.strict, self.capturing = False, 0
+        self.strict, self.capturing, self.kernels, self._counters = False, 0, {}, {}
 
     def allocate(self, size, fill=0):
         block = np.full(size + 256, fill, np.uint8)
@@ -78,7 +83,7 @@ class InterpretedLauncher:
     """Stands in for `launch.Launcher`."""
 
     def __init__(self, program, device, gpu, compile):
-        self.program, self.gpu, self.identity = program, gpu, None
+        self.program, self.gpu, self.identity = program, gpu, uuid.uuid4()
         if compile:
             assert program.compile(device.capability).metadata.shared <= gpu.shared_memory
 
@@ -89,7 +94,7 @@ class InterpretedLauncher:
         assert min(grid) > 0 and max(grid[1:]) < 65536
         self.gpu.launches.append((self.program, grid))
         types, builder = self.program.types, stock.interpreter_builder
-        with _language(self.gpu), np.errstate(all="ignore"):
+        with _language(self.gpu, self.program.function), np.errstate(all="ignore"):
             values = {n: _argument(types[n], a) for n, a in zip(types, arguments, strict=True)}
             builder.set_grid_dim(*grid)
             for index in np.ndindex(*grid[::-1]):
@@ -109,7 +114,7 @@ def interpreted(compile=False, processors=132):
 
 def _argument(kind, value):
     if kind.startswith("tensordesc"):
-        return kind, *value
+        return stand_ins.TensorMap(kind, *value)
     assert not (kind.endswith(":16") and value % 16), f"{value} breaks the promise of {kind}"
     dtype = tl.str_to_ty(kind.removesuffix(":16"), None)
     return tl.tensor(Handle(np.array([value], stock._get_np_dtype(dtype)), dtype), dtype)
@@ -139,10 +144,11 @@ def _arithmetic(gpu):
     binary, load, store = Builder.binary_op, Builder.create_masked_load, Builder.create_masked_store
 
     def binary_op(self, a, b, op):
-        if a.dtype.scalar not in NARROW:
-            return binary(self, a, b, op)
-        result = op(numbers(a), numbers(b))
-        return Handle(result, tl.int1) if result.dtype == bool else handle_of(result, a.dtype)
+        narrow = a.dtype.scalar in NARROW
+        result = op(numbers(a), numbers(b)) if narrow else binary(self, a, b, op).data
+        if op in COMPARISONS:
+            return Handle(result.astype(bool), tl.int1)
+        return handle_of(result, a.dtype) if narrow else Handle(result, a.dtype.scalar)
 
     def create_dot(self, a, b, total, *options):
         product = np.matmul(*(numbers(h).astype(np.float64) for h in (a, b)))
@@ -156,6 +162,11 @@ def _arithmetic(gpu):
         gpu.check(pointers, mask)
         return store(self, pointers, value, mask, *rest)
 
+    def create_inline_asm(self, text, constraints, values, types, pure, pack):
+        dtype = types[0].scalar
+        result = ptx.execute(text, [v.data for v in values], stock._get_np_dtype(dtype), pack)
+        return SimpleNamespace(get_result=lambda index: Handle(result, dtype))
+
     def cast(self, source, dtype, rounding=None):
         return handle_of(numbers(source), dtype)
 
@@ -164,6 +175,7 @@ def _arithmetic(gpu):
         "create_dot": create_dot,
         "create_masked_load": create_masked_load,
         "create_masked_store": create_masked_store,
+        "create_inline_asm": create_inline_asm,
         "cast_impl": cast,
         "create_fp_to_fp": cast,
         "get_bf16": lambda self, value: handle_of([value], tl.bfloat16),
@@ -171,7 +183,7 @@ def _arithmetic(gpu):
 
 
 @contextmanager
-def _language(gpu):
+def _language(gpu, function):
     """Triton's language bound to the interpreter, until the launch ends."""
     with ExitStack() as stack:
         call = lambda self, *a, **k: _rewritten(self.fn)(*a, **k)  # noqa: E731
@@ -183,4 +195,8 @@ def _language(gpu):
         stack.callback(stock._patch_lang(both).restore)
         index = lambda self: self.handle.data.item()  # noqa: E731  (3.6's fails on numpy 2.4)
         stack.enter_context(mock.patch.object(tl.tensor, "__index__", index))
+        if function.is_gluon():
+            _rewritten(function.fn)  # adds names to the module, which must outlast the patch
+            stack.enter_context(mock.patch.dict(function.fn.__globals__, stand_ins.names()))
+            stack.enter_context(mock.patch.object(tl.block_type, "layout", None, create=True))
         yield

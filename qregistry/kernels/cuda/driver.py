@@ -33,6 +33,8 @@ class Gpu:
         device = checked(cuda.cuDeviceGet(index))
         self.context = checked(cuda.cuDevicePrimaryCtxRetain(device))
         self.handle = int(self.context)
+        self.kernels: dict[str, Any] = {}
+        self._counters: dict[tuple[int, int], int] = {}
         self.processors, self.shared_memory = (
             checked(cuda.cuDeviceGetAttribute(attribute, device))
             for attribute in (
@@ -101,10 +103,21 @@ class Gpu:
 
     def capture(self, stream: int) -> int:
         """The number of the graph capture that a stream is part of, or 0."""
-        with self.current():
-            result = cuda.cuStreamGetCaptureInfo(stream)
+        if not stream:  # the default stream cannot be captured
+            return 0
+        result = cuda.cuStreamGetCaptureInfo(stream)
         checked(result)
         return int(result[2]) if result[1] else 0
+
+    def counters(self, stream: int) -> int:
+        """Int32 zeros, four per multiprocessor, that each kernel which uses them sets back.
+
+        Kernels that may run at once never share them: each stream and each graph has its own.
+        """
+        key = stream, self.capture(stream)
+        if key not in self._counters:
+            self._counters[key] = self.allocate(16 * self.processors)
+        return self._counters[key]
 
 
 @cache

@@ -79,8 +79,12 @@ class Program:
 
 
 def build(program: Program, device: Device) -> "Launcher":
-    """Compile a program and load it on a device. Keep the result: this takes milliseconds."""
-    return Launcher(program, device)
+    """Compile a program and load it on a device. Keep the result: even a repeat is slow."""
+    loaded = driver.open_gpu(device).kernels
+    key = repr((id(program.function), device, program.types, program.constants, program.options))
+    if key not in loaded:
+        loaded[key] = Launcher(program, device)
+    return loaded[key]
 
 
 class Launcher:

@@ -1,0 +1,79 @@
+"""What the three product kernels have in common on the host."""
+
+from typing import Any, NamedTuple
+
+from ...arrays import Tensor
+from ...layout import TILE, Layout
+from ..reference import Problem
+from ..runtime import Runtime
+from . import launch
+from .form import Form, parameter_types
+
+
+class Size(NamedTuple):
+    """A size class: the most rows that one weight meets, and how many such weights there are."""
+
+    rows: int
+    weights: int
+    routing: str
+    processors: int
+
+    @classmethod
+    def of(cls, layout: Layout, rows: int, processors: int) -> "Size":
+        """`rows` is a power of two."""
+        if not layout.experts:
+            return cls(max(rows, 8), 1, "dense", processors)
+        if rows <= 16:
+            return cls(8, rows, "single", processors)
+        # Routing is uneven, so blocks have room for twice an expert's share.
+        share = 1 << (2 * rows // layout.experts).bit_length() >> 1
+        return cls(min(max(share, 8), 256), min(rows, layout.experts), "sorted", processors)
+
+
+class Family:
+    """A kernel compiled for one problem and size class. Tiles follow from those alone.
+
+    Attributes:
+        block_rows, block_outputs: The tile of the result that one program computes.
+        sorted_inputs: A stack's inputs must be copied into the order of their experts.
+    """
+
+    name: str
+    block_rows: int
+    block_outputs = TILE
+    sorted_inputs = False
+
+    def __init__(self, problem: Problem, size: Size) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def takes(problem: Problem, size: Size) -> bool:
+        return True
+
+    def crowded(self) -> "Family":
+        """The same binary, launched so that a small problem takes all of its paths."""
+        return self
+
+    def build(
+        self,
+        problem: Problem,
+        function: Any,
+        operand: str,
+        form: Form,
+        constants: dict[str, Any],
+        types: dict[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        self.operand, self.form = operand, form
+        types = parameter_types(problem, operand) | {"BLOCKS": "i32"} | (types or {})
+        constants = constants | {"F": form, "BM": self.block_rows}
+        program = launch.Program(function, types, constants, launch_pdl=form.overlap, **options)
+        self.kernel = launch.build(program, problem.device)
+
+    def __call__(self, runtime: Runtime, like: Tensor, stream: int, *arguments: int) -> None:
+        """`arguments` are those of `parameter_types`, then the number of blocks of rows."""
+        grid = self.grid(-(-arguments[-4] // self.block_outputs), arguments[-1])
+        self.kernel(grid, stream, *arguments)
+
+    def grid(self, columns: int, blocks: int) -> launch.Grid:
+        return columns * blocks, 1, 1

@@ -1,0 +1,67 @@
+"""The schemes that the GPU kernels are tested on, and weights for them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qregistry.arrays import FLOATS
+from qregistry.kernels.cuda.check import random_weight
+from qregistry.kernels.reference import Problem
+from qregistry.layout import Layout
+from qregistry.scheme import MXFP4, NVFP4, ROW, TENSOR, Grid, Scheme
+
+INT4 = Grid("int4", (1, 128), "bfloat16", zero_point=True)
+INT8, FP8, FP8_BLOCK = Grid("int8"), Grid("e4m3"), Grid("e4m3", (128, 128))
+STATIC = Grid("e4m3", TENSOR, static=True)
+
+WEIGHT_ONLY = {
+    "int4": Scheme(INT4),
+    "int4 symmetric": Scheme(replace(INT4, zero_point=False)),
+    "int4 g64": Scheme(Grid("int4", (1, 64), "float16", zero_point=True)),
+    "int4 g32": Scheme(Grid("int4", (1, 32))),
+    "int4 g16": Scheme(Grid("int4", (1, 16), zero_point=True)),
+    "int4 channel": Scheme(Grid("int4", ROW, "float16", zero_point=True)),
+    "int4 ordered": Scheme(INT4, permuted=True, column_scale=True),
+    "int3 g24": Scheme(Grid("int3", (1, 24)), hadamard=8),
+    "int8": Scheme(Grid("int8", ROW, "bfloat16")),
+    "int8 g32": Scheme(Grid("int8", (1, 32), "float16", zero_point=True)),
+    "int8 g64": Scheme(Grid("int8", (1, 64), zero_point=True)),
+    "fp8 tensor": Scheme(Grid("e4m3", TENSOR)),
+    "fp8 block": Scheme(FP8_BLOCK),
+    "mxfp8": Scheme(Grid("e4m3", (1, 32), "e8m0")),
+    "nvfp4": Scheme(NVFP4),
+    "mxfp4": Scheme(MXFP4),
+    "ccq": Scheme(Grid("ccq", (1, 64), "e4m3", second_scale=True)),
+}
+EIGHT_BIT = {
+    "w8a8": Scheme(INT8, INT8, column_scale=True),
+    "w8a8 static": Scheme(INT8, Grid("int8", TENSOR, static=True)),
+    "fp8 token": Scheme(FP8, FP8),
+    "fp8 static": Scheme(Grid("e4m3", TENSOR), STATIC, hadamard=4),
+    "fp8 block a8": Scheme(FP8_BLOCK, Grid("e4m3", (1, 128))),
+    "fp8 block 64": Scheme(Grid("e4m3", (64, 64), "e8m0"), Grid("e4m3", (1, 64), "e8m0")),
+    "w4a8": Scheme(INT4, INT8, permuted=True),
+    "w4a8 channel": Scheme(Grid("int4"), Grid("int8", (1, 32))),
+    "w4afp8": Scheme(replace(INT4, group=(1, 64)), FP8, hadamard=4),
+}
+EMULATED = {
+    "nvfp4 a4": Scheme(NVFP4, replace(NVFP4, static=True)),
+    "nvfp4 a4 dynamic": Scheme(NVFP4, NVFP4),
+    "mxfp4 a4": Scheme(MXFP4, replace(MXFP4, fit="mx")),
+    "w8a8 zero": Scheme(INT8, Grid("int8", zero_point=True)),
+    "w8a8 static zero": Scheme(INT8, Grid("int8", TENSOR, static=True, zero_point=True)),
+    "odd groups": Scheme(
+        Grid("int4", (1, 24)), Grid("int8", (1, 24), "float16", fit="range"), hadamard=4
+    ),
+}
+SCHEMES = WEIGHT_ONLY | EIGHT_BIT | EMULATED
+
+
+def case(name, device, dtype, rows, shape=(72, 328), experts=0, fan=2):
+    """A problem, and random numpy arguments for it: x, buffers, bias and expert numbers."""
+    rng, scheme = np.random.default_rng(rows), SCHEMES[name]
+    layout, buffers = random_weight(Layout.plan(scheme, shape).stacked(experts), rng)
+    x = rng.standard_normal((rows, shape[1])).astype(FLOATS[dtype])
+    bias = rng.standard_normal((experts, shape[0])[not experts :]).astype(FLOATS[dtype])
+    owners = rng.integers(-1, experts + 1, rows * fan, np.int32) if experts else None
+    return Problem(layout, device, dtype, scheme.input is not None), x, buffers, bias, owners
