@@ -85,7 +85,7 @@ def scheme_of(label, shape):
 def on_cpu(stage, model, labels, rows):
     for shape in MODELS[model]:
         case = bench.Case(shape, {label: scheme_of(label, shape) for label in labels})
-        peers = "torch int4", "onnxruntime int4", "torch float"
+        peers = "torch int4", "onnxruntime int4", "torch float32"
         yield from bench.measure(stage, case, rows, peers=peers)
 
 
@@ -111,7 +111,7 @@ def main():
     stage, records = bench.open_stage(args.backend, args.device, args.dtype), []
     if stage.device.type == "cpu":
         # Paddle's own float layer uses one thread, which would flatter the others.
-        targets = cpu_targets(("float", "torch float"))
+        targets = cpu_targets(("torch float32",) + ("float",) * (stage.dtype == "float32"))
         for model in args.models or ["4096x4096"]:
             found = on_cpu(stage, model, args.schemes or WEIGHT_ONLY, args.rows or (1, 4, 48, 256))
             records += [record | {"model": model} for record in found]

@@ -16,14 +16,13 @@ def draw_layers(axes, records):
         if record["name"] != "memory ceiling":
             times[record["name"]][record["rows"]][tuple(record["shape"])] = record["us"]
             peers |= {record["name"]} if record["peer"] else set()
-    floats = times.pop("float")
-    floats = times.pop("torch float", floats)
+    floats = times.pop("torch float32", None) or times.pop("float")
     for name, by_rows in times.items():
         rows = sorted(by_rows)
         speeds = [sum(map(floats[m].get, by_rows[m])) / sum(by_rows[m].values()) for m in rows]
         axes.plot(rows, speeds, "x--" if name in peers else "o-", label=name, markersize=4)
     axes.axhline(1, color="gray", linewidth=0.8)
-    axes.set(xscale="log", yscale="log", xlabel="rows", ylabel="times as fast as the float layer")
+    axes.set(xscale="log", yscale="log", xlabel="rows", ylabel="times as fast as unquantized")
     axes.set_xticks(sorted(floats), map(str, sorted(floats)))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     axes.yaxis.set_major_formatter(FormatStrFormatter("%gx"))

@@ -65,8 +65,6 @@ class Stage(bench.Stage):
         if self.on_gpu or not importlib.util.find_spec("torch"):
             return
         require("torch", "torch").set_num_threads(thread_count())
-        other = bench.open_stage("torch", "cpu")
-        yield from other.peers(weight, scheme)
-        yield bench.Contestant(
-            "torch float", lambda: other.linear(weight), weight.nbytes, 0.01, other.tensor
-        )
+        others = require("qregistry_torch.bench", "torch")
+        yield from others.cpu_peers(weight, scheme)
+        yield others.float32_peer(weight)

@@ -15,6 +15,7 @@ from qregistry import bench
 from qregistry.arrays import Array
 from qregistry.backend import Backend
 from qregistry.bench import Contestant
+from qregistry.bench.layers import ROUNDING
 from qregistry.bench.peers import error_of, integer_bits, rounded
 from qregistry.errors import QuantizationError
 from qregistry.scheme import ROW, TENSOR, Grid, Scheme
@@ -79,6 +80,8 @@ class Stage(bench.Stage):
     def peers(self, weight: Array, scheme: Scheme) -> Iterator[Contestant]:
         if not self.on_gpu:
             yield from cpu_peers(weight, scheme)
+            if self.dtype != "float32":
+                yield float32_peer(weight)
             return
         if integer_bits(scheme) == 4 and not scheme.input:
             yield _peer("torch int4", _int4, weight, scheme, torch.bfloat16)
@@ -95,6 +98,12 @@ def cpu_peers(weight: Array, scheme: Scheme) -> Iterator[Contestant]:
     if bits := integer_bits(scheme):
         make = _int4 if bits == 4 else _int8
         yield _peer(f"torch int{bits}", make, weight, Scheme(scheme.weight), torch.bfloat16)
+
+
+def float32_peer(weight: Array) -> Contestant:
+    stage = bench.open_stage("torch", "cpu", "float32")
+    build = partial(stage.linear, weight)
+    return Contestant("torch float32", build, weight.nbytes, ROUNDING, stage.tensor)
 
 
 def humming_layer(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> nn.Module:

@@ -4,6 +4,8 @@ Packed buffers are tile-major, so layers whose buffers lie one after the other i
 are the fused layer. `arrange` puts them so; `Projections` finds out whether they still are.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -39,18 +41,30 @@ def arrange(model: nn.Module) -> None:
     for module in model.modules():
         for names in FUSED.values():
             layers: list[Any] = [module._modules.get(name) for name in names]
-            layout = _joint_layout(layers)
-            for name in BY_ROWS.intersection(layout.buffers if layout else ()):
-                parts = [layer._buffers[name] for layer in layers]
-                if _adjacent(parts):
-                    continue
-                memory, start = torch.cat(parts).untyped_storage(), 0
-                for layer, part in zip(layers, parts, strict=True):
-                    # A storage of its own keeps savers from taking the parts for tied tensors.
-                    layer._buffers[name] = _over(memory[start : start + part.nbytes], part)
-                    start += part.nbytes
-                if parts[0].is_cuda:  # kernels may read weights before earlier work has ended
-                    torch.cuda.current_stream(parts[0].device).synchronize()
+            if layout := _joint_layout(layers):
+                for name in BY_ROWS.intersection(layout.buffers):
+                    _line_up(layers, name)
+                _return_memory(layers[0].codes.device)
+
+
+def _line_up(layers: Sequence[Any], name: str) -> None:
+    parts = [layer._buffers[name] for layer in layers]
+    if _adjacent(parts):
+        return
+    memory, start = torch.cat(parts).untyped_storage(), 0
+    for layer, part in zip(layers, parts, strict=True):
+        # A storage of its own keeps savers from taking the parts for tied tensors.
+        layer._buffers[name] = _over(memory[start : start + part.nbytes], part)
+        start += part.nbytes
+
+
+def _return_memory(device: torch.device) -> None:
+    """The parts' old blocks are too small for the next group, so allocators would keep them."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # also as kernels read weights before earlier work has ended
+        torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Projections:
@@ -106,7 +120,9 @@ def _joint_layout(layers: Sequence[Any]) -> Layout | None:
         (replace(layout, n=0), each.quant_method.activations, each.bias is None, each.codes.device)
         for layout, each in zip(layouts, layers, strict=True)
     }
-    if len(kinds) > 1 or first.codes.is_meta or any(layout.n % TILE for layout in layouts[:-1]):
+    if len(kinds) > 1 or any(layout.n % TILE for layout in layouts[:-1]):
+        return None
+    if not (first.codes.is_cpu or first.codes.is_cuda):
         return None
     layout = layouts[0]
     for name in layout.buffers.keys() - BY_ROWS:  # these act on the input

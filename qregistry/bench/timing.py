@@ -100,7 +100,7 @@ class Stage(ABC):
         return {
             "backend": self.backend.name,
             "device": str(self.device),
-            "hardware": f"{_cpu_name()}, {thread_count()} threads" if on_cpu else self.gpu_name(),
+            "hardware": f"{_cpu_name()}, threads: {thread_count()}" if on_cpu else self.gpu_name(),
             "dtype": self.dtype,
         }
 

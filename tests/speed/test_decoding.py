@@ -196,6 +196,20 @@ def test_it_follows_changed_weights(fast):
     assert ours(qr.quantize(model, "wint4")) == theirs(model) and len(fast) == 3
 
 
+def test_loading_fuses_and_updates_and_saving_see_ordinary_layers(fast, tmp_path):
+    lively().save_pretrained(tmp_path / "float")
+    model, trained = (
+        qr.load(tmp_path / "float", "wint4", device="cpu"),
+        lively(initializer_range=0.2),
+    )
+    before = ours(model)
+    qr.update_weights(model, trained.state_dict().items())
+    assert len(decoding.recognize(model, 20).products()) == 2 * 4
+    assert ours(model) == theirs(qr.quantize(trained, "wint4")) != before
+    qr.save(model, tmp_path / "saved")
+    assert ours(qr.load(tmp_path / "saved", device="cpu")) == ours(model) and len(fast) == 4
+
+
 def test_threads_share_a_model(fast):
     model, prompts = qr.quantize(lively(), "wint4"), [[i, i + 1, 9] for i in range(3, 9)]
     with ThreadPoolExecutor(6) as pool:

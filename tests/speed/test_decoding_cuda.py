@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+import qregistry as qr
+from qregistry.kernels import product_for
 from support import error, tiny_model
 
 torch = pytest.importorskip("torch")
@@ -11,7 +13,7 @@ pytest.importorskip("transformers")
 pytest.importorskip("triton")
 
 from cuda.interpreter import A100, interpreted  # noqa: E402
-from qregistry_torch import decoding  # noqa: E402
+from qregistry_torch import decoding, fusion  # noqa: E402
 from qregistry_torch.decoding import cuda, step  # noqa: E402
 from qregistry_torch.decoding.blocks import Sizes  # noqa: E402
 from qregistry_torch.runtime import TorchRuntime  # noqa: E402
@@ -69,3 +71,20 @@ def test_a_step_matches_the_model(monkeypatch, kind, settings, dtype, length, bo
         found = torch.cat([one(ids[:, i : i + 1]).clone() for i in (length, length + 1)])
     assert error(found, model(ids).logits[0, -2:]) < bound
     assert len(gpu.launches) == 2 * (2 * 5 + 1)
+
+
+@pytest.mark.parametrize("spec", ["wint4", "tensor_wise_fp8", "block_wise_fp8"])
+def test_the_gpus_products_take_fused_layers(monkeypatch, spec):
+    names, x = ("q_proj", "k_proj", "v_proj"), torch.randn(1, 256).half()
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(256, 64).half() for name in names})
+    model.requires_grad_(False).k_proj.weight *= 8
+    fusion.arrange(qr.quantize(model, spec, activations="a16"))
+    expected = torch.cat(
+        [x.float() @ each.dequantize().T + each.bias for each in model.values()], 1
+    )
+    monkeypatch.setattr(fusion, "RUNTIME", Pretending())
+    build = product_for.__wrapped__
+    monkeypatch.setattr(fusion, "product_for", lambda problem, _: build(problem, Pretending()))
+    with interpreted() as gpu:
+        (found,), _ = fusion.Projections(list(model.values()), x)(x)
+    assert error(found, expected) < 2e-3 and gpu.launches

@@ -3,7 +3,6 @@
 # mypy: allow-untyped-defs
 
 import threading
-import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,11 +12,10 @@ import triton
 import triton.language as tl
 
 from qregistry.arrays import Tensor
-from qregistry.kernels.cuda import driver, launch
+from qregistry.kernels.cuda import launch
 from qregistry.kernels.cuda.routing import admit_next, await_inputs
 from qregistry.kernels.runtime import Device, Runtime
 
-from ..runtime import RUNTIME
 from .blocks import Sizes
 
 SPLITS = 32  # programs that share one head's cached positions, so that a long text fills the GPU
@@ -51,24 +49,17 @@ class Kernels:
         self.launchers[name]((x, y, 1), self.runtime.stream(self.device), *arguments)
 
 
-def run_and_record(step: Callable[[], None], like: Tensor) -> Any:
+def run_and_record(step: Callable[[], None], device: torch.device) -> Any:
     """Run a step, which compiles and sets up all that it needs, then capture it as a graph."""
-    graph, gpu = torch.cuda.CUDAGraph(), driver.open_gpu(RUNTIME.device(like))
-    with _recording, torch.cuda.device(like.device):
-        current, aside = torch.cuda.current_stream(), _capture_stream(like.device)
+    graph = torch.cuda.CUDAGraph()
+    with _recording, torch.cuda.device(device):
+        current, aside = torch.cuda.current_stream(), _capture_stream(device)
         aside.wait_stream(current)
         with torch.cuda.stream(aside):
             step()
-        current.wait_stream(aside)
-        with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
-            step()
-            capture = gpu.capture(aside.cuda_stream)
-
-    def release() -> None:
-        current.synchronize()
-        gpu.release(aside.cuda_stream, capture)
-
-    weakref.finalize(graph, release).atexit = False
+            current.wait_stream(aside)
+            with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
+                step()
     return graph
 
 

@@ -45,7 +45,7 @@ class Step:
         if self.graph:
             self.graph.replay()
         elif token.is_cuda:
-            self.graph = self.decoder.kernels.run_and_record(self._run, token)
+            self.graph = self.decoder.kernels.run_and_record(self._run, token.device)
         else:
             self._run()
         return self.logits
