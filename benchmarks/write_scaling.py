@@ -28,7 +28,7 @@ for i in range(count):
     tensors = {f"model.layers.{i}.{k}.weight": v for k, v in block.items()}
     safetensors.numpy.save_file(tensors, f"{folder}/{i}.safetensors")
     places |= dict.fromkeys(tensors, f"{i}.safetensors")
-json.dump({"architectures": ["LlamaForCausalLM"]}, open(f"{folder}/config.json", "w"))
+json.dump({"model_type": "llama", "vocab_size": 256}, open(f"{folder}/config.json", "w"))
 json.dump({"weight_map": places}, open(f"{folder}/model.safetensors.index.json", "w"))
 """
 BLOCK_BYTES = 2 * 2048 * (4 * 2048 + 3 * 5376)

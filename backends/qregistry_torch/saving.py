@@ -1,7 +1,7 @@
 """The names that a transformers model's tensors have in a checkpoint."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,28 +10,41 @@ from transformers.core_model_loading import revert_weight_conversion
 from qregistry.names import canonical, parts_of
 
 
-def on_disk(
-    model: Any, floats: dict[str, Tensor], layers: dict[str, Any]
-) -> tuple[dict[str, Tensor], dict[str, list[str]], list[str]]:
-    """The float tensors as transformers saves them, the names of each quantized layer, and the
-    layers that are left out because they are tied.
+class OnDisk(NamedTuple):
+    """A model as transformers would save it.
 
-    A stack's names have no expert number; one that fuses gate and up has two.
+    Attributes:
+        names: Each quantized layer's. A stack's have no expert number, and gate and up are two.
+        tied: The layers that are left out because they share another's weight.
+        stacked: Whether its checkpoints keep a layer's experts in one tensor.
     """
+
+    floats: dict[str, Tensor]
+    names: dict[str, list[str]]
+    tied: list[str]
+    stacked: bool
+
+
+def on_disk(model: Any, floats: dict[str, Tensor], layers: dict[str, Any]) -> OnDisk:
     ties = model.all_tied_weights_keys if getattr(model.config, "tie_word_embeddings", 1) else {}
     tied = [
         key for key, source in ties.items() if key in floats and floats[key] is floats.get(source)
     ]
     unsaved = {*tied, *(model._keys_to_ignore_on_save or ())}
     kept = {key: tensor.detach() for key, tensor in floats.items() if key not in unsaved}
-    names = {
-        name: (_stack_names if layer.quant_method.layout.experts else _names)(model, name, layer)
-        for name, layer in layers.items()
-    }
+    names, stacked = {}, False
+    for name, layer in layers.items():
+        if not layer.quant_method.layout.experts:
+            names[name] = _names(model, name, layer)
+        elif not (found := _expert_names(model, name, layer)):
+            is_halved = getattr(_experts(model, name), "is_concatenated", True)
+            names[name], stacked = (is_halved and parts_of(name)) or [name], True
+        else:
+            names[name] = found
     uses = Counter(each for found in names.values() for each in found)
     names = {name: found if uses[found[0]] == 1 else [name] for name, found in names.items()}
     heads = [key.removesuffix(".weight") for key in tied if key.endswith(".weight")]
-    return revert_weight_conversion(model, kept), names, heads
+    return OnDisk(revert_weight_conversion(model, kept), names, heads, stacked)
 
 
 def _names(model: Any, name: str, layer: Any) -> list[str]:
@@ -45,11 +58,14 @@ def _names(model: Any, name: str, layer: Any) -> list[str]:
     return [key.removesuffix(".weight") for key, each in saved.items() if each is blank] or [name]
 
 
-def _stack_names(model: Any, name: str, layer: Any) -> list[str]:
-    layout, experts = layer.quant_method.layout, model.get_submodule(name.rpartition(".")[0])
-    blank = torch.empty(1, layout.n, layout.k, device="meta")
-    saved = revert_weight_conversion(model, {name: blank.mT if experts.is_transposed else blank})
-    found = [key.removesuffix(".weight").replace("experts.0.", "experts.") for key in saved]
-    if len(found) == 1 and getattr(experts, "is_concatenated", True):
-        return parts_of(found[0]) or found
-    return sorted(found, key=canonical)  # gate before up
+def _expert_names(model: Any, name: str, layer: Any) -> list[str]:
+    """Gate before up; none if transformers does not save the experts one by one."""
+    blank = torch.empty(1, layer.quant_method.layout.n, layer.quant_method.layout.k, device="meta")
+    blank = blank.mT if _experts(model, name).is_transposed else blank
+    keys = [key for key in revert_weight_conversion(model, {name: blank}) if "experts.0." in key]
+    found = [key.removesuffix(".weight").replace("experts.0.", "experts.") for key in keys]
+    return sorted(found, key=canonical)
+
+
+def _experts(model: Any, stack: str) -> Any:
+    return model.get_submodule(stack.rpartition(".")[0])

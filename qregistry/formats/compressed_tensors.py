@@ -183,7 +183,7 @@ class CompressedTensorsTarget(Target):
             "quantization_status": "compressed",
             "format": "mixed-precision" if len(storage) > 1 else storage.pop(),
             "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-            "ignore": inventory.ignored,
+            "ignore": inventory.ignored + _renamed(inventory),
             "kv_cache_scheme": cache,
         }
 
@@ -250,6 +250,15 @@ def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
             name = rf"re:(.*\.)?{ending}$" if len(found[ending]) == 1 else layer.name
             targets.setdefault(scheme, {})[name] = None
     return {scheme: list(names) for scheme, names in targets.items()}
+
+
+def _renamed(inventory: Inventory) -> list[str]:
+    """`Linear` would also catch float layers that have another name in memory, or no tensor."""
+    leaves = {layer.name.rpartition(".")[2] for layer in inventory.schemes}
+    names = [layer.name for layer in inventory.floats]
+    others = ["router"] * any(layer.kind == "router" for layer in inventory.floats)
+    others += ["decoder"] * any(name.startswith(("cls.", "lm_head.")) for name in names)  # BERT's
+    return [rf"re:.*\.{leaf}$" for leaf in others if leaf not in leaves]
 
 
 def _endings(layer: Layer) -> list[str]:

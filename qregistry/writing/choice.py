@@ -40,6 +40,12 @@ def format_named(name: str) -> str:
 def choose(contents: Contents, format: str | None, dtype: str | None = None) -> Draft:
     """In this format, or by default in the one that serving engines read. `dtype` is for float."""
     format, is_float = format and format_named(format), not (contents.matrices or contents.cache)
+    unstacks = contents.stacked and not contents.is_gpt_oss()
+    if format == FLOAT and unstacks:
+        raise QuantizationError(
+            "the format float would hold these experts one by one, and the model class loads them "
+            "only stacked; keep them quantized"
+        )
     if format == FLOAT or (is_float and not format):
         return draft_float(contents, dtype)
     if is_float:
@@ -48,6 +54,8 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
     schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
     for caveat in TARGETS[found.format].caveats(schemes):
         warn(caveat)
+    if unstacks and found.format != NATIVE:
+        warn("the experts were stacked and are written one by one, which transformers may not load")
     return found
 
 

@@ -54,6 +54,7 @@ class Contents:
         settings: config.json, without a quantization block.
         preferred: The format that it was read from, or the method that it was quantized with.
         tied: Layers that have no tensor, because they share another's.
+        stacked: Its model class keeps experts stacked on disk.
         folder: Where its tokenizer and other files lie.
         documents: JSON files that replace those of `folder`.
         stamp: Whatever changes when the source does; None if that cannot be known.
@@ -67,6 +68,7 @@ class Contents:
     runtime: Any = None
     preferred: str | None = None
     tied: Sequence[str] = ()
+    stacked: bool = False
     folder: Path | None = None
     documents: dict[str, Any] = field(default_factory=dict)
     stamp: object = None

@@ -1,5 +1,6 @@
 """`quantize` and `convert`. Without calibration they need no model class and no framework."""
 
+import re
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -44,6 +45,16 @@ def quantized(
         warn(
             f"these matrices are of no known kind and stay float: {some(odd)}. "
             "A rule that names them quantizes them."
+        )
+    if stacks := [
+        header.name
+        for name, module in plan.modules.items()
+        for header in module.tensors.values()
+        if len(header.shape) == 3 and name not in plan.entries and re.search("moe|expert", name)
+    ]:
+        warn(
+            f"these experts are stacked in a way that only their model class knows, and stay "
+            f"float: {some(stacks)}. To quantize them, use qregistry.load and qregistry.save."
         )
     has_experts = any(entry.layer.is_expert for entry in plan.entries.values())
     models.warn_of_idle_options(plan.config, plan.unused_rules(), has_experts)

@@ -66,6 +66,7 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
         from_stack = not any(h.name.startswith(f"{name}.") for h in entry.module.tensors.values())
         if from_stack and parts_of(name):
             unfuse(contents, name)
+            contents.stacked = True
     return contents
 
 

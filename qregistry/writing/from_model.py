@@ -59,7 +59,7 @@ def read_model(model: Any) -> Contents:
     names = {name: [name] for name in layers}
     if is_transformers := is_a(model, "PreTrainedModel"):
         on_disk = pkgutil.resolve_name("qregistry_torch.saving:on_disk")
-        floats, names, contents.tied = on_disk(model, floats, layers)
+        floats, names, contents.tied, contents.stacked = on_disk(model, floats, layers)
     else:  # of tied tensors, the first stands for all
         firsts = {id(tensor): name for name, tensor in reversed(floats.items())}
         floats = {name: tensor for name, tensor in floats.items() if firsts[id(tensor)] == name}
@@ -154,8 +154,7 @@ def _as_on_the_hub(contents: Contents, model: Any, backend: Backend) -> None:
             unfuse(contents, name, order=backend.row_order(model, name))
     contents.rename(lambda name: re.sub(r"^ernie\.", "model.", name))
     contents.rename(lambda name: name.replace("gate.moe_statics", "moe_statics"))
-    if "lm_head" in layer_names(contents):
-        contents.change("tie_word_embeddings", False)
+    contents.change("tie_word_embeddings", "lm_head" not in layer_names(contents))
 
 
 def _coarsest(matrix: Matrix) -> Matrix:

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import qregistry as qr
+from qregistry.loading.cache_scales import CacheScales
 from qregistry.models import quantized_layers
+from qregistry.scheme import CacheScheme
 from support import DATA, error, read_tensors, tiny_model, to_numpy
 from written import block_of, plan_of, tensors_of
 
@@ -14,7 +16,7 @@ MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
 
 def compare_with_transformers(folder, activations="a16", **options):
-    """The median token's error, since one flipped rounding of an input moves a token far."""
+    """The median error of short sequences, since one flipped rounding moves all later tokens."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
@@ -34,7 +36,7 @@ def compare_with_transformers(folder, activations="a16", **options):
             theirs.get_submodule(name).weight.data = exact
     with torch.no_grad():
         found, expected = (
-            m(torch.arange(3, 35)[None], use_cache=False).logits[0] for m in (ours, theirs)
+            m(torch.arange(128).view(64, 2), use_cache=False).logits for m in (ours, theirs)
         )
     return np.median([error(*pair) for pair in zip(found, expected, strict=True)])
 
@@ -193,3 +195,15 @@ def test_paddle_gives_the_same_bytes(bits, group, llama, run, tmp_path):
             ours[f"{name}.weight_scale"].view(np.uint16), scales.numpy(), strict=True
         )
     np.testing.assert_array_equal(ours["lm_head.weight"], floats["lm_head.weight"].T)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_transformers_finds_the_cache_scales(heads, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    transformers, model = pytest.importorskip("transformers"), qr.quantize(tiny_model(), "wint8")
+    scales = CacheScales(np.float32([0.25, 0.5][:heads]), np.float32([1, 2][:heads]))
+    model.qregistry.cache = CacheScheme("float8_e4m3fn")
+    model.qregistry.cache_scales = {f"model.layers.{i}.self_attn": scales for i in range(2)}
+    qr.save(model, tmp_path / "out")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert theirs.model.layers[1].self_attn.k_scale.flatten().tolist() == [0.25, 0.5][:heads]

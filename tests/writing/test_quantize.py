@@ -203,3 +203,32 @@ def test_on_a_gpu(llama, run, tmp_path):
     run("quantize", source, "-q", "wint4", "--device", "cuda", "-o", tmp_path / "out")
     expected = weights_of(source, "wint4")
     assert all(error(w, expected[name]) < 0.02 for name, w in weights_of(tmp_path / "out").items())
+
+
+def test_experts_that_the_plan_cannot_see_are_reported(run, tmp_path):
+    tiny_model("granitemoe", num_local_experts=2, num_experts_per_tok=1).save_pretrained(
+        tmp_path / "in"
+    )
+    assert "input_linear.weight" in run(
+        "quantize", tmp_path / "in", "-q", "wint8", "-o", tmp_path / "o"
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "format"), [("nvfp4", "modelopt"), ("tensor_wise_fp8", "fastdeploy")]
+)
+def test_calibration_stores_input_scales(spec, format, run, tmp_path):
+    tokenizers, source = pytest.importorskip("tokenizers"), tmp_path / "float"
+    tiny_model(num_hidden_layers=1).save_pretrained(source)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(160)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    pytest.importorskip("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=words
+    ).save_pretrained(source)
+    (tmp_path / "text.txt").write_text(" ".join(str(i * i % 157) for i in range(20_000)))
+    options = ("--format", format, "--calibration", tmp_path / "text.txt", "-o", tmp_path / "out")
+    assert "warning" not in run("quantize", source, "-q", spec, *options)
+    weight = plan_of(tmp_path / "out").entries["model.layers.0.mlp.down_proj"].weight()
+    assert weight.scheme.input.static
+    assert weight.input_scale > 0
+    assert files_of(tmp_path / "out")["tokenizer.json"] == files_of(source)["tokenizer.json"]

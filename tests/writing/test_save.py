@@ -74,13 +74,14 @@ def reloaded(folder):
         ("mixtral", "wint8", "compressed-tensors", ""),
         ("gpt_oss", "mxfp4", "mxfp4", ""),
         ("gpt_oss", "wint4", "qregistry", NATIVE),
+        ("granitemoe", "wint8", "compressed-tensors", "one by one"),
         ("phi3", "wint4", "compressed-tensors", ""),
         ("gpt2", "wint8", "qregistry", "You may ask for gptq"),
     ],
     ids=str,
 )
 def test_a_transformers_model_comes_back_the_same(kind, spec, method, warning, tmp_path):
-    model = qr.quantize(tiny_model(kind, **MODELS[kind]), spec, activations="native")
+    model = qr.quantize(tiny_model(kind, **MODELS.get(kind, LOCAL)), spec, activations="native")
     said = save(model, tmp_path / "out")
     assert warning in said
     assert bool(said) == bool(warning)
