@@ -43,12 +43,14 @@ __all__ = [
     "update_weights",
 ]
 
+_ON_DEMAND = {"save": "writing", "evaluate": "evaluation", "Calibration": "calibration"}
+
 
 def __getattr__(name: str) -> Any:
     if name == "QUANTIZATION_METHODS":  # plugins may register at any time
         return METHODS.names()
-    if name == "save":
-        return pkgutil.resolve_name("qregistry.writing:save")
+    if name in _ON_DEMAND:
+        return pkgutil.resolve_name(f"{__name__}.{_ON_DEMAND[name]}:{name}")
     if name in ("components", "parallel", "steps", "testing", "training"):
         return pkgutil.resolve_name(f"{__name__}.{name}:")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

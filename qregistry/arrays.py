@@ -6,6 +6,8 @@ import array_api_compat
 import ml_dtypes
 import numpy as np
 
+from .errors import unknown
+
 Array: TypeAlias = Any  # numpy, torch or CuPy
 Tensor: TypeAlias = Any  # a backend's own tensor
 
@@ -14,6 +16,15 @@ FLOATS: dict[str, Any] = {
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
 }
+_SHORT = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def float_name(dtype: object) -> str | None:
+    """A float type as a user or a framework spells it; None for no choice."""
+    name = str(dtype).strip().lower().rpartition(".")[2]
+    if name not in (*FLOATS, *_SHORT, "none", "auto"):
+        raise unknown("dtype", name, FLOATS)
+    return name if name in FLOATS else _SHORT.get(name)
 
 
 def namespace(array: Array) -> Any:

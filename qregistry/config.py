@@ -97,7 +97,7 @@ class QuantConfig(Options):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Validate a block of options. Unknown keys are kept and have no effect."""
-        with about(METHODS.name_of(cls) or cls.__name__):
+        with about(METHODS.name_of(cls) or "quantization"):
             self = cls.parse(config)
             self._block = copy.deepcopy(dict(config))
             _ = self._rules, self._skips, self.cache_scheme()  # fail now, not at the first layer

@@ -20,10 +20,10 @@ _READ = "ModelOpt, FP8, MXFP4, compressed-tensors, GPTQ, AWQ, auto-round and Fas
 
 def flatten(block: Mapping[str, Any]) -> dict[str, Any]:
     """ModelOpt nests its options under `quantization`, the key with which FastDeploy names one."""
-    inner = block.get("quantization")
+    inner = tidy(block).get("quantization")
     if not isinstance(inner, Mapping):
         return dict(block)
-    return {key: value for key, value in block.items() if key != "quantization"} | dict(inner)
+    return {key: value for key, value in tidy(block).items() if key != "quantization"} | dict(inner)
 
 
 def producer(block: Mapping[str, Any]) -> str | None:

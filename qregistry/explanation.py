@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from . import parallel
+from .arrays import float_name
 from .checkpoint import Checkpoint
 from .config import QuantConfig
 from .kernels import candidates, problem_for
@@ -26,7 +27,7 @@ def explain(
 ) -> dict[str, Any]:
     """The report that `qregistry explain --json` prints."""
     plan = Plan(checkpoint, config)
-    dtype = dtype or checkpoint.setting("dtype") or checkpoint.setting("torch_dtype") or "bfloat16"
+    dtype = float_name(dtype) or checkpoint.dtype
     alike: dict[tuple, list[Entry]] = defaultdict(list)
     for entry in plan.entries.values():
         alike[family(entry.name), entry.shape, *entry.decision[:2]].append(entry)

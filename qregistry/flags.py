@@ -82,7 +82,7 @@ def is_plain(block: Mapping[str, Any]) -> bool:
 def build(block: Mapping[str, Any]) -> QuantConfig:
     """The config for a block that a user wrote."""
     block = dict(block)
-    if block and block.keys() <= EXTRA_KEYS:
+    if block.keys() <= EXTRA_KEYS and block.keys() & {"rules", "kv_cache_quant_type"}:
         block["quantization"] = "mix_quant"
     name = method_of(block)
     if "quantization" in block:

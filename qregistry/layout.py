@@ -204,9 +204,10 @@ class Layout:
             return pad(codes, rows, self.width * self.bits // 8)
         planes = pad(codes, rows, self.width).reshape(self.tiles, TILE, -1, 4, 32)
         planes = xp.permute_dims(planes, (3, 0, 2, 1, 4))
-        low, high = (cast((planes[j] & 15) | (planes[j + 1] << 4), "int16") for j in (0, 2))
-        words = low | (high << 8)
-        return words if self.scheme.weight.number.is_float else words ^ -0x7778  # 0x8888
+        flip = 0 if self.scheme.weight.number.is_float else 0x88  # two's complement to plus 8
+        halves = [((planes[j] & 15) | (planes[j + 1] << 4)) ^ flip for j in (0, 2)]
+        octets = xp.stack(halves, axis=-1).reshape(-1)
+        return bitcast(octets, "int16").reshape(halves[0].shape)
 
     def _unpack_codes(self, codes: Array, rows: Array) -> Array:
         signed = self.bits > 2 and not self.scheme.weight.number.is_float

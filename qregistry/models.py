@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .arrays import FLOATS, all_finite
 from .backend import Backend, Slot, backend_of
 from .config import Decision, QuantConfig
@@ -25,6 +27,8 @@ class Applied:
     cache: CacheScheme | None = None
     cache_scales: dict[str, CacheScales] = field(default_factory=dict)
     runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
+    # Calibration's factors on the rows and columns of a float tensor, by its module's name.
+    folds: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     shards: dict[str, Shard] = field(default_factory=dict)  # under tensor parallelism
 
 

@@ -37,6 +37,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
     "expert": re.compile(r"(^|\.)experts(\.|$)"),
     "linear": re.compile(
         r"proj|dense|linear|fc|(^|\.)(query|key|value|qkv|[qkvo]|w[iqkvo123]|wi_\d|to_\w+)($|\.)"
+        r"|(^|\.)((x|context)_embedder|reduction)$"
         r"|(attn|attention|mlp|ffn|ff|feed_forward)\w*(\.|$)",
         re.IGNORECASE,
     ),

@@ -52,7 +52,11 @@ def spelled(default: Any, *names: str) -> Any:
 
 def tidy(block: Mapping[Any, Any]) -> dict[str, Any]:
     """Keys in lower case and without stray spaces; a null is the same as no entry."""
-    return {str(key).strip().lower(): value for key, value in block.items() if value is not None}
+    tidied: dict[str, Any] = {}
+    for key, value in block.items():
+        if value is not None and tidied.setdefault(str(key).strip().lower(), value) is not value:
+            raise QuantizationError(f"the key {key!r:.60} is given twice, in different spellings")
+    return tidied
 
 
 class Options(BaseModel):

@@ -38,7 +38,9 @@ def resolve(
     if not isinstance(tensor_parallel_size, int) or tensor_parallel_size < 1:
         raise QuantizationError(f"tensor_parallel_size is 1 or more, not {tensor_parallel_size!r}")
     checkpoint = Checkpoint.of(model)
-    flag = read_flag(flag_for(quantization, checkpoint.config, lambda: checkpoint.tensors))
+    flag = read_flag(quantization)
+    if flag and flag.keys() & {"quantization", "components"}:
+        flag = read_flag(flag_for(quantization, checkpoint.config, lambda: checkpoint.tensors))
     config = _stored(checkpoint, flag or {})
     if flag is not None and config is not None and _has_weights(config):
         config._flag = _beside_checkpoint(flag, config)
@@ -81,19 +83,19 @@ def _has_weights(config: QuantConfig) -> bool:
     return any(_samples(config)) or any(tables) or config.makes_own_layers or not config.kv_cache
 
 
-def _beside_checkpoint(flag: dict[str, Any], stored: QuantConfig) -> QuantConfig | None:
+def _beside_checkpoint(flag: dict[str, Any], stored: QuantConfig) -> QuantConfig:
     """The part of a flag that still applies over stored weights. Warns about the rest."""
     method = {key: value for key, value in flag.items() if key not in EXTRA_KEYS}
-    extras = {key: flag[key] for key in flag.keys() & EXTRA_KEYS - READING_KEYS}
-    rest = build(extras) if extras.keys() - {"is_channel_wise", "has_zero_point"} else None
+    rest = QuantConfig.from_config({key: flag[key] for key in flag.keys() & EXTRA_KEYS})
     try:
-        overruled = not _names_stored(method, stored) and not _same_numbers(build(flag), stored)
+        agrees = flag and (not method or _names_stored(method, stored))
+        agrees = agrees or _same_numbers(build(flag), stored)
     except QuantizationError:
         if not is_plain(flag) or str(flag["quantization"]) not in METHODS:
             raise
-        overruled = True  # another tool's name, which says too little to compare
-    cache = rest and rest.cache_scheme()
-    if overruled or (cache and stored.cache_scheme() not in (None, cache)):
+        agrees = False  # another tool's name, which says too little to compare
+    caches = {rest.cache_scheme(), stored.cache_scheme()} - {None}
+    if not agrees or len(caches) > 1:
         _warn_overruled(describe(flag), stored)
     return rest
 

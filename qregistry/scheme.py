@@ -117,10 +117,10 @@ class Scheme:
 
     def dynamic(self) -> "Scheme":
         """The nearest scheme that needs no calibration."""
-        if not (self.input and self.input.static):
-            return self
-        group = (1, self.input.group[1])
-        return replace(self, input=replace(self.input, static=False, group=group))
+        inputs = self.input
+        if inputs and inputs.static:
+            inputs = replace(inputs, static=False, group=(1, inputs.group[1]))
+        return replace(self, input=inputs, column_scale=False, permuted=False)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,12 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import FLOATS, Array, Tensor, all_finite, beside, cast, dtype_name, namespace, pad
+from .arrays import (
+    FLOATS,
+    Array,
+    Tensor,
+    all_finite,
+    beside,
+    cast,
+    dtype_name,
+    namespace,
+    pad,
+    to_numpy,
+)
 from .backend import Backend, Slot, backend_of
 from .errors import QuantizationError, about, some
 from .layout import Layout
 from .loading.sources import Sources
-from .models import quantized_layers
+from .models import Applied, quantized_layers
 from .quantizers import quantize_weight
 from .weight import QuantizedWeight
 
@@ -26,16 +37,19 @@ def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, 
     experts may also come in a checkpoint's separate parts. No address changes, so a captured CUDA
     graph sees the new values. Nothing is written until every tensor has been checked and packed.
     """
+    from .calibration.folding import refolded  # calibration is slow to import
+
     backend = backend_of(model)
     given = {name: _array(name, value) for name, value in dict(tensors).items()}
     layers = dict(quantized_layers(model))
+    applied = getattr(model, "qregistry", None) or Applied(None)
     modules = dict(backend.modules(model))
     unused, writes = dict.fromkeys(given), list[Write]()
     sources = Sources(name.removesuffix(".weight") for name in given if name.endswith(".weight"))
     for name, layer in layers.items():
         with about(name):
             for expert, weight, used in _weights(name, layer, modules, given, sources, backend):
-                writes += _requantize(layer, expert, weight)
+                writes += _requantize(layer, expert, refolded(weight, applied.folds.get(name)))
                 for key in used:
                     unused.pop(key, None)
     packed = {id(buffer) for layer in layers.values() for buffer in layer._buffers.values()}
@@ -44,12 +58,12 @@ def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, 
         raise QuantizationError(
             f"the model has no weight {some(stray)}; the parts of a fused layer must come together"
         )
-    shards = getattr(getattr(model, "qregistry", None), "shards", {})
     for name in unused:
+        owner = name.rpartition(".")[0]
+        flip = backend.is_transposed(modules.get(owner))
         with about(name):
-            writes.append(
-                (state[name], _float(name, given[name], state[name], shards, modules, backend))
-            )
+            array = refolded(given[name], applied.folds.get(owner), flip)
+            writes.append((state[name], _float(name, array, state[name], applied.shards, flip)))
     for tensor, array in writes:
         backend.write(tensor, array)
 
@@ -135,23 +149,16 @@ def _quantize_like(old: QuantizedWeight, weight: Array) -> QuantizedWeight:
     return replace(new, scheme=scheme, **{name: getattr(old, name) for name in kept})
 
 
-def _float(
-    name: str, array: Array, tensor: Tensor, shards: dict, modules: dict, backend: Backend
-) -> Array:
+def _float(name: str, array: Array, tensor: Tensor, shards: dict, flip: bool) -> Array:
+    """The values for a tensor that is float in the model; `flip` if it is held as [in, out]."""
     if dtype_name(array) in FLOATS and not all_finite(array):
         raise QuantizationError("it holds NaN or infinity")
     owner, _, suffix = name.rpartition(".")
     stack = shards.get(f"{owner}.0.{suffix.removesuffix('_bias')}")
     if shard := stack or shards.get(owner):
-        flip = backend.is_transposed(modules[owner])
-        array = (
-            array
-            if isinstance(array, np.ndarray)
-            else np.asarray(backend.array(backend.tensor(array, tensor).cpu()))
-        )
-        parts = [
-            shard.floats(a.T).T if flip else shard.floats(a) for a in (array if stack else [array])
-        ]
+        array = to_numpy(cast(array, "float32"))
+        wholes = array if stack else [array]
+        parts = [shard.floats(whole.T).T if flip else shard.floats(whole) for whole in wholes]
         array = np.stack(parts) if stack else parts[0]
     if tuple(array.shape) != tuple(tensor.shape):
         raise QuantizationError(f"the model needs {list(tensor.shape)}, not {list(array.shape)}")

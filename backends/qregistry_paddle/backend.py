@@ -1,5 +1,6 @@
 """The Paddle backend: finding layers, turning them into quantized ones, and calling them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from .distributed import Distributed
 from .experts import ExpertLinear, FloatStack, QuantStack, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear
 from .runtime import PaddleRuntime
+
+_reshape = paddle._C_ops.reshape  # half the host time of the public one
 
 
 def _is_head(layer: nn.Layer) -> bool:
@@ -165,9 +168,8 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
             raise QuantizationError(
                 f"the input is on {place}, but the layer on {buffers['codes'].place}"
             )
-        rows = (
-            x if len(shape) == 2 else x.reshape([-1, layout.k] if 0 not in shape else [0, layout.k])
-        )
+        count = math.prod(shape[:-1])
+        rows = x if len(shape) == 2 else _reshape(x, [count, layout.k])
         if experts is not None:
             experts = method.checked_experts(experts.astype("int32").contiguous(), rows)
         if 0 in shape:
@@ -187,7 +189,7 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         y = _Product.apply(rows, run, gradient) if learning and not x.stop_gradient else run(rows)
         if learning and bias is not None and not bias.stop_gradient:
             y = _BiasGradient.apply(y, bias)
-        return y if len(shape) == 2 or experts is not None else y.reshape([*shape[:-1], layout.n])
+        return y if len(shape) == 2 or experts is not None else _reshape(y, [*shape[:-1], layout.n])
 
     def attach_cache(self, model: nn.Layer) -> None:
         require("qregistry_paddle.cache", "paddle").attach(model)

@@ -12,10 +12,9 @@ import paddle
 from paddleformers.generation import GenerationConfig
 from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
 
-from qregistry.errors import QuantizationError, unknown
+from qregistry.arrays import float_name
+from qregistry.errors import QuantizationError
 from qregistry.loading import Loader
-
-DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
@@ -32,11 +31,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
         except ValueError as error:
             raise QuantizationError(f"the device {device} cannot be used: {error}") from error
     on_cpu = paddle.get_device() == "cpu"
-    stored = checkpoint.setting("dtype") or checkpoint.setting("torch_dtype") or "float32"
-    dtype = str(dtype).removeprefix("paddle.") if dtype not in (None, "auto") else None
-    dtype = DTYPES.get(dtype or "", dtype) or ("float32" if on_cpu else stored)
-    if dtype not in DTYPES.values():
-        raise unknown("dtype", dtype, DTYPES.values())
+    dtype = float_name(dtype) or ("float32" if on_cpu else checkpoint.dtype)
     if on_cpu and dtype != "float32":
         raise QuantizationError("Paddle computes only in float32 on a CPU; leave out the dtype")
     try:

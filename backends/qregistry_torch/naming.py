@@ -27,13 +27,13 @@ class Naming:
         ]
 
     def rename(self, name: str) -> str:
-        """A checkpoint module's name in the model; empty if transformers rearranges its values."""
+        """A checkpoint module's name in the model, unless transformers rearranges its values."""
         renamed, _ = self._key(name, [])
         if renamed not in self.state and f"{name}.weight" in self.state:
             return name
         is_expert = name in self.plan.entries and self.plan.entries[name].layer.is_expert
         if self._key(name, self.opaque)[1] and not is_expert:
-            return ""
+            return f"{name}.rearranged"
         return renamed.removesuffix(".weight")
 
     def is_needed(self, name: str) -> bool:

@@ -8,24 +8,17 @@ from typing import Any
 import torch
 import transformers
 
-from qregistry.errors import QuantizationError, require, some, unknown
+from qregistry.arrays import float_name
+from qregistry.errors import QuantizationError, require, some
 from qregistry.loading import Loader
 
 from .naming import Naming
 from .quantizer import QRegistryConfig
 
-DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-}
-
 
 def parse_dtype(dtype: Any) -> torch.dtype | None:
-    name = str(dtype).lower().removeprefix("torch.")
-    if name not in (*DTYPES, "none", "auto"):
-        raise unknown("dtype", name, DTYPES)
-    return DTYPES.get(name)
+    name = float_name(dtype)
+    return getattr(torch, name) if name else None
 
 
 def parse_device(device: Any) -> torch.device:
@@ -40,6 +33,9 @@ def parse_device(device: Any) -> torch.device:
 
 def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     folder, dtype = loader.plan.checkpoint.folder, parse_dtype(dtype)
+    if loader.ranks > 1 and device in (None, "auto", "cuda") and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    device = parse_device(device)
     remote = options.setdefault("trust_remote_code", False)
     try:
         config, options = transformers.AutoConfig.from_pretrained(
@@ -57,7 +53,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
             raise QuantizationError(f"{some(others)} cannot be used with this checkpoint or mode")
         return _build_and_fill(loader, _model_class(config, remote), config, device, dtype)
     if "device_map" not in options:
-        options["device_map"] = {"": parse_device(device)}
+        options["device_map"] = {"": device}
     if loader.plan.config:
         options["quantization_config"] = QRegistryConfig()
         options["quantization_config"].loader = loader
@@ -89,9 +85,6 @@ def _model_class(config: Any, remote: bool) -> Any:
 
 def _build_and_fill(loader: Loader, cls: Any, config: Any, device: Any, dtype: Any) -> Any:
     """For what `from_pretrained` cannot do: Paddle's files, slices of weights, and no weights."""
-    if loader.ranks > 1 and device in (None, "auto", "cuda") and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    device = parse_device(device)
     with require("accelerate", "torch").init_empty_weights(include_buffers=False):
         build = getattr(cls, "from_config", None) or cls._from_config
         model = build(config, dtype=dtype or config.dtype)

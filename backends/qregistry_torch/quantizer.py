@@ -71,7 +71,7 @@ class QRegistryQuantizer(HfQuantizer):
             checkpoint = _checkpoint(model, checkpoint_files)
             plan = Plan(checkpoint, resolve(config.flag, checkpoint))
             self.loader = Loader(plan, get_backend("torch"), config.activations)
-        _prepare(model, self.loader)
+        self.orphans = _prepare(model, self.loader)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         loader, self.loader = self.loader, None
@@ -79,6 +79,10 @@ class QRegistryQuantizer(HfQuantizer):
         for target in loader.targets:
             target.layer._non_persistent_buffers_set.clear()
         loader.fill()
+        for name, source in self.orphans.items():
+            entry = loader.plan.entries[loader.sources.find(source)[0].name]
+            values = entry.weight().effective() if entry.format else entry.module.read_weight()
+            loader.backend.write(model.get_parameter(name), values)
         if not self.ours:
             finish_loading(model, loader)
 
@@ -95,7 +99,8 @@ def _checkpoint(model: Any, files: list[str] | None) -> Checkpoint:
     return Checkpoint(model.config.to_dict() | {"quantization_config": None}, folder)
 
 
-def _prepare(model: Any, loader: Loader) -> None:
+def _prepare(model: Any, loader: Loader) -> dict[str, str]:
+    """Returns the float weights that were tied to a layer that is now quantized, and that layer."""
     naming = Naming(model, loader.plan)
     loader.match(model, naming.rename)
     stray = [entry.name for entry in loader.unplaced() if entry.format]
@@ -113,6 +118,16 @@ def _prepare(model: Any, loader: Loader) -> None:
         layer._non_persistent_buffers_set.update(layer._buffers)
         if any(pattern.search(f"{target.slot.name}.weight") for pattern in kept_wide):
             layer.to(torch.float32)
+    quantized = {f"{target.slot.name}.weight" for target in loader.targets}
+    orphans = {
+        name: source.removesuffix(".weight")
+        for name, source in model.all_tied_weights_keys.items()
+        if source in quantized and name not in quantized
+    }
+    model._keys_to_ignore_on_load_missing = {
+        *(model._keys_to_ignore_on_load_missing or ()),
+        *orphans,
+    }
     untie(model)
     # These tensors are ours to read, so transformers need not report them.
     names = {family(name) for name in loader.taken()} | {
@@ -122,6 +137,7 @@ def _prepare(model: Any, loader: Loader) -> None:
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
+    return orphans
 
 
 def untie(model: Any) -> None:

@@ -84,6 +84,12 @@ class Checkpoint:
     def is_diffusers(self) -> bool:
         return self.is_pipeline or "_diffusers_version" in self.config
 
+    @property
+    def dtype(self) -> str:
+        """The model's float type; bfloat16 unless config.json names another."""
+        said = self.setting("dtype") or self.setting("torch_dtype")
+        return said if said in ("float32", "float16") else "bfloat16"
+
     def setting(self, key: str) -> Any:
         """A value of config.json, or of its `text_config`."""
         value = self.config.get(key)

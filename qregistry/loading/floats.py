@@ -25,13 +25,17 @@ def float_sources(loader: "Loader") -> dict[str, FloatSource]:
     replaced |= {target.slot.name for target in loader.targets}
     found: dict[int, tuple[str, FloatSource]] = {}  # by identity, as tied tensors need one source
     missing = {}
-    for name, tensor in loader.backend.state(loader.model).items():
-        if name in replaced or name.removesuffix(".weight") in replaced:
+    state = loader.backend.state(loader.model)
+    kept = {
+        id(t): name for name, t in state.items() if name.removesuffix(".weight") not in replaced
+    }
+    for name, tensor in state.items():
+        if id(tensor) not in kept:
             continue
         with about(name):
             source = _source(loader, name, tuple(tensor.shape))
         if source:
-            found.setdefault(id(tensor), (name, source))
+            found.setdefault(id(tensor), (kept[id(tensor)], source))
         else:
             missing[id(tensor)] = name
     if lacking := [name for key, name in missing.items() if key not in found]:

@@ -189,9 +189,7 @@ class Loader:
         scheme = config.decide(slot.layers()[0]).scheme if config and not slot.obstacle else None
         if scheme is None:
             return None
-        setting = self.plan.checkpoint.setting
-        dtype = setting("dtype") or setting("torch_dtype") or "bfloat16"
-        return Target(slot, replace(scheme.for_dtype(dtype).dynamic(), permuted=False), [])
+        return Target(slot, scheme.for_dtype(self.plan.checkpoint.dtype).dynamic(), [])
 
     def _divide(self, style_of: Callable[[Layer], str | None]) -> None:
         state, schemes = (

@@ -117,8 +117,12 @@ class Plan:
                 Layer(name, self._kind(name, "linear"), None, True), module
             )
         elif module.weight_shape and 0 not in module.weight_shape:
+            if idle := [suffix for suffix in tensors if suffix.endswith(("_scale", "_zero_point"))]:
+                raise QuantizationError(f"its weight is float, so its {some(idle)} has no meaning")
             has_bias = "bias" in tensors and len(tensors["bias"].shape) == 1
             kind = self._kind(name, "linear" if has_bias else "unknown")
+            if has_bias and kind == "embedding":
+                kind = "linear"
             if self.paddle_layout and kind != "embedding":
                 module.transposed = kind != "head" or not self._is_table(module)
             self.entries[name] = self._float(Layer(name, kind, module.weight_shape), module)
@@ -128,7 +132,7 @@ class Plan:
         if decision.scheme:
             dtype = module.tensors["weight"].dtype
             scheme = decision.scheme.for_dtype(dtype if dtype in FLOATS else "float32").dynamic()
-            decision = decision._replace(scheme=replace(scheme, permuted=False))
+            decision = decision._replace(scheme=scheme)
         return Entry(layer, module, decision)
 
     def _stored(self, layer: Layer, module: Module) -> Entry:

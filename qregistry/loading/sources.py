@@ -32,7 +32,7 @@ class Sources:
 
     def find(self, name: str) -> list[Piece]:
         """The pieces of a model's layer, in order; none if the checkpoint lacks any."""
-        if whole := self._one(name):
+        if (whole := self._one(name)) is not None:
             return [Piece(whole)]
         parts = [self._one(part) for part in parts_of(name)]
         if parts and all(parts):

@@ -53,7 +53,7 @@ class MixQuantConfig(_Delegating):
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
-        if not (any(self._by_kind.values()) or self.kv_cache_quant_type or self.rules or self.skip):
+        if not (any(self._by_kind.values()) or self.kv_cache_quant_type or self.rules):
             raise ValueError(
                 "it needs at least one of dense_quant_type, moe_quant_type and kv_cache_quant_type"
             )

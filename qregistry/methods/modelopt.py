@@ -22,7 +22,7 @@ ALGORITHMS = {
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Grid("e4m3", ROW), PER_TOKEN),
     "FP8_PB_WO": Scheme(Grid("e4m3", (128, 128))),
     "NVFP4": _W4A4,
-    "NVFP4_AWQ": _W4A4,
+    "NVFP4_AWQ": replace(_W4A4, column_scale=True),
     "W4A16_NVFP4": Scheme(NVFP4),
     "W4A16_AWQ": Scheme(Grid("int4", (1, 128))),
     "W4A8_AWQ": Scheme(Grid("int4", (1, 128)), STATIC),
