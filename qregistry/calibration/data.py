@@ -23,7 +23,7 @@ def read_text(path: str | PathLike) -> str:
         return Path(path).read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
-        raise QuantizationError(f"{str(path):.200} cannot be read: {reason}") from error
+        raise QuantizationError(f"{path!s:.200} cannot be read: {reason}") from error
 
 
 def tokenize(text: str, tokenizer: Any) -> np.ndarray:

@@ -5,20 +5,24 @@ powers of two, which change no rounding: the block's output must stay the same.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..arrays import Tensor, beside, to_numpy
+from ..arrays import FLOATS, Array, Tensor, beside, cast, dtype_name, to_numpy
 from .harness import Harness, alike
+
+Folded = tuple[np.ndarray, np.ndarray]  # what a module's rows and columns were multiplied by
+_ONE = np.ones(1, np.float32)
 
 
 @dataclass
 class Fold:
-    """`ties` gives the source's channel behind each input of the readers, which are float layers."""
+    """`ties` gives the source's channel behind each input of the readers."""
 
     harness: Harness
     source: str
@@ -31,14 +35,17 @@ class Fold:
         attention = harness.modules[source.rpartition(".")[0]]
         fold = cls(harness, source, readers, np.empty(0))
         ties = np.arange(fold._weight(readers[0]).shape[1])
-        made = fold._weight(source).shape
         repeats, size = (getattr(attention, n, 0) for n in ("num_key_value_groups", "head_dim"))
-        if len(made) == 2 and isinstance(repeats, int) and repeats and size:
+        if fold.into_matrix and isinstance(repeats, int) and repeats and size:
             ties = ties // (repeats * size) * size + ties % size
         fold.ties = ties
-        return fold if ties.max() < made[0] else None
+        return fold if ties.max() < fold._weight(source).shape[0] else None
 
-    def holds(self, run: Callable[[], np.ndarray], expected: np.ndarray) -> bool:
+    @property
+    def into_matrix(self) -> bool:
+        return self._weight(self.source).ndim == 2
+
+    def holds(self, run: Callable[[], np.ndarray], expected: Array) -> bool:
         """Whether scaling leaves the result of `run` as it is. The model is left unchanged."""
         backend = self.harness.backend
         tensors = [*self._source_tensors(), *map(self._weight, self.readers)]
@@ -47,18 +54,18 @@ class Fold:
         # float16 loses the last bits of its smallest weights.
         tolerance = 1e-3 if backend.dtype(tensors[-1]) == "float16" else 1e-6
         try:
-            self.apply(powers.astype(np.float32)[self.ties])
+            self.apply(powers.astype(np.float32)[self.ties], {})
             return alike(run(), expected, tolerance)
         finally:
             for tensor, values in zip(tensors, saved, strict=True):
                 backend.write(tensor, backend.array(values))
 
-    def apply(self, factors: np.ndarray) -> np.ndarray:
+    def apply(self, factors: np.ndarray, record: dict[str, Folded]) -> np.ndarray:
         """Scale the readers' columns up and the source down. Returns the factors as they fell."""
         harness, own = self.harness, self.per_channel(factors)
         weight, *bias = self._source_tensors()
         divisor = np.concatenate([np.ones(weight.shape[0] - len(own), np.float32), own])
-        if len(weight.shape) == 1:  # the readers make up for the rounding of a 16-bit norm
+        if not self.into_matrix:  # the readers make up for the rounding of a 16-bit norm
             before = to_numpy(harness.array(weight)).copy()
             harness.backend.write(weight, before / divisor)
             after = to_numpy(harness.array(weight))
@@ -70,6 +77,10 @@ class Fold:
         factors = divisor[-len(own) :][self.ties]
         for reader in self.readers:
             self._scale(self._weight(reader), factors)
+        changes = dict.fromkeys(self.readers, (_ONE, factors)) | {self.source: (1 / divisor, _ONE)}
+        for name, (rows, columns) in changes.items():
+            earlier = record.get(name, (_ONE, _ONE))
+            record[name] = earlier[0] * rows, earlier[1] * columns
         return factors
 
     def per_channel(self, factors: np.ndarray) -> np.ndarray:
@@ -82,52 +93,78 @@ class Fold:
 
     def _weight(self, name: str) -> Tensor:
         module, backend = self.harness.modules[name], self.harness.backend
-        return module.weight if len(module.weight.shape) == 1 else backend.float_weight(module)
+        return module.weight if module.weight.ndim == 1 else backend.float_weight(module)
 
     def _source_tensors(self) -> list[Tensor]:
         bias = self.harness.modules[self.source]._parameters.get("bias")
         return [self._weight(self.source)] + ([] if bias is None else [bias])
 
 
-def unshared(harness: Harness) -> set[str]:
-    """The norms and float linear layers whose tensors belong to them alone."""
-    backend = harness.backend
-    users = Counter(tensor.data_ptr() for tensor in backend.state(harness.model).values())
-
-    def fits(name: str, module: Any) -> bool:
-        weight, slot = module._parameters.get("weight"), backend.slot(module, name)
-        if weight is None or weight.data_ptr() == 0:  # offloaded weights cannot be changed
-            return False
-        plain = (slot.kind != "embedding" and not slot.obstacle) if slot else len(weight.shape) == 1
-        own = (tensor for tensor in module._parameters.values() if tensor is not None)
-        return plain and all(users[tensor.data_ptr()] == 1 for tensor in own)
-
-    return {name for name, module in harness.modules.items() if fits(name, module)}
+def refolded(array: Array, folded: Folded | None, transposed: bool = False) -> Array:
+    """A module's new weight or bias, scaled as its old one was. Misfits are left to the caller."""
+    if folded is None or dtype_name(array) not in FLOATS or array.ndim not in (1, 2):
+        return array
+    sides = folded[::-1] if transposed and array.ndim == 2 else folded
+    for axis, factors in enumerate(sides[: array.ndim]):
+        if len(factors) == array.shape[axis]:
+            shape = (-1,) + (1,) * (array.ndim - 1 - axis)
+            array = cast(array, "float32") * beside(array, factors.reshape(shape))
+    return array
 
 
-def trace(
-    harness: Harness, names: list[str], run: Callable[[], np.ndarray]
-) -> tuple[list[tuple[str | None, list[str]]], np.ndarray]:
-    """Sets of linear layers that read one tensor, each after the module that ran before it.
+class Trace:
+    """The order in which a model calls its norms and float linear layers, and on which tensors."""
 
-    Modules that run more than once take no part. Also returns the result of `run`.
-    """
-    order: list[str] = []
-    sets: list[tuple[str | None, list[str]]] = []
-    latest = None
+    def __init__(self, harness: Harness) -> None:
+        self.harness = harness
+        self.slots = {slot.name: slot for slot in harness.backend.slots(harness.model)}
+        self.calls: Counter[str] = Counter()
+        self._sets: list[tuple[str, list[str]]] = []
 
-    def record(name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-        nonlocal latest
-        x = (*args, *kwargs.values(), None)[0]
-        if len(harness.modules[name].weight.shape) == 2:
-            if x is not latest or not sets:
-                sets.append((order[-1] if order else None, []))
-            sets[-1][1].append(name)
-            latest = x
-        order.append(name)
-        return forward(*args, **kwargs)
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        previous, latest = "", None
 
-    with harness.wrapped([(name, partial(record, name)) for name in names]):
-        result = run()
-    once = {name for name, count in Counter(order).items() if count == 1}
-    return [(s if s in once else None, r) for s, r in sets if once.issuperset(r)], result
+        def record(name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            nonlocal previous, latest
+            if name in self.slots:
+                x = (*args, *kwargs.values())[0]
+                if x is not latest:
+                    self._sets.append((previous, []))
+                self._sets[-1][1].append(name)
+                latest = x
+            previous = name
+            self.calls[name] += 1
+            return forward(*args, **kwargs)
+
+        with self.harness.wrapped([(name, partial(record, name)) for name in self._unshared()]):
+            yield
+
+    def sets(self) -> list[tuple[str, list[str]]]:
+        """Layers that run once and read one tensor, each set after the module just before it."""
+        return [(s, names) for s, names in self._sets if all(self.calls[n] == 1 for n in names)]
+
+    def fold(self, stage: str, source: str, readers: list[str]) -> Fold | None:
+        """A fold that is worth a trial. A layer that the first batch skips could read it too."""
+        inside, width = f"{stage}.".lstrip("."), self.slots[readers[0]].shape[1]
+        idle = any(
+            name.startswith(inside) and not self.calls[name] and slot.shape[1] == width
+            for name, slot in self.slots.items()
+            if slot.kind == "linear"
+        )
+        if idle or not source or not source.startswith(inside) or self.calls[source] != 1:
+            return None
+        return Fold.propose(self.harness, source, readers)
+
+    def _unshared(self) -> Iterator[str]:
+        """Norms and linear layers whose tensors are theirs alone, and not offloaded."""
+        state = self.harness.backend.state(self.harness.model).values()
+        users = Counter(t.data_ptr() for t in state if isinstance(t, self.harness.framework.Tensor))
+        for name, module in self.harness.modules.items():
+            weight, slot = module._parameters.get("weight"), self.slots.get(name)
+            if weight is None or not weight.data_ptr():
+                continue
+            plain = slot.kind != "embedding" and not slot.obstacle if slot else weight.ndim == 1
+            own = (tensor for tensor in module._parameters.values() if tensor is not None)
+            if plain and all(users[tensor.data_ptr()] == 1 for tensor in own):
+                yield name

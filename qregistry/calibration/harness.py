@@ -46,7 +46,7 @@ class Harness:
         keywords = {k: v for k, v in self.accepted(**defaults).items() if k not in taken}
         try:
             return self.model(*args, **keywords | (batch if isinstance(batch, dict) else {}))
-        except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+        except Exception as error:
             name = type(self.model).__name__
             raise QuantizationError(f"{name} does not run on this batch: {error}") from error
 

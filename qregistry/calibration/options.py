@@ -8,6 +8,8 @@ from pydantic import Field
 from ..errors import about
 from ..options import Integer, Lower, Options, Size
 
+Progress = Callable[[str, int, int], None]  # a stage's name, the steps done and their total
+
 
 class Calibration(Options):
     """How to calibrate. `auto` does nothing to a scheme whose algorithm is `rtn`.
@@ -23,7 +25,7 @@ class Calibration(Options):
         device: Where each block is calibrated in turn; by default where it is.
         seed: Of the text that `self` samples.
         tokenizer: By default the one in the model's folder.
-        progress: Called with a stage's name, the steps done and their total.
+        progress: Called after each sampled token and each block.
     """
 
     data: Any = "self"
@@ -34,7 +36,7 @@ class Calibration(Options):
     device: Any = None
     seed: Annotated[Integer, Field(ge=0)] = 0
     tokenizer: Any = None
-    progress: Callable[[str, int, int], None] = lambda stage, done, total: None
+    progress: Progress = lambda stage, done, total: None
 
     @classmethod
     def of(cls, given: Any) -> "Calibration":

@@ -13,7 +13,7 @@ from ..quantizers import quantize_weight
 from ..quantizers.channels import ROWS, Channels, choose_factors, static_scales
 from ..quantizers.gptq import Compensator
 from ..scheme import Scheme
-from .folding import Fold
+from .folding import Fold, Folded
 from .harness import Harness, Wrapper
 from .options import Calibration
 from .statistics import Inputs
@@ -67,6 +67,10 @@ class Readers:
     def names(self) -> list[str]:
         return [slot.name for slot, _ in self.layers]
 
+    @property
+    def moment_bytes(self) -> int:
+        return 4 * self.layers[0][0].shape[1] ** 2 * len(self.inputs) * self.recipe.compensate
+
     def taps(self) -> list[tuple[str, Wrapper]]:
         latest: tuple[Any, str] = None, ""
 
@@ -85,14 +89,14 @@ class Readers:
 
         return [wrapper for slot, _ in self.layers for wrapper in tap(slot)]
 
-    def fold_factors(self) -> np.ndarray | None:
+    def fold_factors(self, record: dict[str, Folded]) -> np.ndarray | None:
         """Choose factors and move them into the float model. Returns the source's."""
         if not (self.fold and self.inputs[0].count):
             return None
         factors = self._choose([slot.open() for slot, _ in self.layers], None, self.fold.ties)
         if factors is None:
             return None
-        self.factors[0] = self.fold.apply(factors)
+        self.factors[0] = self.fold.apply(factors, record)
         return self.fold.per_channel(self.factors[0])
 
     def quantize(self) -> None:

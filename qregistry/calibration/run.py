@@ -12,12 +12,14 @@ from ..config import Decision
 from ..errors import QuantizationError, some, warn
 from ..scheme import Scheme
 from .data import batches_for
-from .folding import Fold, trace, unshared
-from .harness import Harness
+from .folding import Fold, Trace
+from .harness import Harness, Wrapper
 from .options import Calibration
 from .readers import Readers, Recipe
 from .stages import Stages, block_of
 from .statistics import CacheRanges
+
+MOMENT_BYTES = 1 << 32  # gathered in one pass over the batches
 
 
 def calibrate(
@@ -32,9 +34,10 @@ def calibrate(
     if applied.shards:
         raise QuantizationError("calibration needs the whole model; load it on one rank")
     layers = {
-        slot.name: (slot, decision.scheme)
+        slot.name: (slot, scheme)
         for slot, decision in chosen
-        if decision.scheme and _takes_calibration(slot, decision)
+        if (scheme := decision.scheme) and scheme.weight.element != "ccq"
+        if slot.kind != "embedding" and not decision.by_own_layers
     }
     with harness.framework.evaluating(model):
         _Run(harness, options, layers, applied, activations).run()
@@ -42,11 +45,6 @@ def calibrate(
         if slot.name not in layers:
             assert decision.owner is not None
             models.convert(slot, decision.owner, harness.backend, activations)
-
-
-def _takes_calibration(slot: Slot, decision: Decision) -> bool:
-    coded = decision.scheme and decision.scheme.weight.element == "ccq"
-    return not (coded or decision.by_own_layers or slot.kind == "embedding")
 
 
 class _Run:
@@ -62,57 +60,77 @@ class _Run:
         self.applied, self.activations = applied, activations
         self.recipes = {name: Recipe.of(scheme, options) for name, (_, scheme) in layers.items()}
         self.device = None if options.device is None else harness.framework.anchor(options.device)
-        self.cache = (
-            applied.cache if applied.cache and applied.cache.type != "block_wise_fp8" else None
-        )
-        self.attention = [
-            name
+        self.cached = applied.cache is not None and applied.cache.type != "block_wise_fp8"
+        self.ranges = {
+            name: CacheRanges(harness)
             for name, module in harness.modules.items()
-            if self.cache and "Attention" in type(module).__name__ and hasattr(module, "layer_idx")
-        ]
+            if self.cached and "Attention" in type(module).__name__ and hasattr(module, "layer_idx")
+        }
         widest = max((slot.shape[1] for slot, _ in layers.values()), default=0)
-        batches = batches_for(harness, options, widest, bool(self.cache))
-        self.stages = Stages(harness, batches, use_cache=bool(self.cache))
-        # A function may run a whole pipeline, or keep state, so it is called only once.
-        self.repeatable = not any(map(callable, batches))
-        self.foldable = unshared(harness) if self.repeatable else set()
+        batches = batches_for(harness, options, widest, self.cached)
+        self.stages, self.trace = Stages(harness, batches, use_cache=self.cached), Trace(harness)
         self.untouched = True
         self.spoiled: list[str] = []
         self.unreached: list[str] = []
 
     def run(self) -> None:
-        names = [*self.layers, *self.attention]
-        moving = self.device is not None
-        heavy = moving or any(r.compensate or r.fold for r in self.recipes.values())
-        blocks = self.stages.find_blocks(names) if heavy and self.repeatable else []
+        names, moving, blocks = [*self.layers, *self.ranges], self.device is not None, []
+        tuned = any(r.compensate or r.fold or r.column_scale for r in self.recipes.values())
+        # A function may run a whole pipeline, which is too slow for trials.
+        if (tuned or moving) and not any(map(callable, self.stages.batches)):
+            with self.trace.recording():
+                self.stages.run("")
+            blocks = self.stages.find_blocks(names)
         if moving and not blocks:
             warn("this model cannot be run block by block, so it is calibrated where it is")
         members: dict[str, list[str]] = {stage: [] for stage in (*blocks, "")}
-        for name in dict.fromkeys([*self.harness.modules, *names]):
+        for name in names:
             members.get(block_of(name), members[""]).append(name)
-        if not set(names) & set(members[""]):
+        if not members[""]:
             del members[""]
         for done, (stage, own) in enumerate(members.items(), 1):
             with self.stages.visit(stage, self.device):
                 self._stage(stage, own)
             self.options.progress("calibrating", done, len(members))
+        if cache := self.applied.cache:
+            found = {name: own.scales(cache) for name, own in self.ranges.items() if own.ends}
+            self.applied.cache_scales |= found
+        plain = all(s.algorithm == "rtn" and s == s.dynamic() for _, s in self.layers.values())
+        if plain and not (tuned or self.cached):
+            warn("calibration changes nothing: no scale is static, and no rounding takes data")
         if self.spoiled:
             warn(f"calibration left out tokens with NaN or infinity in {some(self.spoiled)}")
         if self.unreached:
             warn(f"no batch reached these layers, so they are uncalibrated: {some(self.unreached)}")
-        if self.cache and not self.applied.cache_scales:
+        if self.cached and not self.applied.cache_scales:
             warn("no batch stored keys and values in a cache, so it keeps dynamic scales")
 
     def _stage(self, stage: str, names: list[str]) -> None:
-        sets = list(self._readers(stage, names))
-        ranges = {name: CacheRanges(self.harness) for name in names if name in self.attention}
-        taps = [tap for readers in sets for tap in readers.taps()]
-        with self.harness.wrapped(taps + [(name, own.tap) for name, own in ranges.items()]):
+        """Later layers go first: what they read, and fold their factors into, is still float."""
+        waiting = list(self._readers(stage, [name for name in names if name in self.layers]))
+        taps: list[Any] = [(name, self.ranges[name].tap) for name in names if name in self.ranges]
+        while True:
+            sets = [waiting.pop()] if waiting else []
+            while waiting and sum(r.moment_bytes for r in (*sets, waiting[-1])) <= MOMENT_BYTES:
+                sets.append(waiting.pop())
+            self._watch(stage, sets, taps, last=not waiting)
+            while sets:
+                self._fold(sets[0])
+                sets.pop(0).quantize()
+            if not waiting:
+                return
+            taps = []
+
+    def _watch(
+        self, stage: str, sets: list[Readers], taps: list[tuple[str, Wrapper]], last: bool
+    ) -> None:
+        step = self.stages.advance if last else self.stages.run
+        with self.harness.wrapped(taps + [tap for readers in sets for tap in readers.taps()]):
             for number, batch in enumerate(self.stages.batches):
                 mask = self._unpadded(batch)
                 for readers in sets:
                     readers.mask = mask
-                self.stages.advance(stage, number)
+                step(stage, number)
         for readers in sets:
             self.spoiled += readers.names * any(inputs.spoiled for inputs in readers.inputs)
             self.unreached += readers.names * all(not inputs.count for inputs in readers.inputs)
@@ -122,38 +140,35 @@ class _Run:
                 "batches, or use bfloat16 or float32 if float16 overflows"
             )
         self.untouched = False
-        for readers in sets:
-            factors = readers.fold_factors()
-            if readers.fold and factors is not None:
-                own = ranges.get(readers.fold.source.rpartition(".")[0])
-                if own and "v" in own.ends and own.ends["v"][0].size == len(factors):
-                    own.ends["v"] /= factors.reshape(own.ends["v"].shape[1:])
-        while sets:
-            sets.pop().quantize()
-        if self.cache:
-            found = {name: own.scales(self.cache) for name, own in ranges.items() if own.ends}
-            self.applied.cache_scales |= found
 
-    def _readers(self, stage: str, names: list[str]) -> Iterator[Readers]:
-        """A stage's layers, together where they read one input."""
-        harness, left = self.harness, [name for name in names if name in self.layers]
+    def _fold(self, readers: Readers) -> None:
+        factors = readers.fold_factors(self.applied.folds)
+        if factors is not None and readers.fold and readers.fold.into_matrix:
+            attention = self.ranges.get(readers.fold.source.rpartition(".")[0])
+            if attention:
+                attention.divide_values(factors)
+
+    def _readers(self, stage: str, left: list[str]) -> Iterator[Readers]:
+        """A stage's layers in the order of their calls, together where they read one input."""
 
         def run() -> np.ndarray:
-            return harness.values(self.stages.run(stage))
+            return self.harness.values(self.stages.run(stage))
 
         def readers(members: list[str], fold: Fold | None = None) -> Readers:
             layers = [self.layers[name] for name in members]
-            return Readers(harness, layers, self.recipes[members[0]], self.activations, fold)
+            return Readers(self.harness, layers, self.recipes[members[0]], self.activations, fold)
 
-        if left and self.repeatable:
-            sets, expected = trace(harness, [n for n in names if n in self.foldable], run)
-            for source, members in sets:
-                recipe, *others = {self.recipes.get(name) for name in members}
-                if recipe is None or others:
-                    continue
-                fold = Fold.propose(harness, source, members) if source and recipe.fold else None
-                yield readers(members, fold if fold and fold.holds(run, expected) else None)
-                left = [name for name in left if name not in members]
+        # Around finished blocks, a trial could not see what a fold does to them.
+        provable, expected = stage or not self.stages.finished, None
+        for source, members in self.trace.sets():
+            if not set(members) <= set(left) or len({self.recipes[n] for n in members}) > 1:
+                continue
+            wanted = provable and self.recipes[members[0]].fold
+            fold = self.trace.fold(stage, source, members) if wanted else None
+            if fold and expected is None:
+                expected = run()
+            yield readers(members, fold if fold and fold.holds(run, expected) else None)
+            left = [name for name in left if name not in members]
         yield from (readers([name]) for name in left)
 
     def _unpadded(self, batch: Any) -> np.ndarray | None:

@@ -77,7 +77,7 @@ class Stages:
     def find_blocks(self, layers: Iterable[str]) -> list[str]:
         """The blocks around these layers, in order; none unless a staged run equals a plain one."""
         harness, layers = self.harness, list(layers)
-        families = {_family(block) for block in map(block_of, layers) if block}
+        families = {_family(block_of(n)) for n in layers if block_of(n) not in ("", n)}
         blocks = [n for n in harness.modules if n and block_of(n) == n and _family(n) in families]
         calls: list[tuple[str, np.ndarray]] = []
 

@@ -107,6 +107,11 @@ class CacheRanges:
             self.ends[side] = np.stack([np.minimum(low, before[0]), np.maximum(high, before[1])])
         return update(keys, values, *args, **kwargs)
 
+    def divide_values(self, factors: np.ndarray) -> None:
+        """Follow a fold into the attention's value projection."""
+        if "v" in self.ends and self.ends["v"][0].size == factors.size:
+            self.ends["v"] /= factors.reshape(self.ends["v"].shape[1:])
+
     def scales(self, scheme: CacheScheme) -> CacheScales:
         """Plain FP8 gets one scale per layer: finer ones gain nothing, and engines want one."""
         number, found = scheme.number, {}

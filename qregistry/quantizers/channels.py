@@ -49,7 +49,7 @@ def choose_factors(
 ) -> np.ndarray | None:
     """float32 [K] for layers that read one input, or None if scaling would not help.
 
-    Each layer is given by some rows of its weight. Channels with one number in `ties` get one factor.
+    Each layer is given by some rows of its weight. Channels with equal `ties` get one factor.
     """
     # Rows count alike, whatever their size: a small row is not an unimportant one.
     sizes = [_floored(np.mean(rows * rows, axis=1, keepdims=True)) for rows, _ in layers]
