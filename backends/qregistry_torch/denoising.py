@@ -62,7 +62,7 @@ def _call(original: Callable, pipeline: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _set_timesteps(original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(scheduler, *args, **kwargs)
-    if (run := _RUN.get()) and scheduler is getattr(run.pipeline, "scheduler", None):
+    if run := _run_of(scheduler):
         run.move(0, len(scheduler.timesteps))
     return result
 
@@ -74,7 +74,7 @@ def _progress_bar(
     if (run := _RUN.get()) and pipeline is run.pipeline:
         steps = len(iterable) if isinstance(iterable, Sized) else None
         steps = steps or getattr(pipeline, "_num_timesteps", None)
-        scheduler = getattr(pipeline, "scheduler", None)
+        scheduler: Any = getattr(pipeline, "scheduler", None)
         if not steps and total and (asked := getattr(scheduler, "num_inference_steps", None)):
             steps = run.steps - (asked - total) * scheduler.order  # Heun's steps count twice
         run.move(0, steps or run.steps)
@@ -83,10 +83,16 @@ def _progress_bar(
 
 def _step(original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(scheduler, *args, **kwargs)
-    if (run := _RUN.get()) and scheduler is getattr(run.pipeline, "scheduler", None):
+    if run := _run_of(scheduler):
         run.stepped = True
         run.move(run.step + 1, run.steps)
     return result
+
+
+def _run_of(scheduler: Any) -> _Run | None:
+    """Pipelines copy their scheduler for a second modality; a copy's steps do not count."""
+    run = _RUN.get()
+    return run if run and scheduler is getattr(run.pipeline, "scheduler", None) else None
 
 
 def _watch(target: Any, *wrappers: tuple[str, Callable]) -> None:

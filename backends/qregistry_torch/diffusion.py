@@ -53,26 +53,29 @@ def load(
     if not folder.is_dir():
         which = {key: options[key] for key in ("variant", "trust_remote_code") if key in options}
         folder = Path(diffusers.DiffusionPipeline.download(path, **hub_options, **which))
+    index = read_document(folder / "model_index.json")
+    options = {name: None for name, entry in index.items() if entry == [None, None]} | options
     parts = {
         name: Checkpoint.of(folder / name)
-        for name in read_document(folder / "model_index.json")
+        for name in index
         if name.isidentifier() and name not in options and (folder / name / "config.json").exists()
     }
     denoisers = list(filter(_DENOISER.fullmatch, parts))
-    if not denoisers and read_flag(quantization):
+    asked = read_flag(quantization) or additional_config
+    if asked and not denoisers:
         raise _no_denoiser(folder, parts)
     dtype = parse_dtype(dtype) or _stored_dtype(parts[name] for name in denoisers)
     for name, part in parts.items():
-        if name in denoisers:
+        if name in denoisers and (asked or part.quantization_block()):
             options[name] = load_model(part, dtype)
         elif part.quantization_block():
-            options[name] = qregistry.load(part.folder, None, "torch", device, dtype, activations)
+            options[name] = qregistry.load(folder / name, None, "torch", device, dtype, activations)
     try:
         pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **options)
     except (OSError, ValueError) as error:
         raise QuantizationError(f"{folder}: {error}") from error
     follow(pipeline)
-    return pipeline.to(parse_device(device))
+    return pipeline if options.get("device_map") else pipeline.to(parse_device(device))
 
 
 def quantize(pipeline: Any, quantization: Spec, calibration: Any, activations: str) -> Any:
@@ -170,8 +173,8 @@ def _load_model(
 ) -> Any:
     diffusers, folder = require("diffusers", "diffusers"), checkpoint.folder
     name, block = checkpoint.config.get("_class_name"), checkpoint.quantization_block()
-    cls = getattr(diffusers, str(name), None)
-    if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin)):
+    cls: Any = getattr(diffusers, str(name), None)
+    if diffusers.ModelMixin not in getattr(cls, "__mro__", ()):
         raise QuantizationError(
             f"{folder}: diffusers has no model {name!r:.60}; build it, and call load_weights"
         )

@@ -144,7 +144,7 @@ def flag_for(
         names: Gives the names of its modules or tensors, or none if they are not known.
     """
     block = read_flag(spec) or {}
-    name = fold(str(block.get("quantization")))
+    name = fold(str(block.get("quantization", "")))
     if "components" not in block and (name == "fp8" or name not in presets("policies")):
         return spec
     policy = Policy.read(spec)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import require
+from ..errors import QuantizationError, require
 from .bundle import Arrays, Graph
 
 onnx, ort = require("onnx", "onnx"), require("onnxruntime", "onnx")
@@ -25,7 +25,10 @@ class Session:
             )
             for name, array in inputs.items()
         }
-        results = self.session.run_with_ort_values(list(self.outputs), values)
+        try:
+            results = self.session.run_with_ort_values(list(self.outputs), values)
+        except Exception as error:  # onnxruntime's errors have no base class of their own
+            raise QuantizationError(f"it does not run on these inputs: {error}") from error
         outputs = {}
         for (name, port), value in zip(self.outputs.items(), results, strict=True):
             outputs[name] = array = np.empty(value.shape(), port.dtype)

@@ -105,6 +105,8 @@ def test_layers_under_each_policy(framework, column, flag):
 
 def test_fp8_alone_is_the_method():
     assert qr.resolve("fp8").name() == "wfp8afp8"
+    for flag in (None, {"rules": {"fc": "wint8"}}):
+        assert components.flag_for(flag, {}, list) is flag
 
 
 def test_a_users_policy(framework, tmp_path):

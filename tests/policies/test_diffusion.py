@@ -23,7 +23,7 @@ def flux():
     torch.manual_seed(0)
     transformer = diffusers.FluxTransformer2DModel(
         patch_size=1,
-        in_channels=4,
+        in_channels=16,
         num_layers=1,
         num_single_layers=1,
         attention_head_dim=16,

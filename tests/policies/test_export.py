@@ -215,6 +215,8 @@ def test_a_model_folder(tmp_path, cli, rng):
         cli("export", tmp_path / "model", "-q", "fp8", "-o", out, "--calibration", samples)[0] == 0
     )
     assert cli("verify", out)[0] == 0
+    with pytest.raises(qr.QuantizationError, match="llm_fp8.onnx: it does not run"):
+        Bundle.open(out).run("llm", {"input_ids": np.array([[5, 1000]])})
     ids = np.arange(3, 10)[None]
     logits = Bundle.open(out).run("llm", {"input_ids": ids})["output_logits"]
     assert 0.99 < cosine(logits, model(torch.tensor(ids)).logits.detach().numpy()) < 0.99999
@@ -224,6 +226,7 @@ def test_a_model_folder(tmp_path, cli, rng):
     ("options", "message"),
     [
         ({"execution_profile": "optimized", "export_mode": "dit_only"}, "not dit_only"),
+        ({"samples": [{"pixels": torch.zeros(1)}]}, r"does not run on the sample \(pixels\)"),
         ({"target": "trt"}, "unknown target"),
         ({"quantization": "wint4"}, "unknown component policy"),
         ({"quantization": {"components": {"vit": {"modules": "llm.layers.0"}}}}, "lies inside llm"),
@@ -236,5 +239,5 @@ def test_a_model_folder(tmp_path, cli, rng):
 def test_a_failed_export_leaves_nothing(tmp_path, options, message):
     model, samples = make()
     with pytest.raises(qr.QuantizationError, match=message):
-        export(model, samples[:1], tmp_path, **options)
+        export(model, output=tmp_path, **{"samples": samples[:1]} | options)
     assert not list(tmp_path.iterdir())

@@ -2,7 +2,10 @@
 
 import inspect
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -27,9 +30,8 @@ class Flat(NamedTuple):
                 case {"tensor": name}:
                     return self.tensors[name]
                 case {"fields": fields}:
-                    return {key: build(each) for key, each in fields.items()}
-                case {"output": fields}:
-                    return Output((key, build(each)) for key, each in fields.items())
+                    values = {key: build(each) for key, each in fields.items()}
+                    return _record_class(part["class"])(**values) if "class" in part else values
                 case {"list": items}:
                     return list(map(build, items))
             return tuple(map(build, part)) if isinstance(part, list) else part
@@ -39,18 +41,6 @@ class Flat(NamedTuple):
     def call(self, function: Callable) -> Any:
         args, kwargs = self.value()
         return function(*args, **kwargs)
-
-
-class Output(dict):
-    """Stands in for the output classes of transformers and diffusers."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self.get(name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
 def flat_call(module: nn.Module, args: tuple, kwargs: Mapping[str, Any]) -> Flat:
@@ -75,9 +65,11 @@ def _flatten(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
             name += "_"
         tensors[name] = value
         return {"tensor": name}
-    if isinstance(value, Mapping):
-        fields = {key: _flatten(each, f"{name}_{key}", tensors) for key, each in value.items()}
-        return {"fields" if type(value) is dict else "output": fields}
+    is_record = _is_record(type(value))
+    if is_record or isinstance(value, Mapping):
+        pairs = (value if isinstance(value, Mapping) else value._asdict()).items()
+        fields = {key: _flatten(each, f"{name}_{key}", tensors) for key, each in pairs}
+        return {"fields": fields} | ({"class": _full_name(type(value))} if is_record else {})
     if isinstance(value, list | tuple):
         items = [_flatten(each, f"{name}_{i}", tensors) for i, each in enumerate(value)]
         return {"list": items} if isinstance(value, list) else items
@@ -87,3 +79,26 @@ def _flatten(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         f"{name} is a {type(value).__name__}, but a graph takes and gives only tensors; wrap the "
         "module in one that does"
     )
+
+
+def _is_record(cls: type) -> bool:
+    """A named tuple, or an output class of transformers or diffusers."""
+    if issubclass(cls, tuple):
+        return hasattr(cls, "_asdict")
+    return issubclass(cls, OrderedDict) and is_dataclass(cls)
+
+
+def _full_name(cls: type) -> str:
+    """Two models of one library may each have a class of the same name."""
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+@cache
+def _record_class(name: str) -> type:
+    """Among those that the model's code has defined; a bundle never makes anything be imported."""
+    classes: list[type] = [OrderedDict, tuple]
+    for cls in classes:
+        if _is_record(cls) and _full_name(cls) == name:
+            return cls
+        classes += cls.__subclasses__()
+    raise QuantizationError(f"the model has no output class {name!r:.60}")

@@ -59,9 +59,13 @@ def split_action_head(model: Any, path: Path) -> None:
 def run_whole(model: nn.Module, call: Flat, seed: int = 0) -> Flat:
     """The model's result for a sample. Any noise that it draws is the same each time."""
     like = next(model.parameters(), torch.empty(0))
-    with torch.no_grad(), torch.random.fork_rng(), about("the model's result"):
+    with torch.no_grad(), torch.random.fork_rng(), about(type(model).__name__):
         torch.manual_seed(seed)
-        return flat_result(call.map(lambda tensor: tensor.to(like.device)).call(model))
+        try:
+            return flat_result(call.map(lambda tensor: tensor.to(like.device)).call(model))
+        except (TypeError, ValueError, RuntimeError, LookupError) as error:
+            given = ", ".join(call.tensors)
+            raise QuantizationError(f"it does not run on the sample ({given}): {error}") from error
 
 
 def run_sample(model: nn.Module, bundle: Bundle, inputs: Arrays) -> Arrays:
