@@ -118,6 +118,7 @@ def test_plain_from_pretrained_reads_modelopt(name):
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_explain_agrees_with_load(name, cli):
+    pytest.importorskip("torch")
     folder, _ = reference(name)
     code, out, _ = cli("explain", folder, "--json")
     model = qr.load(folder, backend="torch", device="cpu", kv_cache=None)

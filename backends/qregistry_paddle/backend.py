@@ -109,6 +109,9 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         return model.state_dict()
 
     def is_transposed(self, layer: Any) -> bool:
+        kind = type(layer)
+        if kind.__module__.startswith("paddleformers") and kind.__name__.endswith("Gate"):
+            return True  # a router
         return isinstance(layer, nn.Linear | ExpertLinear) and not isinstance(layer, QuantHead)
 
     def row_order(self, model: Any, name: str) -> np.ndarray | None:

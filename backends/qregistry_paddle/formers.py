@@ -40,7 +40,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
         config.fuse_rms_norm = config.get("fuse_rms_norm", False) and not on_cpu
         with paddle.LazyGuard():
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    except (ImportError, ValueError, KeyError, RuntimeError, AttributeError) as error:
+    except (ImportError, ValueError, KeyError, TypeError, RuntimeError, AttributeError) as error:
         raise QuantizationError(
             f"{checkpoint.folder}: paddleformers cannot build it: {error}"
         ) from error

@@ -27,7 +27,9 @@ def float_sources(loader: "Loader") -> dict[str, FloatSource]:
     missing = {}
     state = loader.backend.state(loader.model)
     kept = {
-        id(t): name for name, t in state.items() if name.removesuffix(".weight") not in replaced
+        id(t): name
+        for name, t in state.items()
+        if f".{name}".removesuffix(".weight")[1:] not in replaced
     }
     for name, tensor in state.items():
         if id(tensor) not in kept:
