@@ -77,7 +77,8 @@ def evaluate(
     reference = model if reference is None else reference
     options = None if calibration is None else Calibration.of(calibration)
     _check(model, specs, reference, options, content)
-    load = partial(api.load, **{"dtype": "float32"} | load_options)
+    load_options.setdefault("dtype", "float32")
+    load = partial(api.load, **load_options)
     original, scores = load(reference), []
     remote = load_options.get("trust_remote_code", False)
     tokenizer = load_tokenizer(original, trust_remote_code=remote)
@@ -163,7 +164,7 @@ class Reference:
             kl = np.einsum("tv,tv->t", np.exp(expected), expected - found).mean()
             rows.append((kl, _loss(found, window), agreement))
             self.progress(label, number + 1, len(self.ids))
-        kl, loss, agreement = np.mean(rows, axis=0, dtype=np.float64).tolist()
+        kl, loss, agreement = np.array(rows, np.float64).mean(axis=0).tolist()
         layouts = [layer.quant_method.layout for _, layer in quantized_layers(harness.model)]
         weights = sum(each.n * each.k * (each.experts or 1) for each in layouts)
         bits = sum(map(_stored_bits, layouts)) / weights if layouts else None

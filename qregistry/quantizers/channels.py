@@ -69,7 +69,10 @@ def choose_factors(
                 total += np.mean(miss * miss, axis=0) @ gain
         return total
 
-    weights, price = np.log(_floored(sum(reach))) / 2, np.log(_floored(channels.price)) / 2
+    weights, price = (
+        np.log(_floored(np.sum(reach, axis=0))) / 2,
+        np.log(_floored(channels.price)) / 2,
+    )
     proposals = [strength * price - 0.5 * weights for strength in (0.2, 0.35, 0.5)]
     if any(scheme.input for _, scheme in layers):
         peak = np.log(_floored(np.maximum(-channels.low, channels.high)))

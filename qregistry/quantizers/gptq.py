@@ -16,7 +16,7 @@ from ..hadamard import rotate
 from ..scheme import Scheme
 from ..weight import QuantizedWeight
 from .grid import Fit, restore, snap, to_groups
-from .weights import assemble, choose_fit, uncalibrated, weight_second_scale
+from .weights import assemble, choose_fit, weight_second_scale
 
 PANEL = 64  # columns that take in all earlier errors with one matrix product
 
@@ -38,7 +38,7 @@ class Compensator:
 
     def __call__(self, weight: Array, scheme: Scheme) -> QuantizedWeight:
         """`weight` is float32 [N, K]; the scheme's scale type is settled."""
-        scheme = uncalibrated(scheme)
+        scheme = scheme.dynamic()
         factors = self.factors(scheme.weight.group_shape(weight.shape)[1])
         return compensate(rotate(weight, scheme.hadamard), scheme, factors)
 

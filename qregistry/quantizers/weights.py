@@ -1,11 +1,11 @@
 """A float weight to a `QuantizedWeight`, a band of rows at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+from array_api_compat import device
 
 from ..arrays import FLOATS, Array, all_finite, beside, cast, dtype_name, namespace
 from ..elements import round_scale
@@ -31,14 +31,14 @@ def quantize_weight(weight: Array, scheme: Scheme, energy: Array | None = None) 
     dtype = dtype_name(weight)
     if dtype not in FLOATS:
         raise QuantizationError(f"a {dtype} weight cannot be quantized; use {', '.join(FLOATS)}")
-    scheme = uncalibrated(scheme.for_dtype(dtype))
+    scheme = scheme.for_dtype(dtype).dynamic()
     xp, grid, (n, k) = namespace(weight), scheme.weight, weight.shape
     whole = grid.group[0] == -1
     height = 1 if whole else grid.group[0]
     on_cpu = isinstance(weight, np.ndarray)
     step = max(1, (CPU_BAND if on_cpu else GPU_BAND) // (k * height)) * height
 
-    def over_bands(work: Callable[[Array], T]) -> list[T]:
+    def over_bands(work: Callable[[Array], T]) -> Iterator[T]:
         def one(start: int) -> T:
             band = cast(weight[start : start + step], "float32")
             if not all_finite(band):
@@ -47,21 +47,22 @@ def quantize_weight(weight: Array, scheme: Scheme, energy: Array | None = None) 
 
         starts = range(0, n, step)
         if not on_cpu or len(starts) == 1:
-            return [one(start) for start in starts]
+            yield from map(one, starts)
+            return
         with ThreadPoolExecutor(thread_count()) as pool:
-            return list(pool.map(one, starts))
+            yield from pool.map(one, starts)
 
     if grid.element == "ccq":
         from .ccq import encode_ccq
 
-        return concatenate(over_bands(lambda band: encode_ccq(band, scheme)))
+        return concatenate([*over_bands(lambda band: encode_ccq(band, scheme))])
     second = shared = None
     if grid.second_scale:
-        amax = xp.max(xp.stack(over_bands(lambda band: xp.max(abs(band)))))
+        amax = xp.max(xp.stack([*over_bands(lambda band: xp.max(abs(band)))]))
         second = weight_second_scale(beside(weight, amax).reshape(1), scheme)
     if whole:
         ranges = over_bands(lambda band: xp.stack(extremes(to_groups(band, grid))))
-        shared = fit_range(*extremes(xp.concat(ranges)), grid, second)
+        shared = fit_range(*extremes(xp.concat([*ranges])), grid, second)
     importance = None if energy is None or height > 1 else to_groups(energy[None], grid)
 
     def encode(band: Array) -> tuple[Array, Fit]:
@@ -70,13 +71,12 @@ def quantize_weight(weight: Array, scheme: Scheme, energy: Array | None = None) 
         codes = grid.number.encode(_round(groups, fit, scheme))
         return from_groups(codes, grid, band.shape), fit
 
-    codes, fits = zip(*over_bands(encode), strict=True)
-    return assemble(scheme, xp.concat(codes), fits[:1] if whole else fits)
-
-
-def uncalibrated(scheme: Scheme) -> Scheme:
-    """The scheme without what only calibration can supply."""
-    return replace(scheme.dynamic(), column_scale=False, permuted=False)
+    kind = xp.uint8 if grid.number.is_float else xp.int8
+    codes, fits = xp.empty((n, k), dtype=kind, device=device(weight)), []
+    for number, (band, fit) in enumerate(over_bands(encode)):
+        codes[number * step : (number + 1) * step] = band
+        fits.append(fit)
+    return assemble(scheme, codes, fits[:1] if whole else fits)
 
 
 def choose_fit(

@@ -1,9 +1,28 @@
 import numpy as np
 import pytest
 
-from support import tiny_model
+from support import write_checkpoint
 
 WORDS = [f"w{number}" for number in range(160)]
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 160,
+    "tie_word_embeddings": False,
+}
+BLOCK = {
+    **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (128,)),
+    **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (128, 128)),
+    **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (64, 128)),
+    **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (256, 128)),
+    "mlp.down_proj": (128, 256),
+}
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +30,12 @@ def language_model(tmp_path_factory):
     """A folder with a tiny float Llama, a tokenizer in which w17 is token 17, and two texts."""
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
     folder = tmp_path_factory.mktemp("language_model")
-    tiny_model(initializer_range=0.05).save_pretrained(folder)
+    rng, tensors = np.random.default_rng(0), {}
+    shapes = {"model.embed_tokens": (160, 128), "model.norm": (128,), "lm_head": (160, 128)}
+    shapes |= {f"model.layers.{n}.{name}": shape for n in (0, 1) for name, shape in BLOCK.items()}
+    for name, shape in shapes.items():
+        tensors[f"{name}.weight"] = rng.normal(len(shape) == 1, 0.05, shape).astype(np.float32)
+    write_checkpoint(folder, CONFIG, tensors)
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, unk_token="w0")
     )
