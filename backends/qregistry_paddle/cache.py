@@ -45,9 +45,9 @@ class QuantCacheLayer(PackedLayer, DynamicLayer):
         super().crop(max_length or -self.cumulative_length)
 
 
-def _run(model: Any, ids: np.ndarray) -> None:
+def _run(model: Any, inputs: dict[str, np.ndarray]) -> None:
     with paddle.no_grad():
-        model(input_ids=paddle.to_tensor(ids), use_cache=True)
+        model(**{k: paddle.to_tensor(v) for k, v in inputs.items()}, use_cache=True)
 
 
 @contextmanager

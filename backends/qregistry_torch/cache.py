@@ -64,10 +64,10 @@ class QuantCacheLayer(PackedLayer, DynamicLayer):
             self.batch_select_indices(beam_idx.to(self.tokens.keys.codes.device))
 
 
-def _run(model: Any, ids: np.ndarray) -> None:
+def _run(model: Any, inputs: dict[str, np.ndarray]) -> None:
     device = "cpu" if model.device.type == "meta" else model.device  # offloaded: hooks move it
     with torch.no_grad():
-        model(input_ids=torch.as_tensor(ids, device=device), use_cache=True)
+        model(**{k: torch.as_tensor(v, device=device) for k, v in inputs.items()}, use_cache=True)
 
 
 @contextmanager

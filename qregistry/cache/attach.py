@@ -121,9 +121,8 @@ def _recipe(sample: Sample, scales: CacheScales | None, applied: Applied) -> Rec
         raise QuantizationError(f"{scheme.type} needs heads of an even size; use an 8-bit type")
     group = 0 if queries is None else len(queries) // heads
     if scales is None:
-        # A sequence's first token is unlike the others, and would distort their statistics.
-        met = None if queries is None else queries[:, 1:].reshape(heads, -1, sizes[0])
-        tables = [dynamic_table(keys[:, 1:], met), dynamic_table(values[:, 1:])]
+        met = None if queries is None else queries.reshape(heads, -1, sizes[0])
+        tables = [dynamic_table(keys, met), dynamic_table(values)]
     else:
         rank, ranks = _share(sample.name, applied)
         pairs = (scales.k_scale, scales.k_zero_point), (scales.v_scale, scales.v_zero_point)

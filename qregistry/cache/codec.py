@@ -127,7 +127,7 @@ def _reflect(values: Array, mirror: Array) -> Array:
 def _energy(samples: np.ndarray) -> np.ndarray:
     """Relative to the head's median, with a floor, since a channel may be quiet only by chance."""
     energy = np.square(samples).mean(1) + 1e-30
-    return (energy / np.median(energy, axis=-1, keepdims=True) + 0.1).clip(None, 1e8)
+    return (energy / np.median(energy, axis=-1, keepdims=True) + 0.01).clip(None, 1e8)
 
 
 def _finite(samples: np.ndarray) -> np.ndarray:

@@ -101,24 +101,29 @@ def _table(buffer: tuple, row: int) -> np.ndarray:
 
 
 @_exact
+def _butterflies(source: np.ndarray, target: np.ndarray) -> None:
+    upper = target[len(source) // 2 :]
+    for i in range(len(source) // 2):
+        a, b = source[2 * i], source[2 * i + 1]
+        target[i], upper[i] = a + b, a - b
+
+
+@_exact
 def _rotate(values: np.ndarray, spare: np.ndarray, size: int) -> None:
     """Each pass turns the lowest bit of the index into the highest, so loops stay long."""
-    block, half, source, target = size & -size, len(values) // 2, values, spare[: len(values)]
+    block, source, target = size & -size, values, spare[: len(values)]
     for _ in range(int(math.log2(block) + 0.5)):
-        upper = target[half:]
-        for i in range(half):
-            target[i] = source[2 * i] + source[2 * i + 1]
-        for i in range(half):
-            upper[i] = source[2 * i] - source[2 * i + 1]
+        _butterflies(source, target)
         source, target = target, source
     norm, count = f32(block**-0.5), len(values) // block
+    if source.ctypes.data != spare.ctypes.data:
+        for i in range(len(source)):
+            spare[i] = source[i]
     turned = spare[: len(values)].reshape(block, count)
-    for i in range(len(values)):
-        spare[i] = source[i] * norm
     out = values.reshape(count, block)
     for i in range(count):
         for j in range(block):
-            out[i, j] = turned[j, i]
+            out[i, j] = turned[j, i] * norm
 
 
 @_summing

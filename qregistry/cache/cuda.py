@@ -144,7 +144,7 @@ class CudaKernel(Kernel):
     def _check(self) -> None:
         """Each kernel against the plain one, which runs on the host."""
         runtime, problem, codec = self.runtime, self.problem, self.problem.codecs[0]
-        rng, heads, count, size = np.random.default_rng(0), 2, 150, codec.size
+        rng, heads, count, size = np.random.default_rng(0), 2, TILES["attend"] + 6, codec.size
         plain = Kernel(problem, runtime, self.like.cpu())
 
         def placed(array: np.ndarray, dtype: str | None = problem.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """One short forward pass, which shows how a model uses its cache and what it puts there."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ..backend import Backend
 from ..errors import QuantizationError
 from .layer import PackedLayer
 
-TOKENS = 64
+ROWS, TOKENS = 8, 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Library:
         model: The base class of its models.
         cache: The base class of its caches.
         float_layers: The layers of a cache that `layer` can replace.
-        run: Calls a model on token ids [1, tokens], with a cache and without gradients.
+        run: Calls a model on these keyword arguments, with a cache and without gradients.
         wrapping: While entered, every attention function is replaced by the wrapper's result.
     """
 
@@ -33,7 +34,7 @@ class Library:
     cache: type
     float_layers: tuple[type, ...]
     layer: type[PackedLayer]
-    run: Callable[[Any, np.ndarray], Any]
+    run: Callable[[Any, dict[str, np.ndarray]], Any]
     wrapping: Callable[[Callable], AbstractContextManager]
 
     def can_replace(self, layer: Any) -> bool:
@@ -65,12 +66,6 @@ class Probe:
     def __init__(self, library: Library, model: Any, modules: dict[str, Any]) -> None:
         self.library, self.samples = library, dict[int, Sample]()
         self.first = self.cache = self._latest = None
-        config = model.config
-        text = getattr(config, "text_config", None) or config
-        # Special tokens lie at the ends of a vocabulary, and may ask for images or audio.
-        vocabulary = getattr(text, "vocab_size", 0)
-        count = min(TOKENS, getattr(text, "max_position_embeddings", None) or TOKENS)
-        ids = np.random.RandomState(0).uniform(0.02, 0.5, (1, count)) * vocabulary
         with ExitStack() as stack:
             stack.enter_context(library.wrapping(lambda function: partial(self._attend, function)))
             for name, module in modules.items():
@@ -80,7 +75,7 @@ class Probe:
                     enter = partial(self._enter, name)
                     stack.callback(module.register_forward_pre_hook(enter, with_kwargs=True).remove)
             try:
-                library.run(model, ids.astype(np.int64))
+                library.run(model, _inputs(model))
             except Exception as error:
                 raise QuantizationError(
                     f"it does not run on token ids alone ({type(error).__name__}: {error!s:.200})"
@@ -117,4 +112,24 @@ class Probe:
         return function(module, query, key, value, *args, **kwargs)
 
     def _copy(self, tensor: Tensor) -> np.ndarray:
-        return np.array(self.library.backend.array(tensor.cpu())[0], np.float32)
+        """A row's first token is unlike the others, and would distort their statistics."""
+        rows = np.array(self.library.backend.array(tensor.cpu()), np.float32)
+        return np.concatenate(list(rows[..., 1:, :]), axis=-2)
+
+
+def _inputs(model: Any) -> dict[str, np.ndarray]:
+    """Rows of arbitrary tokens, from near and far positions: rotary embedding moves outliers."""
+    text = getattr(model.config, "text_config", None) or model.config
+    # Special tokens lie at the ends of a vocabulary, and may ask for images or audio.
+    random = np.random.RandomState(0)
+    ids = random.uniform(0.02, 0.5, (ROWS, TOKENS)) * text.vocab_size
+    inputs = {"input_ids": ids}
+    if limit := getattr(text, "max_position_embeddings", None):
+        inputs["input_ids"] = ids = ids[:, :limit]
+        if "position_ids" in inspect.signature(model.forward).parameters:
+            # Even gaps would meet some channel pair at the same angle in every row.
+            places = (np.arange(ROWS) + random.uniform(-0.5, 0.5, ROWS)) / (ROWS - 1)
+            places[[0, -1]] = 0, 1
+            starts = (limit - ids.shape[1]) * places
+            inputs["position_ids"] = starts[:, None] // 1 + np.arange(ids.shape[1])
+    return {name: array.astype(np.int64) for name, array in inputs.items()}
