@@ -5,6 +5,8 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from .. import api, models
 from ..checkpoint import Checkpoint
 from ..components.policy import flag_for
@@ -14,8 +16,10 @@ from ..flags import Spec, build, rule_config
 from ..formats.target import Block
 from ..kernels.devices import find_device
 from ..loading import Plan
+from ..loading.cache_scales import CacheScales
 from ..resolution import resolve
 from .choice import TARGETS, choose, format_named, insist
+from .contents import Contents
 from .destination import Destination
 from .draft import Draft
 from .from_files import placer, read_plan
@@ -71,19 +75,25 @@ def calibrated(
     flag = flag_for(flag, checkpoint.config, lambda: checkpoint.tensors, calibrated=True)
     plan = _plan(checkpoint, format, flag, calibrated=True)
     if format and (format := format_named(format)) in TARGETS:  # a refusal comes before the work
-        contents = read_plan(plan)
-        for name, matrix in contents.matrices.items():
-            assert plan.config is not None
-            asked = plan.config.decide(matrix.layer).scheme or matrix.scheme
-            contents.matrices[name] = matrix._replace(
-                scheme=replace(matrix.scheme, input=asked.input)
-            )
-        insist(contents, format)
+        insist(_as_calibrated(plan), format)
     device = options.pop("device", "auto")
     device = find_device(device).type if device == "auto" else device
     model = api.load(path, device="cpu", **options)
-    api.quantize(model, plan.config, calibration=calibration | {"device": device})
+    api.quantize(model, plan.config, calibration | {"device": None if device == "cpu" else device})
     return choose(read_model(model), format)
+
+
+def _as_calibrated(plan: Plan) -> Contents:
+    """Its contents with the static scales that calibration will add, without their values."""
+    contents = read_plan(plan)
+    assert plan.config is not None
+    for name, matrix in contents.matrices.items():
+        asked = plan.config.decide(matrix.layer).scheme or matrix.scheme
+        contents.matrices[name] = matrix._replace(scheme=replace(matrix.scheme, input=asked.input))
+    if (cache := plan.cache) and cache.type != "block_wise_fp8":
+        ones = [np.ones(1, np.float32)] * (4 if cache.zero_point else 2)
+        contents.cache_scales = {"self_attn": CacheScales(*ones)}
+    return contents
 
 
 def _source(path: str, to: Destination) -> Checkpoint:
@@ -122,7 +132,8 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
             f"the method for {own[0]} makes its own layers, which no format holds"
         )
     schemes = {e.layer: e.scheme for e in plan.entries.values() if e.scheme and not e.format}
-    if not schemes and config.is_quantized and config._flag is None:
+    adds_cache = config._flag and config._flag.cache_scheme()
+    if not (schemes or adds_cache) and any(entry.format for entry in plan.entries.values()):
         raise QuantizationError(
             f"{checkpoint.folder} is already quantized; qregistry convert changes its format"
         )

@@ -173,6 +173,18 @@ def test_a_cache_alone(llama, run, tmp_path):
         ("fp8-block", ["-q", "wint4"], "wint4 is not applied: the checkpoint says block_wise_fp8"),
         ("fp8-block", ["-q", "block_wise_fp8"], "already quantized"),
         ("fp8-block", ["-q", "wint4", "--calibration", "self"], "starts from a float model"),
+        (
+            None,
+            [
+                "-q",
+                '{"quantization": "wint4", "kv_cache_quant_type": "int8"}',
+                "--format",
+                "awq",
+                "--calibration",
+                "self",
+            ],
+            "no place for calibrated KV scales",
+        ),
         (None, [], "say how to quantize"),
         (None, ["-q", "wint4", "--format", "gtpq"], "Did you mean 'gptq'"),
         (
