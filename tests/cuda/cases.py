@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from qregistry.arrays import FLOATS
-from qregistry.kernels.cuda.check import random_weight
+from qregistry.kernels.cuda.check import sample
 from qregistry.kernels.reference import Problem
 from qregistry.layout import Layout
 from qregistry.scheme import MXFP4, NVFP4, ROW, TENSOR, Grid, Scheme
@@ -56,12 +53,12 @@ EMULATED = {
 }
 SCHEMES = WEIGHT_ONLY | EIGHT_BIT | EMULATED
 
+# Inputs, weights and results are each rounded once, by at most 2^-8 or 2^-11.
+ROUNDING = {"bfloat16": 6e-3, "float16": 8e-4, "float32": 1e-5}
+
 
 def case(name, device, dtype, rows, shape=(72, 328), experts=0, fan=2):
     """A problem, and random numpy arguments for it: x, buffers, bias and expert numbers."""
-    rng, scheme = np.random.default_rng(rows), SCHEMES[name]
-    layout, buffers = random_weight(Layout.plan(scheme, shape).stacked(experts), rng)
-    x = rng.standard_normal((rows, shape[1])).astype(FLOATS[dtype])
-    bias = rng.standard_normal((experts, shape[0])[not experts :]).astype(FLOATS[dtype])
-    owners = rng.integers(-1, experts + 1, rows * fan, np.int32) if experts else None
-    return Problem(layout, device, dtype, scheme.input is not None), x, buffers, bias, owners
+    scheme = SCHEMES[name]
+    layout = Layout.plan(scheme, shape).stacked(experts)
+    return sample(Problem(layout, device, dtype, scheme.input is not None), rows, fan)

@@ -1,4 +1,4 @@
-"""The first-use check: a pipeline's own binaries against the oracle, on a small random weight.
+"""The first-use check: the binaries that will run against the oracle, on a small random weight.
 
 It uses the driver's memory and a stream of its own. So it needs no framework, and may run while
 the caller captures a CUDA graph.
@@ -7,20 +7,21 @@ the caller captures a CUDA graph.
 import copy
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from triton.runtime.cache import get_cache_manager
 
-from ...arrays import FLOATS, Array, dtype_name
+from ...arrays import FLOATS, Array
 from ...elements import encode_scale, round_scale
 from ...layout import TILE, Layout
 from .. import KernelFailure
 from ..reference import Problem, Product
-from ..runtime import Device, Runtime
-from . import driver
+from . import driver, launch
+from .bare import Bare
+from .expansion import Expander, Gradient
 from .pipeline import Pipeline
 
 
@@ -31,105 +32,78 @@ def tolerance(problem: Problem) -> float:
     return {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}[problem.dtype]
 
 
-class Block:
-    """Device memory with a shape."""
-
-    def __init__(self, address: int, shape: tuple[int, ...], dtype: str) -> None:
-        self.address, self.shape, self.dtype = address, shape, dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-class Bare(Runtime):
-    """The runtime of no framework: blocks for the kernels, and numpy arrays for the oracle."""
-
-    def __init__(self, device: Device) -> None:
-        self.place, self.gpu = device, driver.open_gpu(device)
-        self.addresses: list[int] = []
-
-    def __enter__(self) -> "Bare":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for address in self.addresses:
-            self.gpu.free(address)
-
-    def device(self, tensor: Any) -> Device:
-        return self.place
-
-    def dtype(self, tensor: Any) -> str:
-        return dtype_name(tensor)
-
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Block:
-        dtype = dtype or self.dtype(like)
-        size = math.prod(shape) * np.dtype(FLOATS.get(dtype, dtype)).itemsize
-        self.addresses.append(self.gpu.allocate(size, 0xFF))  # NaN, if it is never written
-        return Block(self.addresses[-1], shape, dtype)
-
-    def upload(self, array: np.ndarray | None) -> Block | None:
-        if array is None:
-            return None
-        block = self.empty(array, array.shape)
-        self.gpu.write(block.address, np.ascontiguousarray(array))
-        return block
-
-    def array(self, tensor: Any) -> Array:
-        """A block is copied."""
-        if not isinstance(tensor, Block):
-            return tensor
-        array = np.empty(tensor.shape, FLOATS.get(tensor.dtype, tensor.dtype))
-        self.gpu.read(tensor.address, array)
-        return array
-
-    def tensor(self, array: Array, like: Any, dtype: str | None = None) -> Array:
-        return array
-
-    def matmul(self, x: Any, weight: Any, bias: Any, out: Any) -> None:
-        raise NotImplementedError("there is no vendor's library without a framework")
-
-    def stream(self, device: Device) -> int:
-        return self.gpu.stream
-
-
-def check(pipeline: Pipeline, rows: int) -> None:
+def check_pipeline(pipeline: Pipeline, rows: int) -> Pipeline:
     """Raise `KernelFailure` if the pipeline computes wrong results for about this many rows."""
-    gpu, identities = driver.open_gpu(pipeline.problem.device), pipeline.kernels()
+
+    def measure() -> float:
+        limit = (4 if pipeline.experts else 2) * pipeline.product.block_rows
+        problem, *arguments = sample(_shrunk(pipeline.problem), min(max(rows, 8), limit) - 1)
+        small = copy.copy(pipeline)
+        small.n, small.experts = problem.layout.n, problem.layout.experts
+        small.product = pipeline.product.crowded()
+        return distance(run(small, *arguments), reference(problem, *arguments))
+
+    _judge(pipeline.problem, pipeline.kernels(), measure)
+    return pipeline
+
+
+def check_helper(helper: Expander | Gradient) -> Product:
+    """Raise `KernelFailure` if the helper's one method is wrong."""
+
+    def measure() -> float:
+        problem, _, buffers, _, owners = sample(_shrunk(helper.problem), 70)
+        small, layout = copy.copy(helper), problem.layout
+        with Bare(problem.device) as bare:
+            small.layout, small.runtime, oracle = layout, bare, Product(problem, bare)
+            blocks = bare.upload_all(buffers)
+            if isinstance(small, Expander):
+                first = {name: a[0] for name, a in buffers.items()} if layout.experts else buffers
+                found = small.expand(blocks, TILE, layout.n)
+                return distance(found, oracle.expand(first, TILE, layout.n))
+            dy = np.random.default_rng(0).normal(size=(70, layout.n)).astype(FLOATS[problem.dtype])
+            found = bare.array(small.input_gradient(bare.upload(dy), blocks, bare.upload(owners)))
+            return distance(found.astype(np.float32), oracle.input_gradient(dy, buffers, owners))
+
+    _judge(helper.problem, [helper.kernel], measure)
+    return helper
+
+
+def _judge(problem: Problem, kernels: list[launch.Launcher], measure: Callable[[], float]) -> None:
     # A kernel's identity covers its source, its constants, the target and the compiler.
-    key = repr([gpu.name, *(kernel.identity for kernel in identities)])
+    key = repr([driver.open_gpu(problem.device).name, *(kernel.identity for kernel in kernels)])
     store = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
     if path := store.get_file("verdict"):
-        with open(path) as file:
-            verdict = file.read()
+        verdict = Path(path).read_text()
     else:
-        found = _distance(pipeline, rows)
-        fine = found <= tolerance(pipeline.problem)
-        verdict = "passed" if fine else f"its result is {found:.2g} away from the reference"
+        found = measure()
+        wrong = f"its result is {found:.2g} away from the reference"
+        verdict = "passed" if found <= tolerance(problem) else wrong
         store.put(verdict, "verdict", binary=False)
     if verdict != "passed":
         raise KernelFailure(verdict)
 
 
-def _distance(pipeline: Pipeline, rows: int) -> float:
-    problem, layout, rng = pipeline.problem, pipeline.problem.layout, np.random.default_rng(0)
-    small = copy.copy(pipeline)
-    small.n, small.experts = 144 + layout.n % 16, min(layout.experts, 3)
-    small.product = pipeline.product.crowded()
-    layout, buffers = random_weight(replace(layout, n=small.n, experts=small.experts), rng)
-    rows = min(max(rows, 8), (4 if layout.experts else 2) * pipeline.product.block_rows) - 1
-    owners = rng.integers(-1, layout.experts, rows, np.int32) if layout.experts else None
-    x, bias = (
-        rng.standard_normal(shape).astype(FLOATS[problem.dtype])
-        for shape in ((rows, layout.k), (layout.experts, layout.n)[not layout.experts :])
-    )
-    found = run(small, x, buffers, bias, owners)
-    return distance(found, reference(replace(problem, layout=layout), x, buffers, bias, owners))
+def _shrunk(problem: Problem) -> Problem:
+    """A small problem that the same binaries run."""
+    layout = problem.layout
+    small = replace(layout, n=144 + layout.n % 16, experts=min(layout.experts, 3))
+    return replace(problem, layout=small)
+
+
+def sample(problem: Problem, rows: int, fan: int = 1) -> tuple:
+    """A like problem, and random x, buffers, bias and expert numbers (some invalid) for it."""
+    rng, dtype = np.random.default_rng(rows), FLOATS[problem.dtype]
+    layout, buffers = random_weight(problem.layout, rng)
+    x = rng.normal(size=(rows, layout.k)).astype(dtype)
+    bias = rng.normal(size=(layout.experts, layout.n) if layout.experts else layout.n).astype(dtype)
+    owners = rng.integers(-1, layout.experts + 1, rows * fan, np.int32) if layout.experts else None
+    return replace(problem, layout=layout), x, buffers, bias, owners
 
 
 def run(pipeline: Pipeline, x: Array, buffers: Mapping, bias: Array, owners: Array) -> np.ndarray:
     """A pipeline's result for numpy arrays."""
     with Bare(pipeline.problem.device) as bare:
-        blocks = {name: bare.upload(array) for name, array in buffers.items()}
+        blocks = bare.upload_all(buffers)
         y = pipeline(bare, bare.upload(x), blocks, bare.upload(bias), bare.upload(owners))
         return bare.array(y).astype(np.float32)
 
@@ -147,7 +121,9 @@ def distance(found: np.ndarray, expected: np.ndarray) -> float:
 def random_weight(layout: Layout, rng: np.random.Generator) -> tuple[Layout, dict[str, Array]]:
     """Random buffers, and a layout of the same geometry in which any values in them are valid."""
     grid, height = layout.scheme.weight, TILE // layout.scale_rows
-    scheme = replace(layout.scheme.with_weight(group=(height, layout.chunk)), permuted=layout.gathered)
+    scheme = replace(
+        layout.scheme.with_weight(group=(height, layout.chunk)), permuted=layout.gathered
+    )
     top = max(grid.number.max, 2.0 ** (layout.bits - 1))
     size = 1 / (top * layout.k**0.5)  # results of about 1
     first = 200 if grid.second_scale else size

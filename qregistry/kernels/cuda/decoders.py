@@ -3,6 +3,8 @@
 A plane is 32 columns of a strip: nibble J of 32 words, or 32 bytes. `F` is a `Form`.
 """
 
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
+
 import triton
 import triton.language as tl
 
@@ -15,7 +17,7 @@ def _bits_of(value, half):
 
 
 @triton.constexpr_function
-def _half_ptx(element, j, half, magic, one, zero_point):
+def _half_ptx(element, j, half, magic, one, zero_point, pack):
     """Two 16-bit floats per register, exact. The last operand is added to integers, whose bits lie
     in the mantissa of `magic`, and multiplies floats, whose bits lie in the lowest binades."""
     fp16 = half.is_fp16()
@@ -31,8 +33,9 @@ def _half_ptx(element, j, half, magic, one, zero_point):
         text += f"shl.b32 u, $1, {12 - 4 * j}; and.b32 u, u, 0x80008000;"
         text += f"lop3.b32 t, t, {'0x0e000e00' if fp16 else '0x01c001c0'}, u, 0xea;"
         return f"{{{text} {fma} $0, t, $2, nil;}}"
-    for out, term, pair in (("$0", "$3", "0x9180"), ("$1", "$4", "0xb3a2")):
-        text += f"prmt.b32 t, $2, 0, {pair};"  # two bytes, each extended by its sign
+    for i in range(pack // 2):  # the input register's first `pack` bytes, two at a time
+        out, term = f"${i}", f"${pack // 2 + 1 + i}"
+        text += f"prmt.b32 t, ${pack // 2}, 0, {('0x9180', '0xb3a2')[i]};"  # extends their signs
         if element == "e4m3":
             shift, mask = (7, "0xbf80bf80") if fp16 else (4, "0x87f087f0")
             text += f"shl.b32 t, t, {shift}; and.b32 t, t, {mask}; {fma} {out}, t, {term}, nil;"
@@ -145,13 +148,11 @@ def _convert(codes, J: tl.constexpr, term, F: tl.constexpr):
     else:
         MAGIC: tl.constexpr = _bits_of(_magic(F.half) * F.unit, F.half)
         NIBBLE: tl.constexpr = 0 if F.element == "ccq" else J
-        PTX: tl.constexpr = _half_ptx(
-            F.element, NIBBLE, F.half, MAGIC, _bits_of(1, F.half), F.zero_point
-        )
-        if codes.dtype.primitive_bitwidth == 16:
-            values = tl.inline_asm_elementwise(PTX, "=r,r,r", [codes, term], F.half, True, 2)
-        else:
-            values = tl.inline_asm_elementwise(PTX, "=r,=r,r,r,r", [codes, term], F.half, True, 4)
+        ONE: tl.constexpr = _bits_of(1, F.half)
+        PACK: tl.constexpr = 32 // codes.dtype.primitive_bitwidth
+        PTX: tl.constexpr = _half_ptx(F.element, NIBBLE, F.half, MAGIC, ONE, F.zero_point, PACK)
+        REGISTERS: tl.constexpr = "=r,r,r" if PACK == 2 else "=r,=r,r,r,r"
+        values = tl.inline_asm_elementwise(PTX, REGISTERS, [codes, term], F.half, True, PACK)
     return values.to(F.operand, bitcast=F.eight_bit)
 
 
@@ -196,15 +197,13 @@ def plane(codes, J: tl.constexpr, zeros, scales, k, F: tl.constexpr):
 
 
 @triton.jit
-def add_span(total, part, J: tl.constexpr, scales, XS, strip, rows, M, F: tl.constexpr):
-    """`total` plus an 8-bit product that ended with plane J, under the scales of its columns."""
-    part = part.to(tl.float32)
+def span_scale(J: tl.constexpr, scales, XS, strip, rows, M, F: tl.constexpr):
+    """The factor on an 8-bit product that includes plane J."""
+    factor = scale_value(scales[J * F.parts // 4], F) if F.grouped else 1.0
     if F.input_group != 0:
-        group = (strip * 128 + J * 32) // F.input_group
-        part *= tl.load(XS + group.to(tl.int64) * ((M + 3) // 4 * 4) + rows)
-    if F.grouped:
-        part *= scale_value(scales[J * F.parts // 4], F)
-    return total + part
+        group = tl.cast((strip * 128 + J * 32) // F.input_group, tl.int64)
+        factor = factor * tl.load(XS + group * ((M + 3) // 4 * 4) + rows)
+    return factor
 
 
 @triton.jit

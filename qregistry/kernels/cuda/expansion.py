@@ -1,16 +1,22 @@
 """Kernels that need a weight's values themselves: dequantizing, and the input's gradient."""
 
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
+
 from dataclasses import replace
 
 import triton
 import triton.language as tl
 
-from ..reference import Problem
+from ...arrays import Array, Tensor, ceil_div
+from ...hadamard import rotate
+from ...layout import STRIP, TILE, Layout
+from ..reference import Buffers, Problem, Product
+from ..runtime import Runtime
 from . import launch
 from .decoders import load_groups, row_terms
-from .form import form_of, parameter_types
+from .form import WEIGHTS, form_of, parameter_types
 from .portable import planes
-from .routing import find_block, find_rows
+from .routing import Sorter, find_block, find_rows
 
 GRADIENT_ROWS = 64
 
@@ -72,7 +78,7 @@ def gradient(
             _store(OUT, columns, totals[j], rows, m < count, stored, K, GATHERED)
 
 
-def build(problem: Problem, function: object, out: str) -> launch.Launcher:
+def _build(problem: Problem, function: object, out: str) -> launch.Launcher:
     """`expand` or `gradient`, with results of type `out`."""
     layout = problem.layout
     exact = replace(problem, quantize_inputs=False)
@@ -83,3 +89,50 @@ def build(problem: Problem, function: object, out: str) -> launch.Launcher:
     constants |= {"BM": GRADIENT_ROWS} if function is gradient else {}
     program = launch.Program(function, types, constants, num_warps=4, num_stages=2)
     return launch.build(program, problem.device)
+
+
+def _addresses(layout: Layout, buffers: Buffers) -> list[int]:
+    names = (*WEIGHTS, "columns")
+    return [buffers[name].data_ptr() if name in layout.buffers else 0 for name in names]
+
+
+class Expander(Product):
+    def __init__(self, problem: Problem, runtime: Runtime) -> None:
+        super().__init__(problem, runtime)
+        self.kernel = _build(problem, expand, "float32")
+
+    def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
+        layout, runtime = self.layout, self.runtime
+        out = runtime.empty(buffers["codes"], (stop - start, layout.k), "float32")
+        grid = ceil_div(stop - start, TILE), layout.width // STRIP, 1
+        arguments = out.data_ptr(), *_addresses(layout, buffers), layout.n, start, stop
+        self.kernel(grid, runtime.stream(self.problem.device), *arguments)
+        return runtime.array(out)
+
+
+class Gradient(Product):
+    def __init__(self, problem: Problem, runtime: Runtime) -> None:
+        super().__init__(problem, runtime)
+        layout = problem.layout
+        self.finished = not (layout.scheme.hadamard or layout.scheme.column_scale)
+        self.kernel = _build(problem, gradient, problem.dtype if self.finished else "float32")
+        self.sorter = Sorter(layout.experts, problem.device) if layout.experts else None
+
+    def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
+        layout, runtime = self.layout, self.runtime
+        rows, stream = dy.shape[0], runtime.stream(self.problem.device)
+        table, order, blocks = 0, 0, ceil_div(rows, GRADIENT_ROWS)
+        if self.sorter:
+            routes = self.sorter(runtime, stream, experts, layout.experts, GRADIENT_ROWS)
+            _, table, order, blocks = routes
+        dx = runtime.empty(dy, (rows, layout.k), None if self.finished else "float32")
+        self.kernel(
+            (blocks, layout.width // STRIP, 1), stream, dx.data_ptr(), *_addresses(layout, buffers),
+            dy.data_ptr(), table, order, rows, layout.n, layout.experts,
+        )  # fmt: skip
+        if self.finished:
+            return dx
+        values = rotate(runtime.array(dx), layout.scheme.hadamard)
+        if layout.scheme.column_scale:
+            values *= self.per_row("column_scale", buffers, experts)
+        return runtime.tensor(values, dy, self.problem.dtype)

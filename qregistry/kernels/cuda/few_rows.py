@@ -7,6 +7,8 @@ A thread loads RUN neighbouring columns of a row at once. The product does not c
 of columns, so its planes are 8 of those each, and the inputs are read to match.
 """
 
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
@@ -42,7 +44,7 @@ def fetch(source, STEP: gl.constexpr, COUNT: gl.constexpr, STRIDE: gl.constexpr,
     """COUNT loads, GAP apart, from each warp's strip. A warp past the last strip repeats that."""
     pointers, warp = source
     WARPS: gl.constexpr = warp.shape[0]
-    if (STEP + 1) * WARPS <= F.strips:
+    if F.strips >= (STEP + 1) * WARPS:
         pointers += STEP * WARPS * STRIDE
     else:
         pointers += gl.minimum(STEP * WARPS, F.strips - 1 - warp) * STRIDE
@@ -96,7 +98,6 @@ def few_rows(
 ):  # fmt: skip
     STEPS: gl.constexpr = (F.strips + WARPS - 1) // WARPS
     C: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    A: gl.constexpr = gl.DotOperandLayout(0, C, 8)
     B: gl.constexpr = gl.DotOperandLayout(1, C, 8)
     if F.routing != "dense":
         await_inputs(F.overlap)

@@ -3,6 +3,8 @@
 Quantization follows quantizers/grid.py step by step, so both give the same codes.
 """
 
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked"
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,7 +140,9 @@ def transform(
         x = _round(tl.div_rn(x, step) + zero, NUMBER)
         if OUT.dtype.element_ty.primitive_bitwidth == 8:
             step += tl.sum(tl.where(x != x, x, 0.0), 1, keep_dims=True)  # int8 has no NaN
-            tl.store(XS + group.to(tl.int64) * ((M + 3) // 4 * 4) + place, step, group * GROUP < WIDTH)
+            tl.store(
+                XS + group.to(tl.int64) * ((M + 3) // 4 * 4) + place, step, group * GROUP < WIDTH
+            )
         else:
             x = (x - zero) * step
     tl.store(OUT + place * WIDTH + column, x.to(OUT.dtype.element_ty), mask=stored)
@@ -157,10 +161,11 @@ class Inputs:
 
     def __init__(self, problem: Problem, operand: str, width: int, sort: bool, aligned: bool):
         layout, scheme = problem.layout, problem.layout.scheme
-        self.problem, self.operand, self.width = problem, operand, width
+        self.problem, self.width = problem, width
+        self.carrier = "int8" if operand == "e4m3" else operand
         grid = scheme.input if problem.quantize_inputs else None
         group = input_group(layout) if grid else 0
-        self.scale_groups = ceil_div(width, group or width) if operand in ("int8", "e4m3") else 0
+        self.scale_groups = ceil_div(width, group or width) if self.carrier == "int8" else 0
         self.buffers = [name if name in layout.buffers else None for name in BUFFERS]
 
         # Within a launch the order is gather, scale, rotate, quantize. Rare schemes need several.
@@ -207,9 +212,17 @@ class Inputs:
         types |= dict.fromkeys(("COLUMN_SCALE", "SCALE", "ZERO"), "*fp32")
         overlap = device.capability >= 90
         constants = {
-            **{"K": layout.k, "WIDTH": width, "GROUP": group, "SHAPE": Shape(groups, columns)},
-            **{"SCALED": scaled, "GATHERED": gathered, "LEVELS": max(block, 1).bit_length() - 1},
-            **{"GRID": grid, "NUMBER": number, "STACKED": bool(layout.experts), "SORTED": sort},
+            "K": layout.k,
+            "WIDTH": width,
+            "GROUP": group,
+            "SHAPE": Shape(groups, columns),
+            "SCALED": scaled,
+            "GATHERED": gathered,
+            "LEVELS": max(block, 1).bit_length() - 1,
+            "GRID": grid,
+            "NUMBER": number,
+            "STACKED": bool(layout.experts),
+            "SORTED": sort,
             "OVERLAP": overlap,
         }
         warps = min(max(groups * columns // 512, 4), 16)
@@ -230,17 +243,18 @@ class Inputs:
         """The operands, and for codes their scales [groups, rows].
 
         Both have room for a multiple of four rows, which the vendor's 8-bit product needs.
+        Spare groups at the end let a last block of 128 rows read its scales without a mask.
         """
         layout, room, scales = self.problem.layout, ceil_div(rows, 4) * 4, None
         if self.scale_groups:
-            scales = runtime.empty(x, (self.scale_groups, room), "float32")
+            scales = runtime.empty(x, (self.scale_groups + ceil_div(128, room), room), "float32")
         stored = [buffers[name].data_ptr() if name else 0 for name in self.buffers]
         others = 0 if scales is None else scales.data_ptr(), experts, order, *stored, rows
         fan = rows // x.shape[0]
         for step in self.launches:
             kernel, parts = step
             if step is self.launches[-1]:
-                out = runtime.empty(x, (room, self.width), None if scales is None else "int8")
+                out = runtime.empty(x, (room, self.width), self.carrier)
             else:
                 out = runtime.empty(x, (rows, layout.k), "float32")
             addresses = x.data_ptr(), out.data_ptr()

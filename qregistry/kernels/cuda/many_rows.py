@@ -4,6 +4,8 @@ The kernel is persistent. One warp feeds shared memory by TMA, and two warpgroup
 outputs' weights and run wgmma. Where tiles are too few to fill the GPU, they split K.
 """
 
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked"
+
 import copy
 
 from triton.experimental import gluon
@@ -20,7 +22,7 @@ from ...layout import STRIP, TILE
 from ..reference import Problem
 from ..runtime import Runtime
 from . import driver
-from .decoders import add_span, load_groups, plane, row_terms
+from .decoders import load_groups, plane, row_terms, span_scale
 from .family import Family, Size
 from .form import form_of, operand_of
 from .launch import TYPES
@@ -59,9 +61,13 @@ def produce(X, W, ring, work, F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.const
             mbarrier.expect(ready, COPIES * BM * 128 + (8192 if ws.shape[2] == 32 else 16384))
             for h in gl.static_range(2):
                 if ws.shape[2] == 32:
-                    load_tile(W, [((tile + h) * F.strips + strip) * 64, 0], ready, ws.index(stage * 2 + h))
+                    load_tile(
+                        W, [((tile + h) * F.strips + strip) * 64, 0], ready, ws.index(stage * 2 + h)
+                    )
                 else:
-                    load_tile(W, [(tile + h) * 64, strip * 128], ready, ws.index(stage * 2 + h))
+                    load_tile(
+                        W, [(tile + h) * 64, strip * ws.shape[2]], ready, ws.index(stage * 2 + h)
+                    )
             await_inputs(F.overlap)
             for h in gl.static_range(COPIES):
                 load_tile(X, [start, strip * 128 + h * 64], ready, xs.index(stage * COPIES + h))
@@ -87,17 +93,20 @@ def multiply(total, xs, stored, stage, zeros, scales, XS, strip, rows, M, F: gl.
         if F.direct:
             weights = stored.slice(j * 32, 32, 1)
         else:
-            if stored.shape[1] != 32:
-                codes = stored.slice(j * 32, 32, 1).load(A)
+            if stored.shape[1] == 64:  # two bytes to a register, which spares shuffling them
+                pairs = stored.slice(j * 16, 16, 1).load(gl.DotOperandLayout(0, C, 1))
+                codes = gl.join(pairs, gl.zeros_like(pairs)).reshape([64, 32])
+                codes = gl.convert_layout(codes, A, assert_trivial=True)
             weights = plane(codes, j, zeros, scales, k, F)
         if j % PLANES == 0:
             SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
             pending = gl.zeros(total.shape, SUM, C) if F.span != 0 else total
+            factor = span_scale(j, scales, XS, strip, rows, M, F) if F.span != 0 else None
         adds = F.span == 0 or j % PLANES != 0
         pending = warpgroup_mma(weights, x.permute((1, 0)), pending, use_acc=adds, is_async=True)
         if (j + 1) % PLANES == 0:
             part = warpgroup_mma_wait(0, deps=(pending,))
-            total = add_span(total, part, j, scales, XS, strip, rows, M, F) if F.span != 0 else part
+            total = total + part.to(gl.float32) * factor if F.span != 0 else part
     return total
 
 
@@ -138,7 +147,7 @@ def consume(pointers, ring, work, HALF: gl.constexpr,
         expert, start, count, column, first, end = find_work(work, index, F, BM, SPLIT)
         column += HALF
         tile = gl.maximum(expert, 0) * gl.cdiv(N, 64) + gl.minimum(column, (N - 1) // 64)
-        places = gl.minimum(start + gl.arange(0, BM, gl.SliceLayout(0, C))[None, :], M - 1)
+        places = start + gl.arange(0, BM, gl.SliceLayout(0, C))[None, :]
         next_scales = load_groups(S, tile, first, scale_rows, F.grouped, F)
         next_zeros = load_groups(Z, tile, first, zero_rows, F.zero_point, F)
         await_inputs(F.overlap)
@@ -236,10 +245,11 @@ class ManyRows(Family):
 
         self.block_rows, self.sorted_inputs = rows, bool(layout.experts)
         self.gpu, self.nibbles = driver.open_gpu(problem.device), layout.bits == 4
-        codes = ("int16", TILE, 32, 16) if self.nibbles else ("uint8", TILE, STRIP, 8)
+        self.words = STRIP if form.direct else STRIP * layout.bits // 16  # in a row of a strip
+        codes = (operand, TILE, STRIP, 8) if form.direct else ("int16", TILE, self.words, 16)
         types = {
             "X": _tensor_map(operand, rows, 1024 // x_bits, x_bits),
-            "W": _tensor_map(operand, TILE, STRIP, 8) if form.direct else _tensor_map(*codes),
+            "W": _tensor_map(*codes),
             "PARTS": "*fp32:16",
             "ARRIVED": "*i32:16",
         }
@@ -256,7 +266,7 @@ class ManyRows(Family):
         x, codes, *rest = arguments
         m, n, experts, _, blocks = rest[-5:]
         form, tensor_map = self.form, self.kernel.tensor_map
-        rows, width = (experts or 1) * ceil_div(n, TILE) * TILE, form.strips * STRIP
+        rows, width = (experts or 1) * ceil_div(n, TILE) * TILE, form.strips * self.words
         shape = (rows * form.strips, 32, 32) if self.nibbles else (rows, width, width)
         tiles, scratch = blocks * ceil_div(n, self.block_outputs) * self.split, (0, 0)
         if self.split > 1:

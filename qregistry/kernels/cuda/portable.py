@@ -1,10 +1,12 @@
 """The product in plain Triton, for every layout, input type and GPU from sm_80 on."""
 
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
+
 import triton
 import triton.language as tl
 
 from ..reference import Problem
-from .decoders import add_span, ccq_windows, load_groups, plane, row_terms
+from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale
 from .family import Family, Size
 from .form import form_of, operand_of
 from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
@@ -36,7 +38,7 @@ def portable(
     X, W, S, Z, SECOND, MAP, BIAS, Y, XS, TABLE, ORDER, M, N, E, FAN, BLOCKS,
     F: tl.constexpr, BM: tl.constexpr,
 ):  # fmt: skip
-    """64 outputs of a block of rows. Weights are the left operand, so they can stay in registers."""
+    """64 outputs of a block of rows. As the left operand, weights can stay in registers."""
     await_inputs(F.overlap)
     admit_next(F.overlap)
     tiles = tl.cdiv(N, 64)
@@ -64,7 +66,7 @@ def portable(
                     part = tl.zeros([64, BM], SUM)
                 part = tl.dot(weights[j], x, part, input_precision="ieee", out_dtype=SUM)
                 if F.span != 0 and (j + 1) * 32 % max(F.span, 1) == 0:
-                    total = add_span(total, part, j, scales, XS, strip, rows, M, F)
+                    total += part.to(tl.float32) * span_scale(j, scales, XS, strip, rows, M, F)
         if F.span == 0:
             total = part.to(tl.float32)
         if F.eight_bit and F.input_group == 0:

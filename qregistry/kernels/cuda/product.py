@@ -1,22 +1,20 @@
 """The GPU kernels' host side: a pipeline for each size class, built and checked on first use."""
 
 import pkgutil
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
-from ...arrays import Array, Tensor, ceil_div
+from ...arrays import Array, Tensor
 from ...errors import warn
-from ...hadamard import rotate
-from ...layout import STRIP, TILE
 from .. import KernelFailure
 from ..reference import Buffers, Problem, Product
 from ..runtime import Runtime
-from . import driver, expansion, launch
-from .check import check
+from . import driver
+from .check import check_helper, check_pipeline
+from .expansion import Expander, Gradient
 from .family import Size
-from .form import WEIGHTS
 from .pipeline import Pipeline
-from .routing import Sorter
 
 Plan = Callable[[Tensor, Buffers, Tensor | None, Tensor | None], Tensor]
 VENDOR_ROWS = 256  # from this size class on, cuBLAS has the faster FP8 product
@@ -32,52 +30,43 @@ class TritonProduct(Product):
         super().__init__(problem, runtime)
         try:
             self.gpu = driver.open_gpu(problem.device)
-        except RuntimeError as error:
+        except RuntimeError as error:  # the bindings find no driver, or the driver no device
             raise KernelFailure(error) from error
         self.plans: list[Plan | None] = [None] * 32  # by the exponent of the size class
+        self.helpers: dict[type, Product] = {}
+        self.reference = Product(problem, runtime)
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
     ) -> Tensor:
         if buffers["codes"].data_ptr() % 16:  # a view into someone's flat storage
-            return self._by_reference(x, buffers, bias, experts)
+            return self.reference(x, buffers, bias, experts)
         exponent = ((x if experts is None else experts).shape[0] - 1).bit_length()
         plan = self.plans[exponent]
         if plan is None:
             plan = self.plans[exponent] = self._plan(1 << exponent)
         return plan(x, buffers, bias, experts)
 
-    @cached_property
-    def _by_reference(self) -> Product:
-        return Product(self.problem, self.runtime)
-
     def _plan(self, rows: int) -> Plan:
         """The first family that takes this size class, compiles, loads and passes the check."""
         problem, size = self.problem, Size.of(self.layout, rows, self.gpu.processors)
         for name in self.families:
-            try:
+            with self._giving_way(name.partition(":")[0]):
                 family = pkgutil.resolve_name(f"{__package__}.{name}")
-                if not family.takes(problem, size):
-                    continue
-                pipeline = Pipeline(problem, family, size)
-                check(pipeline, rows)
-            except Exception as error:  # compilers raise many types
-                reason = str(error).strip().splitlines()[-1:] or [type(error).__name__]
-                kernel = name.partition(":")[0]
-                warn(f"the {kernel} kernel gives way on {problem.device}: {reason[0]}")
-                continue
-            own = partial(pipeline, self.runtime)
-            if rows >= VENDOR_ROWS and self._suits_vendor(pipeline):
-                return partial(self._by_vendor, pipeline, own)
-            return own
-        return self._by_reference
+                if family.takes(problem, size):
+                    pipeline = check_pipeline(Pipeline(problem, family, size), rows)
+                    own = partial(pipeline, self.runtime)
+                    if rows >= VENDOR_ROWS and self._suits_vendor(pipeline):
+                        return partial(self._by_vendor, pipeline, own)
+                    return own
+        return self.reference
 
     def _suits_vendor(self, pipeline: Pipeline) -> bool:
         layout, form = self.layout, pipeline.product.form
         if pipeline.product.operand != "e4m3" or not form.direct or layout.experts:
             return False
         rows = not form.grouped and not form.input_group and layout.n % 16 == 0
-        blocks = layout.scheme.weight.group == (128, 128) and form.input_group == 128
+        blocks = layout.scheme.weight.group == (128, 128) == (form.input_group, form.chunk)
         blocks &= layout.n % 128 == 0 and layout.width % 512 == 0
         plain = form.scale == "float32" and not form.second_scale and not layout.gathered
         return (rows or blocks) and plain and self.problem.dtype == "bfloat16"
@@ -88,65 +77,36 @@ class TritonProduct(Product):
         runtime, rows = self.runtime, x.shape[0]
         inputs = pipeline.unaligned_inputs if x.data_ptr() % 16 else pipeline.inputs
         assert inputs is not None
-        operands = inputs(runtime, runtime.stream(self.problem.device), x, buffers, rows)
-        codes = buffers["codes"][: self.layout.n]
-        y = runtime.scaled_matmul(*operands, codes, buffers["scales"], bias)
+        operands, scales = inputs(runtime, runtime.stream(self.problem.device), x, buffers, rows)
+        assert scales is not None
+        codes, scales = buffers["codes"][: self.layout.n], scales[: inputs.scale_groups]
+        y = runtime.scaled_matmul(operands, scales, codes, buffers["scales"], bias)
         if y is None:
             self.plans[(rows - 1).bit_length()] = own
             return own(x, buffers, bias, None)
         return y[:rows]
 
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
-        if buffers["codes"].data_ptr() % 16:
-            return super().expand(buffers, start, stop)
-        layout, runtime = self.layout, self.runtime
-        out = runtime.empty(buffers["codes"], (stop - start, layout.k), "float32")
-        grid = ceil_div(stop - start, TILE), layout.width // STRIP, 1
-        arguments = out.data_ptr(), *self._weights(buffers), layout.n, start, stop
-        self._expand(grid, runtime.stream(self.problem.device), *arguments)
-        return runtime.array(out)
+        return self._helper(Expander, buffers).expand(buffers, start, stop)
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
-        if buffers["codes"].data_ptr() % 16:
-            return super().input_gradient(dy, buffers, experts)
-        layout, runtime, scheme = self.layout, self.runtime, self.layout.scheme
-        rows, stream = dy.shape[0], runtime.stream(self.problem.device)
-        table, order, blocks = 0, 0, ceil_div(rows, expansion.GRADIENT_ROWS)
-        if experts is not None:
-            routes = self._sorter(runtime, stream, experts, layout.experts, expansion.GRADIENT_ROWS)
-            _, table, order, blocks = routes
-        dx = runtime.empty(dy, (rows, layout.k), self._gradient_type)
-        self._gradient(
-            (blocks, layout.width // STRIP, 1), stream, dx.data_ptr(), *self._weights(buffers),
-            dy.data_ptr(), table, order, rows, layout.n, layout.experts,
-        )  # fmt: skip
-        if not (scheme.hadamard or scheme.column_scale):
-            return dx
-        values = rotate(runtime.array(dx), scheme.hadamard)
-        if scheme.column_scale:
-            values *= self.per_row("column_scale", buffers, experts)
-        return runtime.tensor(values, dy, self.problem.dtype)
+        return self._helper(Gradient, buffers).input_gradient(dy, buffers, experts)
 
-    def _weights(self, buffers: Buffers) -> list[int]:
-        own = self.layout.buffers
-        return [buffers[name].data_ptr() if name in own else 0 for name in (*WEIGHTS, "columns")]
+    def _helper(self, kind: type[Expander | Gradient], buffers: Buffers) -> Product:
+        if kind not in self.helpers:
+            helper = self.reference
+            with self._giving_way(kind.__name__.lower()):
+                helper = check_helper(kind(self.problem, self.runtime))
+            self.helpers[kind] = helper
+        return self.reference if buffers["codes"].data_ptr() % 16 else self.helpers[kind]
 
-    @cached_property
-    def _expand(self) -> launch.Launcher:
-        return expansion.build(self.problem, expansion.expand, "float32")
-
-    @cached_property
-    def _gradient_type(self) -> str:
-        scheme = self.layout.scheme
-        return "float32" if scheme.hadamard or scheme.column_scale else self.problem.dtype
-
-    @cached_property
-    def _gradient(self) -> launch.Launcher:
-        return expansion.build(self.problem, expansion.gradient, self._gradient_type)
-
-    @cached_property
-    def _sorter(self) -> Sorter:
-        return Sorter(self.layout.experts, self.problem.device)
+    @contextmanager
+    def _giving_way(self, kernel: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # compilers raise many types
+            reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            warn(f"the {kernel} kernel gives way on {self.problem.device}: {reason}")
 
 
 class GluonProduct(TritonProduct):

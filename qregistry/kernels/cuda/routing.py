@@ -7,6 +7,8 @@ A block is up to BM rows that share one expert. `Form.routing` is one of:
     sorted   ORDER lists the rows by expert. TABLE has each block's expert, start and count.
 """
 
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked"
+
 import triton
 import triton.language as tl
 
@@ -121,7 +123,7 @@ class Sorter:
     def __call__(
         self, runtime: Runtime, stream: int, owners: Tensor, experts: int, block_rows: int
     ) -> tuple[Tensor, int, int, int]:
-        """The memory that must outlive the product's launch, TABLE, ORDER and the blocks' number."""
+        """Memory to hold until the product is launched, TABLE, ORDER and the number of blocks."""
         rows = owners.shape[0]
         blocks = min(rows, rows // block_rows + experts + 1)
         memory = runtime.empty(owners, (3 * blocks + rows,))

@@ -1,0 +1,75 @@
+"""Running kernels with no framework, on the driver's own memory and stream."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...arrays import FLOATS, Array, dtype_name
+from ..runtime import Device, Runtime
+from . import driver
+
+
+class Block:
+    """Device memory with a shape."""
+
+    def __init__(self, address: int, shape: tuple[int, ...], dtype: str) -> None:
+        self.address, self.shape, self.dtype = address, shape, dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class Bare(Runtime):
+    """The runtime of no framework: blocks for the kernels, and numpy arrays for the oracle."""
+
+    def __init__(self, device: Device) -> None:
+        self.place, self.gpu = device, driver.open_gpu(device)
+        self.addresses: list[int] = []
+
+    def __enter__(self) -> "Bare":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for address in self.addresses:
+            self.gpu.free(address)
+
+    def device(self, tensor: Any) -> Device:
+        return self.place
+
+    def dtype(self, tensor: Any) -> str:
+        return dtype_name(tensor)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Block:
+        dtype = dtype or self.dtype(like)
+        size = math.prod(shape) * np.dtype(FLOATS.get(dtype, dtype)).itemsize
+        self.addresses.append(self.gpu.allocate(size, 0xFF))  # NaN, if it is never written
+        return Block(self.addresses[-1], shape, dtype)
+
+    def upload(self, array: np.ndarray | None) -> Block | None:
+        if array is None:
+            return None
+        block = self.empty(array, array.shape)
+        self.gpu.write(block.address, np.ascontiguousarray(array))
+        return block
+
+    def upload_all(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return {name: self.upload(array) for name, array in arrays.items()}
+
+    def array(self, tensor: Any) -> Array:
+        """A block is copied."""
+        if not isinstance(tensor, Block):
+            return tensor
+        array = np.empty(tensor.shape, FLOATS.get(tensor.dtype, tensor.dtype))
+        self.gpu.read(tensor.address, array)
+        return array
+
+    def tensor(self, array: Array, like: Any, dtype: str | None = None) -> Array:
+        return array
+
+    def matmul(self, x: Any, weight: Any, bias: Any, out: Any) -> None:
+        raise NotImplementedError("there is no vendor's library without a framework")
+
+    def stream(self, device: Device) -> int:
+        return self.gpu.stream
