@@ -36,9 +36,13 @@ class Harness:
         """Those of the keywords that the model's forward pass names."""
         return {key: value for key, value in keywords.items() if key in self.parameters}
 
+    def is_function(self, batch: Any) -> bool:
+        """paddleformers makes tensors callable."""
+        return callable(batch) and not isinstance(batch, self.framework.Tensor)
+
     def call(self, batch: Any, **defaults: Any) -> Any:
         """Run a batch: one input, a tuple or a dict of arguments, or a function of the model."""
-        if callable(batch):
+        if self.is_function(batch):
             return batch(self.model)
         batch = self.map(lambda t: self.framework.move(t, self.anchor), batch)
         args = () if isinstance(batch, Mapping) else batch if type(batch) is tuple else (batch,)

@@ -77,7 +77,7 @@ class _Run:
         names, moving, blocks = [*self.layers, *self.ranges], self.device is not None, []
         tuned = any(r.compensate or r.fold or r.column_scale for r in self.recipes.values())
         # A function may run a whole pipeline, which is too slow for trials.
-        if (tuned or moving) and not any(map(callable, self.stages.batches)):
+        if (tuned or moving) and not any(map(self.harness.is_function, self.stages.batches)):
             with self.trace.recording():
                 self.stages.run("")
             blocks = self.stages.find_blocks(names)
