@@ -90,6 +90,7 @@ def memory(stage):
         peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
         cache = next(each for each in output.values() if isinstance(each, transformers.Cache))
         held = sum(getattr(each, "nbytes", 0) or 2 * each.keys.nbytes for each in cache.layers)
+        del output, cache
         print(f"{kind:14} cache {held / 2**20:6.1f} MiB   peak {peak / 2**20:6.1f} MiB")
 
 

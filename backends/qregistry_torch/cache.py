@@ -82,7 +82,7 @@ def _wrapping(wrap: Callable) -> Iterator[None]:
 
 _FLOAT_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 LIBRARY = Library(BACKEND, PreTrainedModel, Cache, _FLOAT_LAYERS, QuantCacheLayer, _run, _wrapping)
-ALL_ATTENTION_FUNCTIONS["sdpa"] = attending_directly(ALL_ATTENTION_FUNCTIONS["sdpa"])
+ALL_ATTENTION_FUNCTIONS.register("sdpa", attending_directly(ALL_ATTENTION_FUNCTIONS["sdpa"]))
 
 
 def attach(model: Any, trial: Applied | None = None) -> None:

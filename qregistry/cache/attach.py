@@ -44,13 +44,8 @@ def attach(model: Any, library: Library, trial: Applied | None = None) -> None:
     """Follow `model.qregistry`, in place of any earlier attachment, or only check a `trial`."""
     modules = dict(library.backend.modules(model))
     inner = next((each for each in modules.values() if isinstance(each, library.model)), None)
-    if inner is None and trial:
-        return
     if inner is None:
-        warn(
-            f"{type(model).__name__} is no model of {library.model.__module__.partition('.')[0]}, "
-            "so any KV cache that it has stays float; kv_cache=None leaves the cache out"
-        )
+        pass_over(model, trial)
         return
     earlier = [
         hook
@@ -76,6 +71,14 @@ def attach(model: Any, library: Library, trial: Applied | None = None) -> None:
         earlier[0].recipes = recipes
     else:
         probe.first.register_forward_pre_hook(Packer(library, recipes), with_kwargs=True)
+
+
+def pass_over(model: Any, trial: Applied | None) -> None:
+    if not trial:
+        warn(
+            f"{type(model).__name__} holds no transformers or paddleformers model, so any KV cache "
+            "that it has stays float; kv_cache=None leaves the cache out"
+        )
 
 
 def _probe(library: Library, model: Any, modules: dict[str, Any]) -> Probe:

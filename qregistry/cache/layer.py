@@ -51,6 +51,7 @@ class PackedLayer:
     """Takes the place of a library's growing float layer, with or without a sliding window."""
 
     backend: Backend
+    tokens: Tokens | None
     is_compileable = supports_early_init = record_past = False
 
     def __init__(self, recipe: Recipe, replaced: Any) -> None:
@@ -104,7 +105,7 @@ class PackedLayer:
         return self.tokens is not None
 
     def reset(self) -> None:
-        self.tokens: Tokens | None = None
+        self.tokens = None
         self.cumulative_length = 0
 
     def get_seq_length(self) -> int:
@@ -184,28 +185,16 @@ def attending_directly(attention: Callable, flat: bool = False) -> Callable:
     """
 
     @wraps(attention)
-    def attend(
-        module: Any,
-        query: Any,
-        key: Any,
-        value: Any,
-        attention_mask: Any = None,
-        *rest: Any,
-        **options: Any,
-    ) -> tuple:
+    def attend(module: Any, query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> tuple:
         keys, values = getattr(key, "packed", None), getattr(value, "packed", None)
-        if (
-            keys
-            and values
-            and not rest
-            and _can_attend(keys, values, query, attention_mask, options)
-        ):
-            mask = attention_mask if attention_mask is None else attention_mask.contiguous()
+        mask = rest[0] if rest else options.get("attention_mask")
+        if keys and values and len(rest) < 2 and _can_attend(keys, values, query, mask, options):
+            mask = mask if mask is None else mask.contiguous()
             scale = options.get("scaling") or query.shape[3] ** -0.5
             out = keys.tokens.kernel.attend(keys.tokens, query.contiguous(), mask, scale)
             return out.reshape([out.shape[0], 1, -1]) if flat else out, None
         key, value = keys.floats if keys else key, values.floats if values else value
-        return attention(module, query, key, value, attention_mask, *rest, **options)
+        return attention(module, query, key, value, *rest, **options)
 
     return attend
 

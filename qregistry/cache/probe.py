@@ -1,6 +1,7 @@
 """One short forward pass, which shows how a model uses its cache and what it puts there."""
 
 import inspect
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..errors import QuantizationError
 from .layer import PackedLayer
 
 ROWS, TOKENS = 8, 16
+_ONE_AT_A_TIME = threading.Lock()  # attention functions are global
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Library:
 
     backend: Backend
     model: type
-    cache: type
+    cache: Any
     float_layers: tuple[type, ...]
     layer: type[PackedLayer]
     run: Callable[[Any, dict[str, np.ndarray]], Any]
@@ -63,10 +65,14 @@ class Sample:
 class Probe:
     """`samples` are by the cache's layer number. `first` is the first module to get the cache."""
 
+    first: Any
+    cache: Any
+    _latest: Any
+
     def __init__(self, library: Library, model: Any, modules: dict[str, Any]) -> None:
         self.library, self.samples = library, dict[int, Sample]()
         self.first = self.cache = self._latest = None
-        with ExitStack() as stack:
+        with _ONE_AT_A_TIME, ExitStack() as stack:
             stack.enter_context(library.wrapping(lambda function: partial(self._attend, function)))
             for name, module in modules.items():
                 stack.callback(setattr, module, "training", module.training)

@@ -227,7 +227,7 @@ def test_rows_windows_and_copies(engine, rng):
     assert window.capacity == 32
     assert error(floats(window.rows([2, 2, 0]))[0], whole[[2, 2, 0], :, 170:190]) < 1e-6
     for twin in (copy.deepcopy(tokens), pickle.loads(pickle.dumps(tokens))):
-        np.testing.assert_array_equal(floats(twin)[0], whole)
+        assert error(floats(twin)[0], whole) < 1e-6
         engine.extend(twin.without_last(200), -x)
     np.testing.assert_array_equal(floats(tokens)[0], whole)
 

@@ -234,9 +234,38 @@ def test_architectures_that_cannot_be_packed_are_refused(architecture, settings,
         packed(tiny_model(architecture, **settings))
 
 
-def test_plain_modules():
+def test_a_refusal_changes_nothing():
+    model = tiny_model("mamba")
+    with pytest.raises(qr.QuantizationError):
+        qr.quantize(model, {"quantization": "wint8", "kv_cache_quant_type": "int8"})
+    assert not list(quantized_layers(model))
+    assert not hasattr(model, "qregistry")
+
+
+def test_weights_that_arrive_later(tmp_path):
+    model, flag = tiny_model(), {"quantization": "kvcache", "kv_cache_quant_type": "int4_zp"}
+    model.save_pretrained(tmp_path)
+    empty = qr.load(tmp_path, flag, "torch", "cpu", dynamic_load_weight=True)
+    qr.update_weights(empty, model.state_dict())
+    assert torch.equal(stepwise(empty)[0], stepwise(qr.quantize(model, flag))[0])
+
+
+def test_compiling():
+    floats, model = tiny_model(num_hidden_layers=1), packed(tiny_model(num_hidden_layers=1))
+    whole = torch.compile(floats, backend="eager", fullgraph=True)  # other models are unaffected
+    assert torch.equal(whole(IDS, use_cache=False).logits, floats(IDS, use_cache=False).logits)
+    expected, cache = forward(model, IDS)
+    cache.crop(-1)
+    model.compile(backend="eager")
+    assert error(forward(model, IDS[:, -1:], cache)[0], expected[:, -1:]) < 1e-4
+
+
+def test_a_plain_module_warns(framework):
     with pytest.warns(qr.QuantizationWarning, match="stays float"):
-        packed(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+        packed(framework.tree({"proj": framework.linear(np.eye(4))}))
+
+
+def test_a_model_inside_a_plain_module():
     wrapper = packed(torch.nn.Sequential(tiny_model()))
     assert isinstance(cache_of(wrapper(IDS)).layers[0], PackedLayer)
 
