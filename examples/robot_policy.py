@@ -122,7 +122,7 @@ def main(output):
         export(*make(), output / policy, policy, execution_profile="optimized", dataset="random")
         bundle = components.Bundle.open(output / policy)
         print(components.format_quantization_summary(bundle.metadata))
-        for name, cosine in components.verify(bundle, make()[0]):
+        for name, cosine, _ in components.verify(bundle, make()[0]):
             print(f"    {name:28}{cosine:.6f}")
 
 

@@ -54,6 +54,7 @@ class _Metadata(Options):
     target: Literal["portable", "tensorrt"]
     graphs: dict[Name, Graph] = Field(min_length=1)
     files: dict[str, str]
+    repeatability: dict[str, float] = {}
     calibration: dict[str, Any] | None = None
 
 
@@ -75,6 +76,7 @@ class Bundle:
                 _check_version(self.metadata, "action_head_format_version", version)
             parsed = _Metadata.parse(self.metadata)
             self.target, self.graphs, self._hashes = parsed.target, parsed.graphs, parsed.files
+            self.repeatability = parsed.repeatability
             for graph in self.graphs:
                 artifacts.resolve_dtype(self.tag(graph))
             if self.optimized and artifacts.CROSS_KV not in self.graphs:

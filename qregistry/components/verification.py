@@ -1,8 +1,9 @@
 """Comparing a bundle with the quantized torch model, whose outputs export recorded."""
 
 import pkgutil
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,14 +17,20 @@ WHOLE = "whole model"  # no graph can have this name
 
 
 class Comparison(NamedTuple):
-    """`cosine` is the lowest over a graph's outputs and examples."""
+    """Attributes:
+    cosine: With the torch model; the lowest over a graph's outputs and examples.
+    repeatability: The torch model's cosine with itself, when last bits are rounded otherwise.
+    """
 
     name: str
     cosine: float
+    repeatability: float
 
     @property
-    def passed(self) -> bool:
-        return self.cosine >= MIN_COSINE
+    def result(self) -> Literal["pass", "inconclusive", "fail"]:
+        if self.cosine >= MIN_COSINE:
+            return "pass"
+        return "inconclusive" if 1 - self.cosine <= 2 * (1 - self.repeatability) else "fail"
 
 
 def verify(bundle: Bundle, model: Any = None) -> list[Comparison]:
@@ -43,15 +50,17 @@ def verify(bundle: Bundle, model: Any = None) -> list[Comparison]:
                 raise QuantizationError(f"{path} holds no outputs of {graph}; export it again")
             yield [inputs, outputs]
 
-    found = []
-    for name, graph in bundle.graphs.items():
-        each = [_lowest(bundle.run(name, x), y) for x, y in examples(name, graph.examples)]
-        found.append(Comparison(bundle.file(name), min(each)))
+    def compare(graph: str, label: str, run: Callable[[Arrays], Arrays], count: int) -> Comparison:
+        found = min(lowest_cosine(run(x), y) for x, y in examples(graph, count))
+        return Comparison(label, found, bundle.repeatability.get(graph, 1.0))
+
+    found = [
+        compare(name, bundle.file(name), partial(bundle.run, name), graph.examples)
+        for name, graph in bundle.graphs.items()
+    ]
     if model is not None:
         run = pkgutil.resolve_name("qregistry_torch.export.runtime:run_sample")
-        found += [
-            Comparison(WHOLE, _lowest(run(model, bundle, x), y)) for x, y in examples(WHOLE, 1)
-        ]
+        found.append(compare(WHOLE, WHOLE, partial(run, model, bundle), 1))
     return found
 
 
@@ -68,5 +77,5 @@ def cosine(found: np.ndarray, expected: np.ndarray) -> float:
     return float(a @ b / norms) if norms else float(np.array_equal(a, b))
 
 
-def _lowest(found: Arrays, expected: Arrays) -> float:
+def lowest_cosine(found: Arrays, expected: Arrays) -> float:
     return min(cosine(found[name], y) if name in found else 0.0 for name, y in expected.items())

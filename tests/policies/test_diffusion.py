@@ -1,6 +1,8 @@
 import copy
 import json
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -136,6 +138,27 @@ def test_an_exception_in_mid_loop_resets():
     assert torch.equal(latent(pipeline), before)
 
 
+def test_two_requests_share_one_denoiser():
+    first = prepared(flux())
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    second = steps.attach(quiet(diffusers.FluxPipeline(scheduler, *[None] * 5, first.transformer)))
+    expected, paused, resume = latent(first), threading.Event(), threading.Event()
+
+    def pause(pipeline, step, *_):
+        if step == 4:
+            paused.set()
+            resume.wait(60)
+        return {}
+
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(latent, first, callback_on_step_end=pause)
+        paused.wait(60)
+        meanwhile = latent(second)
+        resume.set()
+    assert torch.equal(meanwhile, expected)
+    assert torch.equal(slow.result(), expected)
+
+
 def test_copies_of_a_pipeline_keep_the_policy():
     pipeline = prepared(flux())
     expected = latent(pipeline)
@@ -198,6 +221,15 @@ def test_diffusers_own_save_method_writes_a_checkpoint(tmp_path):
     pipeline = prepared(flux())
     pipeline.save_pretrained(tmp_path)
     assert torch.equal(latent(qr.load(tmp_path, activations="native")), latent(pipeline))
+
+
+def test_a_hub_id_in_the_cache(tmp_path):
+    repo, commit, pipeline = tmp_path / "models--someone--flux", "0" * 40, flux()
+    pipeline.save_pretrained(repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    loaded = qr.load("someone/flux", "wint8", cache_dir=tmp_path, local_files_only=True)
+    assert torch.equal(latent(loaded), latent(qr.quantize(pipeline, "wint8")))
 
 
 def test_cosmos3_reasoner_is_the_understanding_path():

@@ -107,7 +107,7 @@ def test_the_runtime_matches_torch_on_new_inputs(exported):
         outputs.append(each(**samples[-1]).detach().numpy())
     assert cosine(outputs[2], outputs[1]) > max(0.999, cosine(outputs[0], outputs[1]))
     assert cosine(outputs[2], outputs[0]) > 0.99
-    assert all(each.passed for each in verify(Bundle.open(folder / "onnx"), make()[0]))
+    assert all(each.result == "pass" for each in verify(Bundle.open(folder / "onnx"), make()[0]))
     with pytest.raises(qr.QuantizationError, match=r"vit_fp8.onnx: .*\[1, 3, 32, 32\], not \[2,"):
         model(**samples[0] | {"pixel_values": torch.zeros(2, 3, 32, 32)})
     with pytest.raises(qr.QuantizationError, match="llm_nvfp4.onnx was exported for the arguments"):
@@ -142,8 +142,11 @@ def test_verify_fails_on_other_outputs(bundle, cli):
     safetensors.numpy.save_file({name: t.copy() for name, t in tensors.items()}, path)
     reseal(path.parent)
     code, out, _ = cli("verify", bundle, "--json")
-    failed = [name for name, row in json.loads(out).items() if not row["passed"]]
-    assert (code, failed) == (1, ["dit_nvfp4.onnx"])
+    failed = {row["name"]: row["result"] for row in json.loads(out) if row["result"] != "pass"}
+    assert (code, failed) == (1, {"dit_nvfp4.onnx": "fail"})
+    edit_metadata(bundle, repeatability={"dit": 0})
+    code, out, _ = cli("verify", bundle)
+    assert (code, out.count("inconclusive")) == (1, 1)
 
 
 def test_constants_are_never_run(bundle):
@@ -202,7 +205,7 @@ def test_a_factory_without_quantization(tmp_path, cli):
         onnx.TensorProto.BFLOAT16
     }
     code, out, _ = cli("verify", tmp_path, "--model", factory, "--json")
-    assert (code, list(json.loads(out))) == (0, ["dit_bf16.onnx", "whole model"])
+    assert (code, [row["name"] for row in json.loads(out)]) == (0, ["dit_bf16.onnx", "whole model"])
     assert "exists already" in cli(*arguments)[2]
 
 

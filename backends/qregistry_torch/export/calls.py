@@ -8,10 +8,13 @@ from dataclasses import is_dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qregistry.errors import QuantizationError
+
+from ..runtime import RUNTIME
 
 
 class Flat(NamedTuple):
@@ -23,6 +26,9 @@ class Flat(NamedTuple):
 
     def cast(self, dtype: torch.dtype) -> "Flat":
         return self.map(lambda t: t.to(dtype) if t.is_floating_point() else t)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: RUNTIME.array(tensor.cpu()) for name, tensor in self.tensors.items()}
 
     def value(self) -> Any:
         def build(part: Any) -> Any:

@@ -8,25 +8,24 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import qregistry
 from qregistry.api import _settings as settings_of
 from qregistry.backend import backend_of
 from qregistry.components import Bundle, Policy, artifacts
-from qregistry.components.bundle import Port, seal
-from qregistry.components.verification import MIN_COSINE, WHOLE, cosine, reference_key
+from qregistry.components.bundle import seal
+from qregistry.components.verification import MIN_COSINE, WHOLE, lowest_cosine
 from qregistry.errors import QuantizationError, about, some, unknown
 from qregistry.flags import Spec
 from qregistry.models import quantized_layers
 from qregistry.names import family
 from qregistry.staging import staged
 
-from ..runtime import RUNTIME
 from .calls import Flat, flat_call
 from .graphs import Part
+from .reference import Reference, examples_of
 from .runtime import run_whole, split_action_head, stateless
 
 TARGETS = ("portable", "tensorrt")
@@ -88,16 +87,16 @@ def export(
             qregistry.quantize(model, flag, {"data": batches, "rounding": "nearest"}, "native")
         tags = policy.precisions()
         _check_tags(parts, tags)
-        graphs, reference = {}, _example(WHOLE, 0, calls[0], run_whole(model, calls[0]))
+        graphs, reference = {}, Reference()
+        reference.add(WHOLE, model, partial(run_whole, model), calls[:1])
         for part in parts:
             name = artifacts.artifact_name(part.name, part.component, tags[part.component], "onnx")
             with about(name):
                 entry = part.write(folder / name, target)
-                examples = _examples(part, entry)
-                for index, call in enumerate(examples):
-                    reference |= _example(part.name, index, call, part.run(call))
+                examples = examples_of(part, entry)
+                reference.add(part.name, part.module, part.run, examples)
             graphs[part.name] = entry | {"examples": len(examples)}
-        safetensors.torch.save_file(reference, folder / artifacts.REFERENCE)
+        reference.save(folder / artifacts.REFERENCE)
         calibration = {"dataset": dataset, "embodiment": embodiment, "samples": len(calls)}
         metadata = {
             "schema_version": artifacts.SCHEMA_VERSION,
@@ -113,6 +112,7 @@ def export(
             "export_mode": export_mode,
             "batch_size": next((len(t) for t in calls[0].tensors.values() if t.dim()), 1),
             **({"calibration": calibration} if flag else {}),
+            "repeatability": reference.repeatability,
             "call": calls[0].skeleton,
             "graphs": graphs,
         }
@@ -137,18 +137,16 @@ def _optimize(model: Any, call: Flat, path: Path) -> None:
     torch.save({**model.action_head_constants(), **version}, path)
     split_action_head(model, path)
     split = run_whole(model, call)
-    for name, tensor in plain.tensors.items():
-        found = cosine(RUNTIME.array(split.tensors[name].cpu()), RUNTIME.array(tensor.cpu()))
-        if not found >= MIN_COSINE:
-            raise QuantizationError(
-                f"split_action_head changes the model's {name}: the cosine is {found:.5f}"
-            )
+    if (found := lowest_cosine(split.arrays(), plain.arrays())) < MIN_COSINE:
+        raise QuantizationError(f"split_action_head changes the output: the cosine is {found:.5f}")
 
 
 def _find(model: Any, policy: Policy, wanted: tuple[str, ...] | None) -> dict[str, str]:
     found = policy.find(settings_of(model) or {}, dict(model.named_modules()))
-    if len(found) > 1:
-        found.pop("", None)  # what lies between the components stays in torch
+    if len(found) > 1 and "" in found:
+        raise QuantizationError(
+            f"no submodule holds the {found['']} component alone; name its `modules` in the policy"
+        )
     found = {pattern: name for pattern, name in found.items() if not wanted or name in wanted}
     if wanted and "dit" not in found.values():
         raise QuantizationError("this export mode needs a dit component; use full_pipeline")
@@ -226,31 +224,3 @@ def _check_tags(parts: list[Part], tags: Mapping[str, str]) -> None:
                 f"no layer of {component} became {tags[component]}; give it a `recipe` that fits "
                 f"its layers ({some(dict.fromkeys(family(slot.name) for slot in slots), 8)})"
             )
-
-
-def _examples(part: Part, entry: Mapping[str, Any]) -> list[Flat]:
-    """The traced call, and another that the graph takes, of other shapes if there is one."""
-    first, *others = (call for calls in part.calls for call in calls)
-    ports = {name: Port.parse(port) for name, port in entry["inputs"].items()}
-
-    def shapes(call: Flat) -> list[tuple[int, ...]]:
-        return [tuple(call.tensors[name].shape) for name in ports]
-
-    if any(call.skeleton != first.skeleton for call in part.calls[0]):
-        raise QuantizationError(
-            "the model calls it with changing arguments that are not tensors, which a graph fixes"
-        )
-    others = [c for c in others if c.skeleton == first.skeleton]
-    others = [c for c in others if all(map(Port.fits, ports.values(), shapes(c)))]
-    others.sort(key=lambda call: shapes(call) != shapes(first))
-    return [call.cast(part.dtype) for call in (first, *others[-1:])]
-
-
-def _example(graph: str, index: int, call: Flat, result: Flat) -> dict[str, Tensor]:
-    if odd := [name for name, t in result.tensors.items() if not t.isfinite().all()]:
-        raise QuantizationError(f"the quantized model gives NaN or infinity in {some(odd)}")
-    return {
-        reference_key(graph, index, side, name): tensor.cpu().contiguous().clone()
-        for side, flat in (("inputs", call), ("outputs", result))
-        for name, tensor in flat.tensors.items()
-    }

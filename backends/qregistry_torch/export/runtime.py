@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -15,7 +14,7 @@ from qregistry.components.artifacts import ACTION_HEAD_FORMAT_VERSION
 from qregistry.components.bundle import Arrays, Graph
 from qregistry.errors import QuantizationError, about
 
-from ..runtime import RUNTIME, from_array
+from ..runtime import from_array
 from .calls import Flat, flat_call, flat_result
 
 
@@ -71,7 +70,7 @@ def run_whole(model: nn.Module, call: Flat, seed: int = 0) -> Flat:
 def run_sample(model: nn.Module, bundle: Bundle, inputs: Arrays) -> Arrays:
     """The whole model on the bundle's graphs, for the sample that export recorded."""
     call = Flat(bundle.metadata.get("call"), {n: from_array(a) for n, a in inputs.items()})
-    return _arrays(run_whole(attach(model, bundle), call))
+    return run_whole(attach(model, bundle), call).arrays()
 
 
 def _forward(bundle: Bundle, name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,14 +79,10 @@ def _forward(bundle: Bundle, name: str, module: nn.Module, /, *args: Any, **kwar
         raise QuantizationError(
             f"{bundle.file(name)} was exported for the arguments {graph.call}, not {call.skeleton}"
         )
-    outputs = bundle.run(name, _arrays(call))
+    outputs = bundle.run(name, call.arrays())
     like = next(module.parameters(), torch.empty(0))
     tensors = {key: from_array(array).to(like.device) for key, array in outputs.items()}
     return Flat(graph.result, tensors).cast(like.dtype).value()
-
-
-def _arrays(flat: Flat) -> dict[str, np.ndarray]:
-    return {name: RUNTIME.array(tensor.cpu()) for name, tensor in flat.tensors.items()}
 
 
 class Engine:
@@ -121,4 +116,4 @@ class Engine:
             self.context.set_tensor_address(name, tensor.data_ptr())
         if not self.context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
             raise QuantizationError("TensorRT failed to run it")
-        return _arrays(Flat(None, outputs))
+        return Flat(None, outputs).arrays()

@@ -21,11 +21,16 @@ def verify(
     whole = model and require("qregistry_torch.export", "torch,onnx").open_model(model)[0]
     found = verification.verify(opened, whole)
     if json:
-        print_json({each.name: {"cosine": each.cosine, "passed": each.passed} for each in found})
+        print_json([each._asdict() | {"result": each.result} for each in found])
     else:
         say(format_quantization_summary(opened.metadata) + "\n")
-        rows = [(c.name, f"{c.cosine:.6f}", "pass" if c.passed else "FAIL") for c in found]
-        print_table(("artifact", "cosine", "result"), rows)
-    if failed := [each.name for each in found if not each.passed]:
+        rows = [(c.name, f"{c.cosine:.6f}", f"{c.repeatability:.6f}", c.result) for c in found]
+        print_table(("artifact", "cosine", "torch with itself", "result"), rows)
+    if failed := [each.name for each in found if each.result != "pass"]:
         note(f"error: the cosine is below {verification.MIN_COSINE} for {', '.join(failed)}")
+        if any(each.result == "inconclusive" for each in found):
+            note(
+                "Where it is inconclusive, rounding noise moves the torch model's own output about "
+                "as far. Judge that graph by its results on your task."
+            )
         raise typer.Exit(1)
