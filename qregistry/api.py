@@ -119,7 +119,7 @@ def quantize(
     models.warn_of_idle_options(config, config.unused_rules(names), has_experts)
     models.check_weights(model, chosen, backend)
     applied = getattr(model, "qregistry", None) or models.Applied(config)
-    applied.cache = config.kv_cache or applied.cache
+    applied.config, applied.cache = applied.config or config, config.kv_cache or applied.cache
     if calibration is None:
         for slot, _ in chosen:
             models.convert(slot, config, backend, activations)

@@ -1,5 +1,7 @@
 """Helpers that work alike on numpy, torch and CuPy arrays."""
 
+import ctypes
+import platform
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -16,6 +18,7 @@ FLOATS: dict[str, Any] = {
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
 }
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _SHORT = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -72,3 +75,9 @@ def pad(array: Array, *shape: int) -> Array:
 def all_finite(array: Array) -> bool:
     xp = namespace(array)
     return bool(xp.all(xp.isfinite(array)))
+
+
+def trim_heap() -> None:
+    """glibc keeps freed blocks of up to 32 MB, which would add to the peak of the next layer."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

@@ -99,6 +99,8 @@ def build(block: Mapping[str, Any]) -> QuantConfig:
 
 def rule_config(spec: Any) -> QuantConfig | None:
     """The config that a rule's value stands for; None for `skip`."""
+    if spec is None:
+        raise QuantizationError("it has no value; give a method, or skip")
     if isinstance(spec, str):  # never a path: a checkpoint's rules must not open files
         spec = None if fold(spec) in ("skip", "float") else parse_quantization(spec)
     block = read_flag(spec)

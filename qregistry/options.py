@@ -74,7 +74,7 @@ class Options(BaseModel):
         try:
             return cls.model_validate(block)
         except ValidationError as error:
-            raise QuantizationError("; ".join(map(_explain, error.errors()[:3]))) from None
+            raise QuantizationError("; ".join(map(describe_error, error.errors()[:3]))) from None
 
     @classmethod
     def keys(cls) -> list[str]:
@@ -89,7 +89,7 @@ class Options(BaseModel):
             raise unknown("option", key, self.keys())
 
 
-def _explain(error: Any) -> str:
+def describe_error(error: Any) -> str:
     key, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         return f"{key} is required"

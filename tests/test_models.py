@@ -184,6 +184,7 @@ def test_p20_peak_memory_is_the_quantized_model_plus_two_tensors(backend, tmp_pa
     small, large = llama_files(tmp_path / "small", 128, 1), llama_files(tmp_path / "large", 2048, 3)
     peak, model = map(int, run_python("-c", MEMORY, small, large, backend).split()[-2:])
     assert model < (large / "model.safetensors").stat().st_size / 3.5
+    print(f"peak {peak / 1e6:.0f} MB for a model of {model / 1e6:.0f} MB")
     assert peak < model + 2 * 8192 * 2048 * 2
 
 
@@ -220,3 +221,10 @@ def test_paddleformers_ernie_has_its_fused_rows_in_another_order(tmp_path):
     assert error(qr.load(tmp_path, backend="paddle")(input_ids=ids)[0], expected) < 1e-6
     found = qr.load(tmp_path, "wint8", backend="paddle")(input_ids=ids)[0]
     assert error(found, qr.quantize(model, "wint8")(input_ids=ids)[0]) < 1e-6
+
+
+def test_save_pretrained_after_quantizing_a_loaded_model(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "float")
+    model = qr.quantize(qr.load(tmp_path / "float", device="cpu"), "wint8")
+    model.save_pretrained(tmp_path / "saved")
+    assert error(output(qr.load(tmp_path / "saved", device="cpu")), output(model)) < 1e-6

@@ -61,7 +61,7 @@ def test_the_first_rule_wins_and_may_be_any_flag():
         "layers.0": "skip",
         "up_proj": {"quantization": "wint8"},
         "mlp": "mxfp4",
-        "o_proj": None,
+        "o_proj": "none",
     }
     names = ("0.mlp.up_proj", "1.mlp.up_proj", "1.mlp.down_proj", "1.attn.o_proj", "1.attn.q_proj")
     found = elements({"rules": rules}, *(f"model.layers.{name}" for name in names))
@@ -112,3 +112,8 @@ def test_bad_and_runaway_patterns_are_refused(pattern, message):
 
 def test_many_stars_do_not_backtrack():
     assert elements({"skip": "*a" * 40 + "b"}, "a" * 200 + ".up_proj") == ["int4"]
+
+
+def test_a_rule_without_a_value_is_not_guessed_at():
+    with pytest.raises(qr.QuantizationError, match="rule 'down_proj': it has no value"):
+        elements({"rules": {"down_proj": None}})

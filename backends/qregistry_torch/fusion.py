@@ -4,8 +4,6 @@ Packed buffers are tile-major, so layers whose buffers lie one after the other i
 are the fused layer. `arrange` puts them so; `Projections` finds out whether they still are.
 """
 
-import ctypes
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qregistry.arrays import trim_heap
 from qregistry.kernels import problem_for, product_for
 from qregistry.kernels.reference import Product
 from qregistry.layout import TILE, Layout
@@ -63,8 +62,8 @@ def _return_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # also as kernels read weights before earlier work has ended
         torch.cuda.empty_cache()
-    elif platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    else:
+        trim_heap()
 
 
 class Projections:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from .folder import MAX_TENSORS, Checkpoint
 from .headers import Header
 
 _STACK = re.compile(r"(.*\bexperts)\.((?:gate_up|gate|up|down)_proj)(?:[._](\w+))?")
+_OWN_EXPERTS = ("llama4", "llama4_text")  # their stacks cannot be replaced, so they stay whole
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)$")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
@@ -41,8 +43,14 @@ def group_modules(checkpoint: Checkpoint) -> dict[str, Module]:
     """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
     modules: dict[str, Module] = defaultdict(Module)
     stacks: list[tuple[str, str, str, Header]] = []
+    known = checkpoint.setting("model_type") not in _OWN_EXPERTS
     for name, header in checkpoint.tensors.items():
-        if "experts." in name and len(header.shape) > 1 and (stack := _STACK.fullmatch(name)):
+        if (
+            known
+            and "experts." in name
+            and len(header.shape) > 1
+            and (stack := _STACK.fullmatch(name))
+        ):
             stacks.append((stack[1], stack[2], stack[3] or "weight", header))
         else:
             owner, _, suffix = name.rpartition(".")
@@ -78,9 +86,7 @@ def has_paddle_layout(checkpoint: Checkpoint) -> bool:
             plain = header.dtype in ("float32", "float16", "bfloat16") and len(header.shape) == 2
             if plain and header.shape.count(hidden) == 1:
                 return header.shape[1] == hidden
-    return any(
-        name.endswith(".quant_weight")
-        or getattr(header.source, "suffix", ".pdparams") == ".pdparams"
-        for name, header in tensors.items()
-        if header.source is not None or name.endswith(".quant_weight")
-    )
+    files = {header.source for header in tensors.values() if isinstance(header.source, Path)}
+    inline = any(isinstance(header.source, bytes) for header in tensors.values())
+    pickled = inline or any(file.suffix == ".pdparams" for file in files)
+    return pickled or any(name.endswith(".quant_weight") for name in tensors)

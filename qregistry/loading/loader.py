@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import parallel
+from ..arrays import trim_heap
 from ..backend import Backend, Slot
 from ..config import UNCLASSIFIED
 from ..errors import QuantizationError, about, some
@@ -94,6 +95,7 @@ class Loader:
                 with about(slot.name):
                     method.store_shard(layer, weight, shard, expert if slot.experts else None)
                 del weight  # before the next one is read
+            trim_heap()
 
     def load_into(
         self,

@@ -88,6 +88,7 @@ class Plan:
         )
         self.paddle_layout = has_paddle_layout(checkpoint)
         self.entries: dict[str, Entry] = {}
+        self._checked: dict[tuple, tuple[Format, Scheme, Shape]] = {}
         for name, module in self.modules.items():
             try:
                 self._add(name, module)
@@ -143,14 +144,13 @@ class Plan:
             raise QuantizationError(
                 f"it holds {found}, but config.json's quantization_config does not cover it"
             )
-        for form in decision.owner.formats():
-            if form.recognizes(tensors, decision.scheme):
-                scheme, shape = form.inspect(tensors, decision.scheme)
-                form.check(tensors, scheme, shape)
-                return Entry(
-                    replace(layer, shape=shape), module, decision._replace(scheme=scheme), form
-                )
-        raise QuantizationError(f"{some(tensors)} is no known way to store {decision.scheme}")
+        # Thousands of experts look alike, and need checking only once.
+        looks = id(decision.owner), decision.scheme, *((s, *h[1:3]) for s, h in tensors.items())
+        if looks not in self._checked:
+            self._checked[looks] = _recognize(decision.owner, decision.scheme, module)
+        form, scheme, shape = self._checked[looks]
+        layer = Layer(layer.name, layer.kind, shape, True)
+        return Entry(layer, module, Decision(scheme, *decision[1:]), form)
 
     def _kind(self, name: str, default: Kind) -> Kind:
         kind, counts = classify(name, default), self.checkpoint.setting("moe_num_experts")
@@ -190,6 +190,15 @@ class Plan:
                     f"weight is float and its {_scale_name(config, entry)} is missing. Correct "
                     "quantization_config, or list the layer as ignored there."
                 )
+
+
+def _recognize(config: QuantConfig, said: Scheme, module: Module) -> tuple[Format, Scheme, Shape]:
+    for form in config.formats():
+        if form.recognizes(module.tensors, said):
+            scheme, shape = form.inspect(module.tensors, said)
+            form.check(module.tensors, scheme, shape)
+            return form, scheme, shape
+    raise QuantizationError(f"{some(module.tensors)} is no known way to store {said}")
 
 
 def _scale_name(config: QuantConfig, entry: Entry) -> str:

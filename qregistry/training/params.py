@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
 
 from ..errors import QuantizationError, about
-from ..options import Integer, Lower, Options, _explain
+from ..options import Integer, Lower, Options, describe_error
 from ..rules import Rules
 from ..scheme import MXFP4, NVFP4, Grid
 
@@ -26,7 +26,7 @@ class Params(Options):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise QuantizationError("; ".join(map(_explain, error.errors()[:3]))) from None
+            raise QuantizationError("; ".join(map(describe_error, error.errors()[:3]))) from None
         self.refuse_unknown()
 
 
