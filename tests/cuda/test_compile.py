@@ -6,11 +6,12 @@ import subprocess
 import pytest
 import triton
 
-from cuda.cases import SCHEMES
+from cuda.cases import EMULATED, SCHEMES
 from cuda.interpreter import A100, ADA, H100, interpreted
 from qregistry.kernels.cuda.expansion import Expander, Gradient
 from qregistry.kernels.cuda.family import Size
 from qregistry.kernels.cuda.few_rows import FewRows
+from qregistry.kernels.cuda.inputs import Inputs
 from qregistry.kernels.cuda.many_rows import ManyRows
 from qregistry.kernels.cuda.pipeline import Pipeline
 from qregistry.kernels.cuda.portable import Portable
@@ -48,7 +49,7 @@ def dump(binary, option, folder):
         (ManyRows, "mxfp4", H100, "float16", 4096, 0, "wgmma.*m64n256k16.f32.f16"),
         (ManyRows, "fp8 block", H100, "bfloat16", 2048, 128, "wgmma.*bf16"),
         (ManyRows, "fp8 block a8", H100, "bfloat16", 32, 0, "wgmma.*e4m3.e4m3"),
-        (ManyRows, "w4a8", H100, "bfloat16", 64, 0, "wgmma.*s8.s8"),
+        (ManyRows, "w4a8 channel", H100, "bfloat16", 64, 0, "wgmma.*s8.s8"),
         (Portable, "int3 g24", A100, "float32", 64, 0, "fma.rn.f32"),
         (Portable, "w8a8", A100, "float16", 512, 0, "mma.sync.*s8.s8"),
         (Portable, "w4afp8", ADA, "bfloat16", 64, 0, "mma.sync.*e4m3.e4m3"),
@@ -74,6 +75,15 @@ def test_few_rows_stays_lean(tmp_path):
     text = dump(compiled(kernel, H100), "-sass", tmp_path)
     assert len(re.findall(r"/\*[0-9a-f]{4}\*/\s+(?!NOP)\S", text)) < 700
     assert len(re.findall(r"LDG\S*\.128", text)) == 8 + 16  # weights and inputs, all as vectors
+
+
+@pytest.mark.parametrize("name", EMULATED)
+def test_emulated_inputs(name):
+    problem = problem_of(name, A100, "float16", k=384)
+    with interpreted():
+        inputs = Inputs(problem, "float16", problem.layout.width, sort=False, aligned=False)
+    for kernel, _ in inputs.launches:
+        assert "fma.rn.f32" not in compiled(kernel, A100).asm["ptx"]  # it would change the codes
 
 
 @pytest.mark.parametrize("helper", [Expander, Gradient])

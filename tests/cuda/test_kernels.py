@@ -4,6 +4,7 @@ import mmap
 from dataclasses import replace
 from itertools import cycle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -24,7 +25,7 @@ from qregistry.kernels.reference import Problem, Product
 from qregistry.kernels.runtime import Device
 from qregistry.layout import Layout
 from qregistry.quantizers import quantize_weight
-from qregistry.scheme import NVFP4, Scheme
+from qregistry.scheme import NVFP4, Grid, Scheme
 from qregistry.weight import QuantizedWeight
 
 ROWS = {FewRows: 5, ManyRows: 20, Portable: 20}
@@ -56,6 +57,29 @@ def every_scheme():
 @pytest.mark.parametrize(("family", "name", "dtype"), list(every_scheme()))
 def test_every_scheme_on_ragged_shapes(gpu, family, name, dtype):
     assert_right(family, *case(name, H100, dtype, ROWS[family]))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("family", [FewRows, ManyRows])
+@pytest.mark.parametrize(
+    ("element", "kind", "codes"),
+    [
+        ("int4", np.int8, np.arange(-8, 8)),
+        ("int8", np.int8, np.arange(-128, 128)),
+        ("e2m1", ml_dtypes.float4_e2m1fn, np.arange(16)),
+        ("e4m3", ml_dtypes.float8_e4m3fn, np.r_[:127, 128:255]),
+    ],
+)
+def test_every_code_decodes_exactly_in_every_plane(gpu, family, dtype, element, kind, codes):
+    table = np.resize(codes, (16, 16)).astype(np.int8 if kind is np.int8 else np.uint8)
+    weight = QuantizedWeight(Scheme(Grid(element)), np.tile(table, 8), np.ones((16, 1), np.float32))
+    layout, x = Layout.of(weight), np.zeros((4, 16, 128), FLOATS[dtype])
+    for plane in range(4):
+        x[plane, :, 32 * plane : 32 * plane + 16] = np.eye(16)
+    built = pipeline(Problem(layout, H100, dtype, False), family, 16 if family is FewRows else 32)
+    for rows in x:
+        found = run(built, rows, layout.pack(weight), None, None)
+        np.testing.assert_array_equal(found.T, table.view(kind).astype(np.float32))
 
 
 @pytest.mark.parametrize("dtype", HALVES)

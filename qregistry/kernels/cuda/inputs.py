@@ -48,16 +48,16 @@ def _round(x, NUMBER: tl.constexpr):
 
 
 @triton.jit
-def _round_scale(scale, KIND: tl.constexpr):
-    if KIND == "e4m3":
+def _round_scale(scale, GRID: tl.constexpr):
+    if GRID.scale == "e4m3":
         scale = _round_float(tl.maximum(scale, 2.0**-9), 448.0, 3, -6)
-    elif KIND == "float16":
+    elif GRID.scale == "float16":
         scale = _round_float(tl.maximum(scale, 2.0**-24), 65504.0, 10, -14)
     else:
         bits = tl.maximum(scale.to(tl.int32, bitcast=True), 1 << 23)
-        if KIND == "bfloat16":
+        if GRID.scale == "bfloat16":
             bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
-        elif KIND == "e8m0":
+        elif GRID.scale == "e8m0":
             bits = (bits + 0x7FFFFF) & 0x7F800000
         scale = bits.to(tl.float32, bitcast=True)
     return scale
@@ -90,7 +90,7 @@ def _fit(x, SCALE, ZERO, GRID: tl.constexpr, NUMBER: tl.constexpr):
             scale = exponent.to(tl.float32, bitcast=True) * 0.25
         else:
             scale = tl.div_rn(amax, (SPAN / 2 if GRID.fit == "range" else NUMBER.max) * second)
-        scale = _round_scale(tl.where(amax == 0, 1.0, scale), GRID.scale)
+        scale = _round_scale(tl.where(amax == 0, 1.0, scale), GRID)
         if GRID.zero_point:
             zero = _round(-NUMBER.max - 1 - tl.div_rn(low, scale), NUMBER)
         step = scale * second

@@ -82,6 +82,7 @@ def multiply(total, xs, stored, stage, zeros, scales, XS, strip, rows, M, F: gl.
     C: gl.constexpr = total.type.layout
     A: gl.constexpr = gl.DotOperandLayout(0, C, 4 if F.eight_bit else 2)
     PLANES: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
+    SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
     k = gl.arange(0, 32, gl.SliceLayout(0, A))[None, :]
     if stored.shape[1] == 32:
         codes = stored.load(A)
@@ -99,7 +100,6 @@ def multiply(total, xs, stored, stage, zeros, scales, XS, strip, rows, M, F: gl.
                 codes = gl.convert_layout(codes, A, assert_trivial=True)
             weights = plane(codes, j, zeros, scales, k, F)
         if j % PLANES == 0:
-            SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
             pending = gl.zeros(total.shape, SUM, C) if F.span != 0 else total
             factor = span_scale(j, scales, XS, strip, rows, M, F) if F.span != 0 else None
         adds = F.span == 0 or j % PLANES != 0

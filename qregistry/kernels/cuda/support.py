@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from functools import cache
 
 from ...layout import STRIP, Layout
 from ..reference import Problem
@@ -11,7 +12,7 @@ PLANE = 32  # columns that are decoded and multiplied at a time
 
 
 def triton_refusal(problem: Problem) -> str | None:
-    return _device_refusal(problem.device) or _missing()
+    return _device_refusal(problem.device)
 
 
 def gluon_refusal(problem: Problem) -> str | None:
@@ -49,9 +50,11 @@ def scale_span(layout: Layout) -> int:
 
 
 def _device_refusal(device: Device) -> str | None:
-    return None if device.type == "cuda" and device.capability >= 80 else "needs sm_80 or later"
+    fits = device.type == "cuda" and device.capability >= 80
+    return _missing() if fits else "needs sm_80 or later"
 
 
+@cache
 def _missing() -> str | None:
     found = all(importlib.util.find_spec(name) for name in ("triton", "cuda"))
     return None if found and importlib.util.find_spec("cuda.bindings") else "needs the cuda extra"
