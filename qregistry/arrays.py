@@ -2,10 +2,11 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, TypeAlias
 
 import array_api_compat
-import ml_dtypes
 import numpy as np
 
 from .errors import unknown
@@ -13,11 +14,35 @@ from .errors import unknown
 Array: TypeAlias = Any  # numpy, torch or CuPy
 Tensor: TypeAlias = Any  # a backend's own tensor
 
-FLOATS: dict[str, Any] = {
-    "float32": np.float32,
-    "float16": np.float16,
-    "bfloat16": ml_dtypes.bfloat16,
-}
+
+@cache
+def numpy_dtype(name: str) -> np.dtype:
+    import ml_dtypes  # slow to import, and `explain` never needs it
+
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+class _Floats(Mapping[str, np.dtype]):
+    """The types of float weights and inputs."""
+
+    names = ("float32", "float16", "bfloat16")
+
+    def __getitem__(self, name: str) -> np.dtype:
+        if name not in self.names:
+            raise KeyError(name)
+        return numpy_dtype(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+FLOATS = _Floats()
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _SHORT = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

@@ -103,6 +103,7 @@ from qregistry.cli import main
 assert not [m for m in sys.modules if m.startswith("qregistry.methods.")]
 with contextlib.suppress(SystemExit):
     main(["explain", {str(folder)!r}])
+assert "ml_dtypes" not in sys.modules
 qr.read_weight({str(folder)!r}, "model.layers.0.mlp.up_proj")
 print([m for m in {HEAVY} if m in sys.modules])
 """

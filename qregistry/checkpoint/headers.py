@@ -5,12 +5,13 @@ Tensors are read, not mapped, so memory is returned as soon as a layer has been 
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
+from ..arrays import numpy_dtype
 from ..errors import QuantizationError
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -28,7 +29,7 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-NUMPY = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES.values()}
+ITEM_SIZES = {name: int(re.findall(r"\d+", f"{code} 8")[0]) // 8 for code, name in DTYPES.items()}
 
 
 class Header(NamedTuple):
@@ -42,7 +43,7 @@ class Header(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * NUMPY[self.dtype].itemsize
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
     def read(self) -> np.ndarray:
         assert self.source is not None
@@ -52,7 +53,7 @@ class Header(NamedTuple):
             raw = np.fromfile(self.source, np.uint8, self.nbytes, offset=self.offset)
         if len(raw) != self.nbytes:
             raise QuantizationError(f"{self.source!s} ends inside {self.name}; download it again")
-        return raw.view(NUMPY[self.dtype]).reshape(self.shape)
+        return raw.view(numpy_dtype(self.dtype)).reshape(self.shape)
 
     def item(self, index: int) -> "Header":
         """One slice along the first axis."""

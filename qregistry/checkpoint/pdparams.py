@@ -8,7 +8,7 @@ from typing import IO, Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..errors import QuantizationError
-from .headers import NUMPY, Header
+from .headers import ITEM_SIZES, Header
 
 
 class _Span(NamedTuple):
@@ -78,7 +78,7 @@ def _header(name: str, array: _Record, path: Path) -> Header:
     dtype = np.dtype(str(kind.arguments[0])).name.replace("uint16", "bfloat16")
     source, offset, size = (path, *data) if isinstance(data, _Span) else (data, 0, len(data))
     header = Header(name, dtype, tuple(map(int, shape)), source, offset)
-    if dtype not in NUMPY or kind.state[1] == ">" or header.nbytes != size:
+    if dtype not in ITEM_SIZES or kind.state[1] == ">" or header.nbytes != size:
         raise ValueError(f"{name} is not a little-endian array of numbers")
     if column_major and sum(n > 1 for n in header.shape) > 1:
         data = header._replace(shape=header.shape[::-1]).read().T.tobytes()

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from ..checkpoint.headers import NUMPY, Header
+from ..arrays import numpy_dtype
+from ..checkpoint.headers import Header
 from ..errors import QuantizationError
 from ..scheme import Scheme, Shape
 from ..weight import QuantizedWeight
@@ -103,7 +103,7 @@ class Format(ABC):
             else:
                 array = getattr(weight, stored.field)
             array = stored.codec.encode(np.asarray(array)).astype(
-                NUMPY[stored.dtypes[0]], copy=False
+                numpy_dtype(stored.dtypes[0]), copy=False
             )
             out[stored.names[0]] = np.ascontiguousarray(array).reshape(stored.shape)
         return out
@@ -149,7 +149,7 @@ def scale_tensor(
     """The group scales, in the scheme's scale type."""
     kind = scheme.weight.scale
     if kind == "e8m0":
-        exponents = viewed(np.uint8, ml_dtypes.float8_e8m0fnu)
+        exponents = viewed("uint8", "float8_e8m0fnu")
         return Stored(names, "scales", ("uint8", "float8_e8m0fnu"), shape, codec | exponents)
     return Stored(names, "scales", (FP8,) if kind == "e4m3" else (kind, *FLOAT), shape, codec)
 
@@ -157,5 +157,5 @@ def scale_tensor(
 def byte_codes(name: str, scheme: Scheme, shape: Shape) -> Stored:
     """One code per byte, row-major."""
     if scheme.weight.element == "e4m3":
-        return Stored((name,), "codes", (FP8,), shape, viewed(ml_dtypes.float8_e4m3fn, np.uint8))
+        return Stored((name,), "codes", (FP8,), shape, viewed(FP8, "uint8"))
     return Stored((name,), "codes", ("int8",), shape)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..arrays import numpy_dtype
+
 Step = Callable[[np.ndarray], np.ndarray]
 
 
@@ -28,9 +30,12 @@ TRANSPOSED = _involution(lambda a: np.ascontiguousarray(a.T))
 RECIPROCAL = _involution(lambda a: 1 / a.astype(np.float32))
 
 
-def viewed(stored: type, meant: type) -> Codec:
+def viewed(stored: str, meant: str) -> Codec:
     """The same bytes under another type."""
-    return Codec(lambda a: a.view(meant), lambda a: np.ascontiguousarray(a, meant).view(stored))
+    return Codec(
+        lambda a: a.view(numpy_dtype(meant)),
+        lambda a: np.ascontiguousarray(a, numpy_dtype(meant)).view(numpy_dtype(stored)),
+    )
 
 
 def reshaped(stored: Sequence[int], meant: Sequence[int]) -> Codec:

@@ -37,7 +37,7 @@ class Conventions(Options):
 def stream(bits: int, stored: Shape) -> Codec:
     """Bytes of any shape to one flat run of unsigned fields."""
     count = stored[0] * stored[1] * 8 // bits
-    return viewed(np.int8, np.uint8) | reshaped(stored, (-1,)) | fields(bits, np.uint8, count)
+    return viewed("int8", "uint8") | reshaped(stored, (-1,)) | fields(bits, np.uint8, count)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class PaddleFP8(Format):
                 "codes",
                 (*BYTES, FP8),
                 shape[::-1],
-                viewed(np.int8, np.uint8) | TRANSPOSED,
+                viewed("int8", "uint8") | TRANSPOSED,
             ),
             Stored((SCALE,), "scales", FLOAT, scales, TRANSPOSED | times(gain)),
         ]

@@ -47,7 +47,7 @@ class PaddleW4(Format):
         (n, k), scales = shape, AS_IS
         label = (k // 2, n)
         if not self._for_kernel:
-            codes = viewed(np.int8, np.uint8) | TRANSPOSED | fields(4, np.uint8, k) | SIGNED_NIBBLES
+            codes = viewed("int8", "uint8") | TRANSPOSED | fields(4, np.uint8, k) | SIGNED_NIBBLES
         elif _inputs(scheme).element == "int8":
             order = shuffled((-1, k // 64, 4, 2, 16, 2), (0, 2, 1, 3, 5, 4), shape)
             codes = stream(4, label) | order | SIGNED_NIBBLES

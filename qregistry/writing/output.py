@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..checkpoint.headers import DTYPES, NUMPY
+from ..arrays import numpy_dtype
+from ..checkpoint.headers import DTYPES, ITEM_SIZES
 from ..errors import QuantizationError
 from .contents import natural
 from .destination import Destination
@@ -95,7 +96,7 @@ def _write_shard(path: Path, items: list[Item], advance: Callable[[int], None]) 
     headers = {header.name: header for item in items for header in item.headers}
     table: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     cursors, end = {}, 0
-    for header in sorted(headers.values(), key=lambda h: -NUMPY[h.dtype].itemsize):  # aligned
+    for header in sorted(headers.values(), key=lambda h: -ITEM_SIZES[h.dtype]):  # aligned
         cursors[header.name], end = end, end + header.nbytes
         table[header.name] = {
             "dtype": _CODES[header.dtype],
@@ -130,7 +131,7 @@ def _write_shard(path: Path, items: list[Item], advance: Callable[[int], None]) 
 def _bytes(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
     try:
         with np.errstate(over="raise"):
-            return np.ascontiguousarray(array, NUMPY[dtype]).reshape(-1).view(np.uint8)
+            return np.ascontiguousarray(array, numpy_dtype(dtype)).reshape(-1).view(np.uint8)
     except FloatingPointError:
         raise QuantizationError(f"{name} is too large for {dtype}; use bfloat16") from None
 
