@@ -8,10 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import ml_dtypes  # noqa: F401, it teaches numpy the name bfloat16
 import numpy as np
 from pydantic import Field
 
+from ..arrays import numpy_dtype
 from ..documents import read_document
 from ..errors import QuantizationError, about, some, unknown
 from ..options import Options
@@ -130,7 +130,9 @@ class Bundle:
                     )
             if graph not in self._runners:
                 self._runners[graph] = self._runner(path, self.graphs[graph])
-            cast = {n: np.require(inputs[n], port.dtype, "C") for n, port in ports.items()}
+            cast = {
+                n: np.require(inputs[n], numpy_dtype(port.dtype), "C") for n, port in ports.items()
+            }
             return self._runners[graph](cast)
 
     def attach(self, model: Any) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..arrays import numpy_dtype
 from ..errors import QuantizationError, require
 from .bundle import Arrays, Graph
 
@@ -31,7 +32,7 @@ class Session:
             raise QuantizationError(f"it does not run on these inputs: {error}") from error
         outputs = {}
         for (name, port), value in zip(self.outputs.items(), results, strict=True):
-            outputs[name] = array = np.empty(value.shape(), port.dtype)
+            outputs[name] = array = np.empty(value.shape(), numpy_dtype(port.dtype))
             size = min(array.nbytes, value.tensor_size_in_bytes())
             ctypes.memmove(array.ctypes.data, value.data_ptr(), size)
         return outputs
