@@ -6,15 +6,16 @@ from functools import cache
 from pathlib import Path
 
 
-@cache
 def paddle_set_omp() -> bool:
     """Whether `OMP_NUM_THREADS=1` is the value that importing Paddle sets, and not the user's."""
-    if "paddle" not in sys.modules or os.environ.get("OMP_NUM_THREADS") != "1":
-        return False
+    return "paddle" in sys.modules and os.environ.get("OMP_NUM_THREADS") == "1" and not _users_own()
+
+
+@cache
+def _users_own() -> bool:
     at_start = Path("/proc/self/environ")
-    return not _SET_BEFORE_PADDLE and not (
-        at_start.exists() and b"OMP_NUM_THREADS=1" in at_start.read_bytes().split(b"\0")
-    )
+    started = at_start.exists() and b"OMP_NUM_THREADS=1" in at_start.read_bytes().split(b"\0")
+    return _SET_BEFORE_PADDLE or started
 
 
 def thread_count() -> int:

@@ -299,3 +299,31 @@ def test_a_fastdeploy_block_over_float_weights_quantizes_them(tmp_path):
     assert not qr.resolve(None, tmp_path).is_quantized
     found = qr.load(tmp_path, device="cpu").get_submodule(UP).dequantize()
     assert 0 < error(found, model.get_submodule(UP).weight) < 0.01
+
+
+def test_quantized_weights_in_a_pickle_are_not_loaded_without_their_scales(tmp_path):
+    torch, load_file = (
+        pytest.importorskip("torch"),
+        pytest.importorskip("safetensors.torch").load_file,
+    )
+    folder = edited("modelopt-fp8", tmp_path, lambda *_: None)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    with pytest.raises(qr.QuantizationError, match="told to read other files"):
+        qr.load(folder, use_safetensors=False)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(qr.QuantizationError, match="holds no .safetensors"):
+        qr.load(folder)
+
+
+def test_a_stored_bias_is_not_dropped_unless_it_is_zero(tmp_path):
+    pytest.importorskip("torch")
+    zeros, ones = (change(f"{UP}.bias", lambda _, v=v: np.full(256, v, "f2")) for v in (0, 1))
+    assert qr.load(edited("gptq-int4", tmp_path, zeros)).get_submodule(UP).bias is None
+    with pytest.raises(qr.QuantizationError, match="up_proj: the checkpoint has a bias"):
+        qr.load(edited("gptq-int4", tmp_path, ones))
+
+
+def test_subfolder():
+    pytest.importorskip("torch")
+    found = qr.load(STORED, subfolder="awq-gemm", device="cpu").get_submodule(UP).dequantize()
+    np.testing.assert_array_equal(found, qr.read_weight(STORED / "awq-gemm", UP))

@@ -12,6 +12,12 @@ from . import ops
 from .lazy_weight import LazyWeight
 
 
+def _settle(tensor: Tensor) -> None:
+    """GPU kernels start reading weights before earlier work has ended, so wait for a write."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
 class Quantized(nn.Module):
     """A layer whose weight lives in packed buffers, and whose `quant_method` multiplies."""
 
@@ -43,6 +49,11 @@ class Quantized(nn.Module):
         experts = f"{method.layout.experts} x " if method.layout.experts else ""
         return f"{experts}{method.layout.k} -> {method.layout.n}, {method.scheme}"
 
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        for buffer in self.buffers(recurse=False):
+            _settle(buffer)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Packed buffers move between devices, but keep their type and their memory order."""
         packed = {
@@ -53,8 +64,7 @@ class Quantized(nn.Module):
             if id(tensor) not in packed:
                 return fn(tensor)
             moved = fn(tensor.view(-1))
-            if moved.is_cuda:  # kernels may start reading weights before earlier work has ended
-                torch.cuda.current_stream(moved.device).synchronize()
+            _settle(moved)
             return (
                 moved.view(tensor.shape) if moved.dtype == tensor.dtype else tensor.to(moved.device)
             )

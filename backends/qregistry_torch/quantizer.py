@@ -71,6 +71,14 @@ class QRegistryQuantizer(HfQuantizer):
             checkpoint = _checkpoint(model, checkpoint_files)
             plan = Plan(checkpoint, resolve(config.flag, checkpoint))
             self.loader = Loader(plan, get_backend("torch"), config.activations)
+        ours = {str(header.source) for header in self.loader.plan.checkpoint.tensors.values()}
+        if ours and {Path(file).name for file in checkpoint_files or ()} != {
+            Path(f).name for f in ours
+        }:
+            raise QuantizationError(
+                f"qregistry reads {some(sorted(ours), 1)}, and transformers was told to read other "
+                "files; leave out variant and use_safetensors"
+            )
         self.orphans = _prepare(model, self.loader)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:

@@ -64,9 +64,11 @@ class Checkpoint:
         folder, remote = Path(model).expanduser(), None
         if folder.is_file():
             raise QuantizationError(f"{folder} is a file; pass the folder that holds the model")
-        if not folder.is_dir():
-            if not isinstance(model, str) or not hub.is_hub_id(model):
-                raise QuantizationError(f"the folder {folder} does not exist")
+        if folder.is_dir():
+            folder /= hub_options.get("subfolder") or ""
+        elif not isinstance(model, str) or not hub.is_hub_id(model):
+            raise QuantizationError(f"the folder {folder} does not exist")
+        else:
             folder = hub.download(model, weights, **hub_options)
             remote = None if weights else (model, hub_options)
         config = folder / "config.json"

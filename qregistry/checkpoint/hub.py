@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import QuantizationError
 from .headers import DTYPES, Header
 
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 CONFIG_FILES = ["config.json", "*quant*_config.json", "model_index.json"]
 SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = (["model*.safetensors"], ["*.safetensors"], ["*.pdparams"], ["pytorch_model*.bin"])
@@ -19,17 +19,18 @@ def is_hub_id(text: str) -> bool:
     )
 
 
-def download(repo: str, weights: bool, **options: Any) -> Path:
+def download(repo: str, weights: bool, subfolder: str = "", **options: Any) -> Path:
     """The cached folder of a model, with its config files or with all that loading needs."""
     import huggingface_hub
 
     def fetch(patterns: list[str]) -> Path:
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    repo, allow_patterns=patterns, ignore_patterns=["*/*"], **options
-                )
+            inside = f"{subfolder.strip('/')}/" if subfolder else ""
+            allowed, ignored = [inside + pattern for pattern in patterns], [f"{inside}*/*"]
+            root = huggingface_hub.snapshot_download(
+                repo, allow_patterns=allowed, ignore_patterns=ignored, **options
             )
+            return Path(root, inside)
         except Exception as error:  # the client raises its HTTP library's errors too
             reason = str(error).strip().partition("\n")[0]
             raise QuantizationError(
@@ -49,7 +50,7 @@ def remote_headers(repo: str, **options: Any) -> dict[str, Header]:
     """Tensor headers by range requests; none if the Hub will not give them."""
     import huggingface_hub
 
-    if options.get("local_files_only"):
+    if options.get("local_files_only") or options.get("subfolder"):
         return {}
     try:
         files = huggingface_hub.get_safetensors_metadata(

@@ -52,6 +52,11 @@ class Loader:
         ranks: int = 1,
         empty: bool = False,
     ) -> None:
+        if plan.config and plan.config.is_quantized and not (empty or plan.checkpoint.tensors):
+            raise QuantizationError(
+                f"{plan.checkpoint.folder} is quantized, but holds no .safetensors or .pdparams "
+                "weights; quantized checkpoints are read only from those"
+            )
         self.plan, self.backend, self.activations = plan, backend, activations
         self.ranks, self.empty = ranks, empty
         self.targets: list[Target] = []
@@ -183,6 +188,10 @@ class Loader:
         for layer, each in zip(slot.layers(), pieces, strict=True):
             shapes = [self.plan.entries[name].shape for name, _ in each]
             self.sources.check_shape(layer.name, each, shapes, slot.shape)
+        if stored and not slot.experts and getattr(slot.open(), "bias", None) is None:
+            biases = [entry.module.tensors.get("bias") for entry in entries]
+            if any(bias and bias.read().any() for bias in biases):  # old GPTQ files hold zeros
+                raise QuantizationError("the checkpoint has a bias for it, but the model has none")
         assert entries[0].scheme is not None
         return Target(slot, entries[0].scheme, pieces)
 

@@ -1,6 +1,8 @@
 """What FastDeploy's methods share."""
 
-from typing import Annotated
+from typing import Annotated, Self
+
+from pydantic import model_validator
 
 from ..config import QuantConfig
 from ..formats.base import Format
@@ -18,6 +20,13 @@ class FastDeployConfig(QuantConfig, Conventions):
     """Quantizes float weights, and reads stored ones in either framework's layout."""
 
     algorithm: Annotated[Algorithm, Lower] = "search"
+    is_permuted: bool = True
+
+    @model_validator(mode="after")
+    def _unpermuted_is_plain(self) -> Self:
+        if not self.is_permuted:
+            self.expert_layout = self.expert_layout or "plain"
+        return self
 
     def formats(self) -> tuple[Format, ...]:
         paddle = PaddleWeightOnly(self.arch), PaddleCCQ(), PaddleFP8(), PaddleW4(self)

@@ -29,7 +29,6 @@ class W4A8Config(FastDeployConfig):
     group_size: GroupSize | None = None
     symmetric: bool = True
     hadamard_block_size: HadamardBlock = 128
-    is_permuted: bool = True
     moe_dynamic_quant: bool = False
 
     def scheme(self, layer: Layer) -> Scheme:

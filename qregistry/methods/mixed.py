@@ -47,7 +47,6 @@ class MixQuantConfig(_Delegating):
     dense_quant_type: Delegate = None
     moe_quant_type: Delegate = None
     image_moe_quant_type: Delegate = None
-    is_permuted: bool = True
     is_moe_quantized: bool = False
     moe_dynamic_quant: bool = False
 
@@ -57,8 +56,6 @@ class MixQuantConfig(_Delegating):
             raise ValueError(
                 "it needs at least one of dense_quant_type, moe_quant_type and kv_cache_quant_type"
             )
-        if not self.is_permuted:
-            self.expert_layout = self.expert_layout or "plain"
         return self
 
     def scheme(self, layer: Layer) -> Scheme | None:
