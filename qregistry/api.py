@@ -102,7 +102,7 @@ def quantize(
     if any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__):
         diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:quantize")
         return diffusion(model, quantization, calibration, activations)
-    backend, settings, calibrated = backend_of(model), _settings(model), calibration is not None
+    backend, settings, calibrated = backend_of(model), settings_of(model), calibration is not None
     flag = flag_for(quantization, settings, lambda: dict(backend.modules(model)), calibrated)
     config = resolve(flag, settings)
     if config is None:
@@ -187,7 +187,7 @@ def _plan(path: str | PathLike, quantization: Spec, ranks: int = 1) -> Plan:
     return Plan(checkpoint, resolve(quantization, checkpoint, ranks))
 
 
-def _settings(model: Any) -> dict[str, Any] | None:
+def settings_of(model: Any) -> dict[str, Any] | None:
     """A live model's config.json, as far as it bears on a flag."""
     config: Any = getattr(model, "config", None)
     if not hasattr(config, "to_dict") and not isinstance(config, Mapping):

@@ -27,7 +27,7 @@ from qregistry.staging import staged
 from qregistry.steps.policy import STORED, no_eligible_layer, requested
 
 from .denoising import follow
-from .pretrained import _materialize, parse_device, parse_dtype
+from .pretrained import materialize, parse_device, parse_dtype
 
 _DENOISER = re.compile(r"(\w+_)?(transformer|unet)(_\w+)?|prior")
 
@@ -195,7 +195,7 @@ def _load_model(
             config.runtime |= {STORED: policy.to_dict()} if policy else {}
         loader = Loader(plan, get_backend("torch"), activations)
         model = _empty(cls, checkpoint.config, dtype)
-        loader.load_into(model, materialize=partial(_materialize, model, device))
+        loader.load_into(model, materialize=partial(materialize, model, device))
         finish_loading(model, loader)
     return model.eval()
 

@@ -90,14 +90,14 @@ def _build_and_fill(loader: Loader, cls: Any, config: Any, device: Any, dtype: A
         model = build(config, dtype=dtype or config.dtype)
     model.tie_weights()
     naming = Naming(model, loader.plan)
-    loader.load_into(model, naming.rename, naming.style, partial(_materialize, model, device))
+    loader.load_into(model, naming.rename, naming.style, partial(materialize, model, device))
     with suppress(OSError):
         folder = loader.plan.checkpoint.folder
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model.eval()
 
 
-def _materialize(model: Any, device: torch.device) -> None:
+def materialize(model: Any, device: torch.device) -> None:
     """Unlike `to_empty`, this keeps ties, and the buffers that the model has computed."""
     for tensor in (*model.parameters(), *model.buffers()):
         real = torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)

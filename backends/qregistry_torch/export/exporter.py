@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import qregistry
-from qregistry.api import _settings as settings_of
+from qregistry.api import settings_of
 from qregistry.backend import backend_of
 from qregistry.components import Bundle, Policy, artifacts
 from qregistry.components.bundle import seal
