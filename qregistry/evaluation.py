@@ -228,17 +228,17 @@ def _stored_bits(layout: Layout) -> int:
 
 
 def _channel_factors(rounded: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The factors on rows and columns that best turn `weight` into `rounded`.
+    """The factors on rows and columns that give `weight` the magnitudes of `rounded`.
 
     AWQ and SmoothQuant move such factors from layer to layer, which is no error.
     """
-    cross, square = rounded * weight, weight * weight
+    found, expected = rounded * rounded, weight * weight
     rows = np.ones(len(weight), np.float32)
 
     def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
         return np.divide(above, below, out=np.ones_like(above), where=(above > 0) & (below > 0))
 
     for _ in range(3):
-        columns = ratio(rows @ cross, rows**2 @ square)
-        rows = ratio(cross @ columns, square @ columns**2)
-    return rows / np.median(rows), columns * np.median(rows)
+        columns = ratio(np.sum(found, axis=0), rows @ expected)
+        rows = ratio(np.sum(found, axis=1), expected @ columns)
+    return np.sqrt(rows / np.median(rows)), np.sqrt(columns * np.median(rows))

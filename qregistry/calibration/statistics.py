@@ -12,7 +12,8 @@ from ..loading.cache_scales import CacheScales
 from ..scheme import CacheScheme
 from .harness import Harness, intercepted
 
-SAMPLE = 256  # tokens that are kept as they are
+SAMPLE = 256  # tokens that are kept
+LOUDEST = 8.0  # a token's length counts up to this many times the median
 
 
 class Inputs:
@@ -41,6 +42,7 @@ class Inputs:
             return
         self.low = np.minimum(self.low, to_numpy(xp.min(rows, axis=0)))
         self.high = np.maximum(self.high, to_numpy(xp.max(rows, axis=0)))
+        rows *= beside(rows, self._muting(to_numpy(xp.linalg.vector_norm(rows, axis=1))))[:, None]
         self._squares += to_numpy(xp.sum(rows * rows, axis=0))
         lots = np.random.default_rng(self.count).random(len(rows))
         drawn = np.argsort(lots)[:SAMPLE]
@@ -64,6 +66,15 @@ class Inputs:
         diagonal = beside(moments, np.arange(len(moments)))
         moments[diagonal, diagonal] += beside(moments, self._damping())
         return moments
+
+    def _muting(self, lengths: np.ndarray) -> np.ndarray:
+        """A text's first token can be 1,000 times longer than the rest, but matters no more.
+
+        At its full weight, GPTQ would spoil every other token's result for its sake.
+        """
+        known = np.concatenate([lengths, np.linalg.norm(self.sample, axis=1)])
+        limit = LOUDEST * float(np.median(known[known > 0])) if known.any() else 1.0
+        return limit / np.maximum(lengths, limit)
 
     def _products(self) -> Array:
         if not self._waiting:

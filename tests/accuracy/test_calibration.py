@@ -258,6 +258,18 @@ def test_a_rotated_layer_is_calibrated_on_rotated_inputs(framework, rng, correla
     assert error(layer(tensor), expected) < 0.7 * error(plain(tensor), expected)
 
 
+def test_massive_first_tokens_do_not_spoil_the_others(framework, rng, correlated):
+    weight, seen, x = rng.normal(size=(32, 256)), correlated(2048, 256), correlated(256, 256)
+    massive = seen.copy()
+    massive[::256, 5::40] = 3e4 * rng.normal(size=7) + 3e3 * rng.normal(size=(8, 7))
+    calm, loud = (
+        qr.quantize(framework.linear(weight), "mxfp4", {"data": data, "scaling": "all"})
+        for data in (seen, massive)
+    )
+    tensor, expected = framework.tensor(x), x @ weight.T
+    assert error(loud(tensor), expected) < 1.15 * error(calm(tensor), expected)
+
+
 def test_a_layer_that_no_batch_reaches_is_reported(framework, rng, batches):
     model = network(framework)
     model.spare_proj = framework.linear(rng.normal(size=(8, WIDTH)))
