@@ -3,6 +3,7 @@
 import pkgutil
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -119,7 +120,10 @@ def quantize(
     models.warn_of_idle_options(config, config.unused_rules(names), has_experts)
     models.check_weights(model, chosen, backend)
     applied = getattr(model, "qregistry", None) or models.Applied(config)
-    applied.config, applied.cache = applied.config or config, config.kv_cache or applied.cache
+    applied = replace(applied, config=applied.config or config)
+    if config.kv_cache and config.kv_cache != applied.cache:
+        applied = replace(applied, cache=config.kv_cache, cache_scales={})
+        backend.attach_cache(model, trial=applied)
     if calibration is None:
         for slot, _ in chosen:
             models.convert(slot, config, backend, activations)

@@ -18,6 +18,7 @@ from .scheme import Shape
 if TYPE_CHECKING:
     from .linear import LinearMethod, PackedLinearMethod
     from .loading import Loader
+    from .models import Applied
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,8 @@ class Backend(Runtime):
     def finish(self, model: Any) -> None:
         """Called once a model's layers have been replaced."""
 
-    def attach_cache(self, model: Any) -> None:
-        """Make the model store keys and values as `model.qregistry.cache` says."""
+    def attach_cache(self, model: Any, trial: "Applied | None" = None) -> None:
+        """Make the model store keys and values as `model.qregistry` says, or only check a trial."""
         raise QuantizationError(f"the {self.name} backend has no quantized KV cache")
 
     # Tensor parallelism

@@ -140,7 +140,13 @@ def _cache(plan: Plan) -> dict[str, Any] | None:
         setting, ("num_hidden_layers", "num_attention_heads", "hidden_size")
     )
     if all(isinstance(size, int) and size > 0 for size in (blocks, heads, hidden)):
-        width = (setting("num_key_value_heads") or heads) * (setting("head_dim") or hidden // heads)
-        report["bytes_per_token"] = 2 * blocks * width * plan.cache.number.bits // 8
-        report["float_bytes_per_token"] = 2 * blocks * width * 2
+        heads, size = (
+            setting("num_key_value_heads") or heads,
+            setting("head_dim") or hidden // heads,
+        )
+        scales = 0 if plan.has_cache_scales else 2 + 2 * plan.cache.zero_point
+        report["bytes_per_token"] = (
+            2 * blocks * heads * (size * plan.cache.number.bits // 8 + scales)
+        )
+        report["float_bytes_per_token"] = 2 * blocks * heads * size * 2
     return report

@@ -66,6 +66,8 @@ def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, 
             writes.append((state[name], _float(name, array, state[name], applied.shards, flip)))
     for tensor, array in writes:
         backend.write(tensor, array)
+    if applied.cache and not applied.cache_scales:
+        backend.attach_cache(model)  # it balances the channels of keys by what the weights give
 
 
 def _array(name: str, value: Any) -> Array:

@@ -13,6 +13,7 @@ from qregistry.backend import Backend, Slot
 from qregistry.errors import QuantizationError, require
 from qregistry.linear import LinearMethod, PackedLinearMethod, product_of
 from qregistry.loading import Loader
+from qregistry.models import Applied
 from qregistry.names import classify
 
 from .distributed import Distributed
@@ -194,8 +195,8 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
             y = _BiasGradient.apply(y, bias)
         return y if len(shape) == 2 or experts is not None else _reshape(y, [*shape[:-1], layout.n])
 
-    def attach_cache(self, model: nn.Layer) -> None:
-        require("qregistry_paddle.cache", "paddle").attach(model)
+    def attach_cache(self, model: nn.Layer, trial: Applied | None = None) -> None:
+        require("qregistry_paddle.cache", "paddle").attach(model, trial)
 
     def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Layer:
         return _formers().load(loader, device, dtype, **options)

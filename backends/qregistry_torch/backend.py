@@ -11,6 +11,7 @@ from qregistry.backend import Backend, Slot
 from qregistry.errors import QuantizationError, require
 from qregistry.linear import LinearMethod, PackedLinearMethod
 from qregistry.loading import Loader
+from qregistry.models import Applied
 from qregistry.names import classify
 
 from . import ops
@@ -156,8 +157,8 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             require("qregistry_torch.quantizer", "torch").untie(model)
             arrange(model)
 
-    def attach_cache(self, model: nn.Module) -> None:
-        require("qregistry_torch.cache", "torch").attach(model)
+    def attach_cache(self, model: nn.Module, trial: Applied | None = None) -> None:
+        require("qregistry_torch.cache", "torch").attach(model, trial)
 
     def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Module:
         require("transformers", "torch")

@@ -143,6 +143,7 @@ def _prepare(model: Any, loader: Loader) -> dict[str, str]:
     }
     patterns = {re.escape(name).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
+    patterns.add(r"\.[kv]_proj\.output_scale$")
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
     return orphans

@@ -13,10 +13,12 @@ from ..arrays import FLOATS, Array
 from ..checkpoint import Checkpoint
 from ..checkpoint.modules import Module, group_modules, has_paddle_layout
 from ..config import Decision, QuantConfig
+from ..dialects import flatten
 from ..errors import QuantizationError, about, some
 from ..formats.base import Format
 from ..layout import Layout
 from ..names import Kind, Layer, classify, family
+from ..options import tidy
 from ..quantizers import quantize_weight
 from ..scheme import CacheScheme, Scheme, Shape
 from ..weight import QuantizedWeight
@@ -83,9 +85,9 @@ class Plan:
         self.checkpoint, self.config = checkpoint, config
         self.modules = group_modules(checkpoint)
         self.cache: CacheScheme | None
-        self.cache, self._cache_headers = take_cache_scales(
-            self.modules, config.kv_cache if config else None
-        )
+        asked, found = config.kv_cache if config else None, checkpoint.quantization_block()
+        stated = any("kv_cache" in key for key in tidy(flatten(found.block))) if found else False
+        self.cache, self._cache_headers = take_cache_scales(self.modules, asked, stated)
         self.paddle_layout = has_paddle_layout(checkpoint)
         self.entries: dict[str, Entry] = {}
         self._checked: dict[tuple, tuple[Format, Scheme, Shape]] = {}
