@@ -85,6 +85,7 @@ def run_python(*arguments, env=None, cwd=None):
         text=True,
         env=os.environ | (env or {}),
         cwd=cwd,
+        timeout=600,  # a rank whose peer has failed would wait for ever
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

@@ -32,4 +32,4 @@ for folder, spec, dynamic in cases:
     assert (logits - expected).norm() < 1e-5 * expected.norm(), (folder, spec)
     with pytest.raises(qr.QuantizationError, match="for inference"):
         logits.sum().backward()
-print("agreed on", len(cases))
+sys.stdout.write(f"agreed on {len(cases)}\n")  # in one piece, as the ranks share the pipe
