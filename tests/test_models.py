@@ -60,9 +60,9 @@ def test_load_quantize_and_explain_agree(model_type, tmp_path, cli):
 
 
 def test_from_pretrained_with_our_config_and_a_state_dict_round_trip(tmp_path):
+    model = tiny_model()
     from qregistry_torch import QRegistryConfig
 
-    model = tiny_model()
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, quantization_config=QRegistryConfig("wint4"))
     assert error(output(loaded), output(qr.quantize(model, "wint4"))) == 0

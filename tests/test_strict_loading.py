@@ -148,7 +148,7 @@ def test_p11_p15_p17_ragged_blocks_with_bfloat16_scales_are_used_as_stored(
 def test_p12_fusing_keeps_each_parts_scales(name, tmp_path, framework):
     def double(config, tensors):
         if f"{UP}.weight_scale_2" in tensors:
-            tensors[f"{UP}.weight_scale_2"] = tensors[f"{UP}.weight_scale_2"] * 2
+            tensors[f"{UP}.weight_scale_2"] = tensors[f"{UP}.weight_scale_2"] * np.float32(2)
 
     folder = edited(name, tmp_path, double)
     parts = {
