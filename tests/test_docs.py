@@ -41,14 +41,14 @@ def test_examples_run(page, workspace, tmp_path, monkeypatch, cli):
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
         for library in re.findall(r"^(?:import|from) (\w+)", code, re.M) * (language == "python"):
             pytest.importorskip(library)
+        if "export" in code:
+            pytest.importorskip("onnxruntime")
         if language == "python":
             exec(compile(code, str(page), "exec"), scope)
         elif language == "yaml" and (name := re.match(r"# (\S+\.yaml)", code)):
             (tmp_path / "here" / name[1]).write_text(code)
         elif language in ("sh", "bash", "console"):
             for line in re.findall(r"^qregistry (\w+ my-model.*)", code.replace("\\\n", ""), re.M):
-                if line.startswith("export"):
-                    pytest.importorskip("onnxruntime")
                 status, _, message = cli(*shlex.split(line, comments=True))
                 assert status == 0, (line, message)
     for name in set(METHODS.names()) - known:

@@ -72,6 +72,7 @@ def generate(
 
     model.generate(
         input_ids=paddle.to_tensor([prompt]),
+        generation_config=model.generation_config,  # else its end tokens give way to config.json
         max_new_tokens=max_new_tokens,
         decode_strategy="greedy_search",
         streamer=Streamer(),

@@ -1,5 +1,6 @@
 """The `qregistry` command. Each module of `commands` holds the function of the same name."""
 
+import logging
 import os
 import pkgutil
 import sys
@@ -29,7 +30,7 @@ def _show_warning(message: Any, category: type, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.disable(logging.WARNING)  # model libraries would talk over the results
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
@@ -40,3 +41,5 @@ def main(arguments: list[str] | None = None) -> None:
         except (QuantizationError, OSError) as error:
             note(f"error: {error}")
             sys.exit(2)
+        finally:
+            logging.disable(logging.NOTSET)
