@@ -78,7 +78,7 @@ def evaluate(
     options = None if calibration is None else Calibration.of(calibration)
     _check(model, specs, reference, options, content)
     load_options.setdefault("dtype", "float32")
-    load = partial(api.load, **load_options)
+    load: Any = partial(api.load, **load_options)
     original, scores = load(reference), []
     remote = load_options.get("trust_remote_code", False)
     tokenizer = load_tokenizer(original, trust_remote_code=remote)
