@@ -15,6 +15,7 @@ from .arrays import Tensor
 from .backend import Backend, Slot, backend_of
 from .checkpoint import Checkpoint
 from .errors import QuantizationError, unknown
+from .linear import PackedLinearMethod
 from .names import Layer
 from .scheme import Scheme, Shape
 from .weight import QuantizedWeight
@@ -152,7 +153,7 @@ def shard_layer(layer: Any, style: str, size: int) -> Any:
     if style not in STYLES:
         raise unknown("style", style, STYLES)
     backend, method = backend_of(layer), getattr(layer, "quant_method", None)
-    if not hasattr(method, "layout") or method.layout.experts or method.whole:
+    if not isinstance(method, PackedLinearMethod) or method.layout.experts or method.whole:
         raise QuantizationError("shard_layer takes a quantized dense layer that is still whole")
     weight, shard = method.weight(layer), Shard(STYLES[style], backend.rank(size), size)
     if reason := shard.obstacle(Layer("", shape=weight.shape), weight.scheme):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qregistry.errors import QuantizationError
 
-from .experts import _project
+from .experts import project
 
 
 @contextmanager
@@ -47,8 +47,8 @@ def expert_inputs(
     if leaf != "down_proj":
         x = x.repeat_interleave(top_k_index.shape[-1], dim=0)
     elif module.has_gate:
-        x = module._apply_gate(_project(module, "gate_up_proj", x, experts))
+        x = module._apply_gate(project(module, "gate_up_proj", x, experts))
     else:
-        x = module.act_fn(_project(module, "up_proj", x, experts))
+        x = module.act_fn(project(module, "up_proj", x, experts))
     for expert in experts[experts < len(getattr(module, leaf))].unique().tolist():
         yield expert, x[experts == expert]

@@ -56,14 +56,14 @@ def forward(
     experts = top_k_index.reshape(-1).to(torch.int32)
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     if module.has_gate:
-        hidden = module._apply_gate(_project(module, "gate_up_proj", x, experts))
+        hidden = module._apply_gate(project(module, "gate_up_proj", x, experts))
     else:
-        hidden = module.act_fn(_project(module, "up_proj", x, experts))
-    each = _project(module, "down_proj", hidden, experts).view(*top_k_index.shape, x.shape[-1])
+        hidden = module.act_fn(project(module, "up_proj", x, experts))
+    each = project(module, "down_proj", hidden, experts).view(*top_k_index.shape, x.shape[-1])
     return (each * top_k_weights[..., None]).sum(-2).to(x.dtype).view(hidden_states.shape)
 
 
-def _project(module: Any, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
+def project(module: Any, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
     stack, bias = getattr(module, leaf), getattr(module, f"{leaf}_bias", None)
     if isinstance(stack, nn.Module):
         return stack(x, experts, bias)

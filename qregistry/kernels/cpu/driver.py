@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit, prange
 
 from ...layout import STRIP, TILE
-from .memory import INT8, address_of, aligned, narrow, view, widen
+from .memory import INT8, ITEM_SIZES, address_of, aligned, narrow, prefetch, view, widen
 from .tile import MAX_ROWS, call_tile, source_digest
 
 BAND = 64  # input rows that stay in cache while a thread's tiles pass
@@ -30,6 +30,7 @@ def _unpack_scales(s: Any, scales: int, zeros: int, tile: int, out: np.ndarray) 
         if not source:
             continue
         widen(source, tile * count, kind, part[:count])
+        prefetch(source + (tile + 1) * count * ITEM_SIZES[kind], count * ITEM_SIZES[kind])
         if kind != INT8 and s.gain != 1:
             for i in range(count):
                 part[i] *= np.float32(s.gain)
@@ -47,11 +48,13 @@ def _run_tile(
 ) -> None:
     size = TILE * s.width * s.bits // 8
     own, first = codes + tile * size, address_of(scales)
+    # Prefetching runs eight rows ahead; or a tile when expanding, which reads out of order.
+    lead = max(s.width, 4096) * s.bits if rows > 0 else size
     call_tile(
         s.function,
         (
             *(own, first, first + s.chunks * TILE * 4, code_map + tile * TILE * 8),
-            *(s.width // STRIP, s.scale_stride, x, (s.width + 16) * 4, rows, out, own + size),
+            *(s.width // STRIP, s.scale_stride, x, (s.width + 16) * 4, rows, out, own + lead),
         ),
     )
 

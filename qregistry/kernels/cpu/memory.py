@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import carray, njit, types
 from numba.extending import intrinsic
 
-from .vectors import F16, F32, I16, I32
+from .vectors import F16, F32, I16, I32, Vectors
 
 TYPES = ("float32", "bfloat16", "float16", "e4m3", "e8m0", "int8")
 FLOAT32, BFLOAT16, FLOAT16, E4M3, E8M0, INT8 = range(len(TYPES))
@@ -31,6 +31,13 @@ from_bits = _conversion(types.float32, types.int32, lambda b, x: b.bitcast(x, F3
 _to_bits = _conversion(types.int32, types.float32, lambda b, x: b.bitcast(x, I32))
 from_half = _conversion(types.float32, types.int16, lambda b, x: b.fpext(b.bitcast(x, F16), F32))
 _to_half = _conversion(types.int16, types.float32, lambda b, x: b.bitcast(b.fptrunc(x, F16), I16))
+_prefetch = _conversion(types.void, types.int64, lambda b, x: Vectors(b).prefetch(x))
+
+
+@njit(inline="always")
+def prefetch(address: int, size: int) -> None:
+    for line in range(address, address + size, 64):
+        _prefetch(line)
 
 
 @njit(inline="always")

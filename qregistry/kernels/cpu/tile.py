@@ -1,7 +1,10 @@
 """The vector code for one tile of 64 weight rows, generated and cached for each variant."""
 
 import hashlib
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,39 +48,50 @@ def _strip(v: Vectors, variant: Variant, a: Arguments, row: Value, strip: Value)
 
 
 def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
-    """Dot products of `rows` inputs with `height` weight rows at a time, all held in registers."""
+    """Dot products of `rows` inputs with a few weight rows at a time, in the order of memory."""
     height = 4 if variant.avx512 else 2 if rows == 1 else 1
-    chains = 2 if rows == 1 else 1  # independent sums hide the latency of a multiply-add
-    size, zero = height * STRIP * variant.bits // 8, lanes(F32)(0.0)
-    sums = {
-        (m, r, c): cgutils.alloca_once(v.b, zero.type)
-        for m in range(rows)
-        for r in range(height)
-        for c in range(chains)
-    }
     steps, add = (4, v.dot_pairs) if variant.pairs else (8, v.fma)
-    with cgutils.for_range(v.b, I64(TILE // height)) as block:
-        top = v.mul(block.index, height)
-        for total in sums.values():
-            v.b.store(zero, total)
-        with cgutils.for_range(v.b, a.strips) as strip:
-            ahead = v.address(a.ahead, (v.address(strip.index, (block.index, a.strips)), size))
-            for line in range(0, size, 64):
-                v.prefetch(v.add(ahead, line))
-            strips = [_strip(v, variant, a, v.add(top, r), strip.index) for r in range(height)]
-            weights = [decoder(v, variant, each) for each in strips]
-            for i in range(steps):
-                at = v.address(a.x, (strip.index, steps * 64), (i, 64))
-                x = [v.load(zero.type, v.address(at, (m, a.x_stride))) for m in range(rows)]
-                for r in range(height):
-                    weight = weights[r](i)
-                    for m in range(rows):
-                        total = sums[m, r, i % chains]
-                        v.b.store(add(weight, x[m], v.b.load(total)), total)
-        for m in range(rows):
-            parts = [[v.b.load(sums[m, r, c]) for c in range(chains)] for r in range(height)]
-            merged = [v.fadd(*part) if chains == 2 else part[0] for part in parts]
-            v.store(v.totals(merged), v.address(a.out, (m, TILE * 4), (top, 4)))
+    size, vector = height * STRIP * variant.bits // 8, lanes(F32)
+    memory = v.b.ptrtoint(cgutils.alloca_once(v.b, vector, TILE * rows), I64)  # [rows, 64] vectors
+    with cgutils.for_range(v.b, I64(TILE * rows)) as each:
+        v.store(vector(0.0), v.address(memory, (each.index, 64)))
+
+    sums = {at: cgutils.alloca_once(v.b, vector) for at in product(range(rows), range(height))}
+
+    @contextmanager
+    def in_registers(block: Value) -> Iterator[None]:
+        first = v.address(memory, (block, height * 64))
+        for (m, r), total in sums.items():
+            v.b.store(v.load(vector, v.add(first, (m * TILE + r) * 64)), total)
+        yield
+        for (m, r), total in sums.items():
+            v.store(v.b.load(total), v.add(first, (m * TILE + r) * 64))
+
+    def accumulate(block: Value, strip: Value, done: Value) -> None:
+        for line in range(0, size, 64):
+            v.prefetch(v.address(a.ahead, (done, size), (line, 1)), near=True)
+        own = [v.add(v.mul(block, height), r) for r in range(height)]
+        weights = [decoder(v, variant, _strip(v, variant, a, row, strip)) for row in own]
+        for i in range(steps):
+            at = v.address(a.x, (strip, steps * 64), (i, 64))
+            x = [v.load(vector, v.address(at, (m, a.x_stride))) for m in range(rows)]
+            for r, weight in enumerate(weights):
+                values = weight(i)
+                for m in range(rows):
+                    v.b.store(add(values, x[m], v.b.load(sums[m, r])), sums[m, r])
+
+    blocks, loop = I64(TILE // height), partial(cgutils.for_range, v.b)
+    if variant.bits == 4:  # a strip's rows lie together
+        with loop(a.strips) as strip, loop(blocks) as block, in_registers(block.index):
+            accumulate(block.index, strip.index, v.address(block.index, (strip.index, blocks)))
+    else:
+        with loop(blocks) as block, in_registers(block.index), loop(a.strips) as strip:
+            accumulate(block.index, strip.index, v.address(strip.index, (block.index, a.strips)))
+
+    with cgutils.for_range(v.b, I64(TILE * rows // LANES)) as part:
+        first = v.address(memory, (part.index, LANES * 64))
+        vectors = [v.load(vector, v.add(first, 64 * lane)) for lane in range(LANES)]
+        v.store(v.totals(vectors), v.address(a.out, (part.index, LANES * 4)))
 
 
 def _expand(v: Vectors, variant: Variant, a: Arguments, narrow: bool) -> None:

@@ -69,10 +69,10 @@ class Vectors:
         a, b = (self.b.bitcast(each, lanes(BF16, 32)) for each in (a, b))
         return self.call("llvm.x86.avx512bf16.dpbf16ps.512", c.type, c, a, b)
 
-    def prefetch(self, address: Value) -> None:
-        """Into the second-level cache."""
+    def prefetch(self, address: Value, near: bool = False) -> None:
+        """Into the second-level cache, or if it is `near`, the first."""
         pointer = self.b.inttoptr(address, I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2 + near), I32(1))
 
     def to_float(self, integers: Value) -> Value:
         return self.b.sitofp(integers, lanes(F32))
