@@ -6,6 +6,7 @@ in memory and nothing is written to the model's folder.
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import paddle
@@ -14,7 +15,10 @@ from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
 
 from qregistry.arrays import float_name
 from qregistry.errors import QuantizationError
+from qregistry.kernels.cpu import dense
 from qregistry.loading import Loader
+
+from .runtime import RUNTIME
 
 
 def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
@@ -52,8 +56,20 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
             attention.num_key_value_heads //= loader.ranks
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(str(checkpoint.folder))
+    if on_cpu and type(head := getattr(model, "lm_head", None)).__name__ == "LMHead":
+        head.forward = partial(_head_forward, head)
     model.eval()
     return model
+
+
+def _head_forward(head: Any, x: paddle.Tensor, *rest: Any, **options: Any) -> Any:
+    """Paddle would multiply one token by a float head on one thread."""
+    weight, bias = head.weight, head.bias
+    one_token = x.shape[:-1] == [1, 1] and x.shape[-1] == weight.shape[1]
+    plain = x.place.is_cpu_place() and weight.place.is_cpu_place() and x.dtype == weight.dtype
+    if not (one_token and plain) or paddle.is_grad_enabled():
+        return type(head).forward(head, x, *rest, **options)
+    return dense.linear(RUNTIME, x.contiguous(), weight, bias).unsqueeze(0)
 
 
 def generate(

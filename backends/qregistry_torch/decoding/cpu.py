@@ -7,16 +7,16 @@ import numpy as np
 from numba import njit, prange
 
 from qregistry.arrays import Tensor
-from qregistry.kernels.cpu import host, memory
-from qregistry.kernels.cpu.memory import BFLOAT16, FLOAT16, FLOAT32, TYPES, narrow, view, widen
-from qregistry.kernels.cpu.tile import source_digest
+from qregistry.kernels.cpu import dense, host
+from qregistry.kernels.cpu.dense import FAST, cached, load
+from qregistry.kernels.cpu.memory import TYPES, narrow, view, widen
 from qregistry.kernels.runtime import Runtime
 
 from ..runtime import RUNTIME
 from .blocks import Sizes
 
 BLOCK = 32  # cached positions widened at a time
-_FAST = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+linear = partial(dense.linear, RUNTIME)
 
 
 class Kernels:
@@ -42,31 +42,9 @@ class Kernels:
             _attend(*self.fixed, *arguments)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` for one row, at the speed of memory. A float head is half of a small model."""
-    y = x.new_empty(1, len(weight))
-    addresses = [0 if each is None else each.data_ptr() for each in (x, weight, bias, y)]
-    with host.pool_guard():
-        threads = host.use_threads(RUNTIME.threads())
-        _linear(TYPES.index(RUNTIME.dtype(x)), threads, *weight.shape, *addresses)
-    return y
-
-
-def _cached(function: Any, parallel: bool = False) -> Any:
-    function.__qualname__ += f"_{source_digest()}"  # it inlines code from the kernels' files
-    return njit(cache=True, parallel=parallel, **_FAST)(function)
-
-
-@njit(**_FAST)
-def _load(address: int, start: int, count: int, kind: int) -> np.ndarray:
-    values = np.empty(count, np.float32)
-    widen(address, start, kind, values)
-    return values
-
-
-@njit(**_FAST)
+@njit(**FAST)
 def _normalize(x: np.ndarray, weight: int, epsilon: float, kind: int) -> None:
-    total, factors = np.float32(0), _load(weight, 0, len(x), kind)
+    total, factors = np.float32(0), load(weight, 0, len(x), kind)
     for i in range(len(x)):
         total += x[i] * x[i]
     scale = np.float32(1 / np.sqrt(total / len(x) + epsilon))
@@ -74,9 +52,9 @@ def _normalize(x: np.ndarray, weight: int, epsilon: float, kind: int) -> None:
         x[i] *= scale * factors[i]
 
 
-@_cached
+@cached
 def _norm(kind: int, n: int, residual: int, delta: int, weight: int, eps: float, out: int) -> None:
-    x, change = _load(residual, 0, n, kind), _load(delta, 0, n, kind)
+    x, change = load(residual, 0, n, kind), load(delta, 0, n, kind)
     for i in range(n):
         x[i] += change[i]
     narrow(x, residual, 0, kind)
@@ -84,76 +62,29 @@ def _norm(kind: int, n: int, residual: int, delta: int, weight: int, eps: float,
     narrow(x, out, 0, kind)
 
 
-@_cached
+@cached
 def _gate(kind: int, n: int, gate: int, up: int, out: int) -> None:
-    x, factors = _load(gate, 0, n, kind), _load(up, 0, n, kind)
+    x, factors = load(gate, 0, n, kind), load(up, 0, n, kind)
     for i in range(n):
         x[i] *= factors[i] / (np.float32(1) + np.exp(-x[i]))
     narrow(x, out, 0, kind)
 
 
-@njit(inline="always")
-def _item(address: int, i: int, kind: int) -> float:
-    if kind == FLOAT32:
-        return view(address, 1, np.float32)[np.uint64(i)]
-    word = view(address, 1, np.int16)[np.uint64(i)]
-    return memory.from_bits(word << 16) if kind == BFLOAT16 else memory.from_half(word)
-
-
-@njit(inline="always")
-def _dots(x: np.ndarray, weight: int, start: int, stop: int, y: np.ndarray, kind: int) -> None:
-    """Four rows at a time, from far apart: one stream of reads cannot keep memory busy."""
-    k, gap = len(x), (stop - start + 3) // 4
-    for a in range(start, start + gap):
-        b, c, d = min(a + gap, stop - 1), min(a + 2 * gap, stop - 1), min(a + 3 * gap, stop - 1)
-        p = q = r = s = np.float32(0)
-        for i in range(k):
-            p += x[i] * _item(weight, a * k + i, kind)
-            q += x[i] * _item(weight, b * k + i, kind)
-            r += x[i] * _item(weight, c * k + i, kind)
-            s += x[i] * _item(weight, d * k + i, kind)
-        y[a], y[b], y[c], y[d] = p, q, r, s
-
-
-@njit(**_FAST)
-def _rows(x: np.ndarray, weight: int, start: int, stop: int, y: np.ndarray, kind: int) -> None:
-    if kind == FLOAT32:  # each branch compiles to a loop for its own type
-        _dots(x, weight, start, stop, y, FLOAT32)
-    elif kind == BFLOAT16:
-        _dots(x, weight, start, stop, y, BFLOAT16)
-    else:
-        _dots(x, weight, start, stop, y, FLOAT16)
-
-
-@partial(_cached, parallel=True)
-def _linear(
-    kind: int, parts: int, n: int, k: int, x: int, weight: int, bias: int, out: int
-) -> None:
-    inputs, y = _load(x, 0, k, kind), np.empty(n, np.float32)
-    for index in prange(parts):
-        part = np.int64(index)
-        _rows(inputs, weight, n * part // parts, n * (part + 1) // parts, y, kind)
-    if bias:
-        for i, offset in enumerate(_load(bias, 0, n, kind)):
-            y[i] += offset
-    narrow(y, out, 0, kind)
-
-
-@njit(**_FAST)
+@njit(**FAST)
 def _rotated(
     source: int, head: int, size: int, weight: int, epsilon: float, rotation: tuple, kind: int
 ) -> np.ndarray:
     cos, sin, partner, position = rotation
-    x, partners = _load(source, head * size, size, kind), view(partner, size, np.int32)
+    x, partners = load(source, head * size, size, kind), view(partner, size, np.int32)
     if weight:
         _normalize(x, weight, epsilon, kind)
-    out, sines = _load(cos, position * size, size, kind), _load(sin, position * size, size, kind)
+    out, sines = load(cos, position * size, size, kind), load(sin, position * size, size, kind)
     for i in range(size):
         out[i] = out[i] * x[i] + sines[i] * x[partners[i]]
     return out
 
 
-@njit(**_FAST)
+@njit(**FAST)
 def _one_head(
     query: np.ndarray, keys: int, values: int, start: int, length: int, scaling: float, kind: int
 ) -> np.ndarray:
@@ -180,7 +111,7 @@ def _one_head(
     return out
 
 
-@partial(_cached, parallel=True)
+@partial(cached, parallel=True)
 def _attend(
     kind: int,
     heads: int,
@@ -207,7 +138,7 @@ def _attend(
     for head in range(key_heads):
         key = _rotated(k, head, size, k_weight, k_epsilon, (cos, sin, partner, now), kind)
         narrow(key, keys, (head * capacity + now) * size, kind)
-        narrow(_load(v, head * size, size, kind), values, (head * capacity + now) * size, kind)
+        narrow(load(v, head * size, size, kind), values, (head * capacity + now) * size, kind)
     for index in prange(heads):
         own = np.int64(index)
         query = _rotated(q, own, size, q_weight, q_epsilon, (cos, sin, partner, now), kind)
