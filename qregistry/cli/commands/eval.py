@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from .. import options
-from ..output import note, print_json, print_table, say
+from ..output import print_json, print_table, say
+from ..writing import Progress
 
 WORST_LAYERS = 5
 
@@ -59,10 +60,10 @@ def eval(
             reference=reference,
             calibration=None
             if calibration is None
-            else {"data": calibration, "progress": show_progress},
+            else {"data": calibration, "progress": Progress().stage},
             windows=windows,
             length=length,
-            progress=show_progress,
+            progress=Progress().stage,
             trust_remote_code=trust_remote_code,
             **given,
         )
@@ -84,9 +85,3 @@ def eval(
         say(f"\nLargest output errors under {score.quantization}:")
         for name, error in list(score.layers.items())[:WORST_LAYERS]:
             say(f"  {error:6.1%}  {name}")
-
-
-def show_progress(stage: str, done: int, total: int) -> None:
-    """A line for each quarter of a stage."""
-    if 4 * done // total > 4 * (done - 1) // total:
-        note(f"{stage}: {done} of {total}")
