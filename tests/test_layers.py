@@ -9,7 +9,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.testing import check_method
-from support import Framework, child, error, to_numpy
+from support import Framework, child, error, run_python, to_numpy
 
 METHODS = [
     *("wint4", "wint8", "block_wise_fp8", "wfp8afp8", "tensor_wise_fp8", "w8a8", "w4a8"),
@@ -169,6 +169,23 @@ def test_p25_outputs_past_two_billion_values(rng):
     with torch.no_grad():
         last = layer(x)[-2:].clone()
     assert error(last, x[-2:].float() @ layer.dequantize().T) < 1e-3
+
+
+REPEAT = """
+import torch, qregistry as qr
+torch.manual_seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+layer = qr.quantize(torch.nn.Linear(4096, 200).to(device, torch.bfloat16), "wint4")
+x = torch.randn(20, 4096).to(device, torch.bfloat16)
+for _ in range(2):
+    print(hash(tuple(layer(x).flatten().tolist())))
+"""
+
+
+def test_p26_the_first_call_the_second_and_a_new_process_agree():
+    pytest.importorskip("torch")
+    results = (run_python("-c", REPEAT) + run_python("-c", REPEAT)).split()
+    assert len(results) == 4 and len(set(results)) == 1
 
 
 def test_p28_one_compiled_graph_serves_every_batch_size():

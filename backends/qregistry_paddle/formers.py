@@ -56,7 +56,8 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
             attention.num_key_value_heads //= loader.ranks
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(str(checkpoint.folder))
-    if on_cpu and type(head := getattr(model, "lm_head", None)).__name__ == "LMHead":
+    head: Any = getattr(model, "lm_head", None)
+    if on_cpu and type(head).__name__ == "LMHead":
         head.forward = partial(_head_forward, head)
     model.eval()
     return model

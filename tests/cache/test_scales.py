@@ -54,7 +54,7 @@ def fp8(x, step):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_every_spelling_is_used(tmp_path, scales, v_step):
+def test_p16_every_spelling_is_used(tmp_path, scales, v_step):
     ours, floats = first_layer(load(checkpoint(tmp_path, scales))), first_layer(tiny_model())
     assert torch.equal(ours.keys, fp8(floats.keys, 0.04))
     assert torch.equal(ours.values, fp8(floats.values, v_step))

@@ -96,7 +96,7 @@ def test_odd_shapes_without_bias(gpu, family, shape):
 
 
 @pytest.mark.parametrize("name", ["int4", "fp8 block a8", "w8a8"])
-def test_split_k_repeats_and_sets_its_counters_back(gpu, name):
+def test_p26_split_k_repeats_and_sets_its_counters_back(gpu, name):
     problem, *arguments = case(name, H100, "bfloat16", 30, (130, 19 * 128))
     assert assert_right(ManyRows, problem, *arguments).split == 3
     built = pipeline(problem, ManyRows, 30)

@@ -93,7 +93,7 @@ def test_the_vendors_fp8_product_agrees_with_ours(torch, method):
 
 @pytest.mark.parametrize("rows", [1, 40, 300])
 @pytest.mark.parametrize("method", ["wint4", "block_wise_fp8"])
-def test_first_use_inside_a_cuda_graph(torch, tmp_path, monkeypatch, method, rows):
+def test_p27_first_use_inside_a_cuda_graph(torch, tmp_path, monkeypatch, method, rows):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     product_for.cache_clear()
     model, x = model_and_input(torch, method, rows)

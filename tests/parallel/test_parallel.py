@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import qregistry as qr
-from support import DATA, MOE_MODELS, error, run_python, tiny_model
+from support import DATA, MOE_MODELS, SMOLLM, error, run_python, tiny_model
 
 HERE, STORED = Path(__file__).parent, DATA / "checkpoints"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -38,7 +38,7 @@ def saved(folder, model_type="llama", **settings):
     return str(folder)
 
 
-def test_two_ranks_agree_with_one(tmp_path):
+def test_p14_two_ranks_agree_with_one(tmp_path):
     dense = saved(tmp_path / "dense", intermediate_size=384, attention_bias=True, mlp_bias=True)
     moe = saved(tmp_path / "moe", "qwen3_moe", moe_intermediate_size=256)
     partly = {"quantization": "wint8", "skip": ["o_proj", "up_proj"], "rules": {"lm_head": "wint4"}}
@@ -50,7 +50,6 @@ def test_two_ranks_agree_with_one(tmp_path):
         (moe, None, False),
     ]
     cases += [(saved(tmp_path / name, name), "mxfp4", False) for name in ("gpt_oss", "phi3")]
-    # P14: activation order; P10: blocks that the split cuts through.
     stored = ("gptq-int4-desc-act", "fp8-block", "modelopt-int4-awq", "modelopt-nvfp4-qwen3-moe")
     cases += [(str(STORED / name), None, False) for name in (*stored, "gptoss-mxfp4")]
     assert torchrun(2, HERE / "torch_worker.py", 2, json.dumps(cases)).count("agreed on 16") == 2
@@ -60,6 +59,14 @@ def test_p10_four_ranks_cut_through_blocks(tmp_path):
     folder = saved(tmp_path, intermediate_size=768, num_key_value_heads=4, tie_word_embeddings=True)
     cases = [(folder, spec, False) for spec in ("block_wise_fp8", "wint4")]
     assert torchrun(4, HERE / "torch_worker.py", 4, json.dumps(cases)).count("agreed on 2") == 4
+
+
+@pytest.mark.hub
+def test_generate_under_torchrun_speaks_once():
+    pytest.importorskip("torch")
+    options = ("-q", "wint8", "--tensor-parallel-size", 3, "--max-new-tokens", 2, "--json")
+    command = ("-m", "qregistry", "generate", SMOLLM, "--prompt", "The capital of France is")
+    assert json.loads(torchrun(3, *command, *options, "--device", "cpu"))["text"] == " Paris."
 
 
 @pytest.mark.parametrize("size", [2, 4])
