@@ -9,7 +9,7 @@ git clone -q "$root" source
 "$BUILD" -m build --outdir dist source >/dev/null
 "$PYTHON" -m venv venv
 venv/bin/pip install -q "$TORCH"
-for package in "$(echo dist/*.whl)[torch]" "qregistry[torch] @ git+file://$root"; do
+for package in "$(echo dist/*.whl)[torch]" "git+file://$root"; do
     venv/bin/pip install -q "$package"
     venv/bin/qregistry methods | grep -q mixed_nvfp4
     venv/bin/qregistry generate HuggingFaceTB/SmolLM2-135M-Instruct --quantization wint4 \
