@@ -20,6 +20,15 @@ CHECKPOINTS = sorted(path.name for path in (DATA / "checkpoints").iterdir() if p
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Settings for `tiny_model`.
+TINY_SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 160,
+}
 _TOP = {"num_experts_per_tok": 2}
 _LATENT = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 16}
 MOE_MODELS = {
@@ -129,14 +138,7 @@ def child(model, name):
 def tiny_model(model_type="llama", **settings):
     """A seeded two-layer transformers model in float32."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    sizes = {
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "vocab_size": 160,
+    sizes = TINY_SIZES | {
         "pad_token_id": 0,
         "bos_token_id": 1,
         "eos_token_id": 2,

@@ -26,6 +26,7 @@ Dtype = Annotated[
 ]
 Activations = Annotated[str | None, typer.Option(help="auto, native or a16. [default: auto]")]
 TensorParallelSize = Annotated[int | None, typer.Option(min=1, help="Ranks that share each layer.")]
+TrustRemoteCode = Annotated[bool, typer.Option(help="Run the model's own Python files.")]
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE.yaml", help="Defaults for these options.")
 ]

@@ -1,19 +1,13 @@
 import numpy as np
 import pytest
 
-from support import write_checkpoint
+from support import TINY_SIZES, write_checkpoint
 
 WORDS = [f"w{number}" for number in range(160)]
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "vocab_size": 160,
+    **TINY_SIZES,
     "tie_word_embeddings": False,
 }
 BLOCK = {

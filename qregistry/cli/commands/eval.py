@@ -34,9 +34,7 @@ def eval(
     activations: Annotated[
         str | None, typer.Option(help="native, auto or a16. [default: native]")
     ] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option(help="Run the model's own Python files.")
-    ] = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     config: options.Config = None,
     json: options.Json = False,
 ) -> None:

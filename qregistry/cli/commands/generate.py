@@ -25,9 +25,7 @@ def generate(
     activations: options.Activations = None,
     kv_cache: Annotated[str | None, typer.Option(help="auto, none, or a cache type.")] = None,
     tensor_parallel_size: options.TensorParallelSize = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option(help="Run the model's own Python files.")
-    ] = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     config: options.Config = None,
     json: options.Json = False,
 ) -> None:
