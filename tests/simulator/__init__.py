@@ -1,0 +1,1 @@
+"""A simulated GPU, for running the tests marked `gpu` where there is none."""
