@@ -1,7 +1,7 @@
 """The base of every method: its options, and the decision that it makes for each layer."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
@@ -67,7 +67,16 @@ class QuantConfig(Options):
 
     def scheme(self, layer: Layer) -> Scheme | None:
         """The scheme of a layer that no rule has claimed, or None to leave it float."""
+        delegate = self.delegate(layer)
+        return delegate.scheme(layer) if delegate else None
+
+    def delegate(self, layer: Layer) -> "QuantConfig | None":
+        """The method that this one hands a layer to, with its own `skip` and `rules`."""
         return None
+
+    def delegates(self) -> list["QuantConfig"]:
+        """Every method that `delegate` may give."""
+        return []
 
     def formats(self) -> tuple[Format, ...]:
         """The forms in which a checkpoint may hold this method's weights."""
@@ -100,7 +109,7 @@ class QuantConfig(Options):
         with about(METHODS.name_of(cls) or "quantization"):
             self = cls.parse(config)
             self._block = copy.deepcopy(dict(config))
-            _ = self._rules, self._skips, self.cache_scheme()  # fail now, not at the first layer
+            _ = self._rules, self._skips, self.kv_cache  # fail now, not at the first layer
         return self
 
     @staticmethod
@@ -128,7 +137,20 @@ class QuantConfig(Options):
 
     @property
     def kv_cache(self) -> CacheScheme | None:
-        return self.cache_scheme() or (self._flag.cache_scheme() if self._flag else None)
+        """The model has one cache type, whichever of the methods within this one names it."""
+        named = {config.cache_scheme() for config in self.nested()} - {None}
+        if len(named) > 1:
+            raise QuantizationError(
+                f"a model has one KV cache type, not {' and '.join(sorted(map(str, named)))}"
+            )
+        return named.pop() if named else self._flag and self._flag.kv_cache
+
+    def nested(self) -> Iterator["QuantConfig"]:
+        """This config, and those of its rules and delegates at any depth."""
+        yield self
+        for inner in (*self._rules.values.values(), *self.delegates()):
+            if inner is not None:
+                yield from inner.nested()
 
     def to_dict(self) -> dict[str, Any]:
         """The block that this config was made from, with `is_quantized` settled."""
@@ -183,24 +205,29 @@ class QuantConfig(Options):
     def unused_rules(self, names: list[str]) -> list[str]:
         """The user's patterns that match none of these layers."""
         config = self if self._source == "flag" else self._flag
-        return config._skips.unused(names) + config._rules.unused(names) if config else []
+        if config is None:
+            return []
+        lists = [rules for each in config.nested() for rules in (each._skips, each._rules)]
+        return list(dict.fromkeys(pattern for rules in lists for pattern in rules.unused(names)))
 
     def all_rules(self) -> list[tuple[str, str]]:
         """Each pattern with its effect, in order of priority."""
         own = [(pattern, "skip") for pattern in self._skips.values]
         own += [(p, c.name() if c else "skip") for p, c in self._rules.values.items()]
-        return own + (self._flag.all_rules() if self._flag else [])
+        others = [*self.delegates(), self._flag] if self._flag else self.delegates()
+        return own + [rule for other in others for rule in other.all_rules()]
 
     def _by_rule(self, layer: Layer) -> Decision | None:
         if not layer.stored and (pattern := self._skips.match(layer.name)):
             return Decision(None, f"skip {pattern}")
         if not (pattern := self._rules.match(layer.name)):
-            return None
+            delegate = self.delegate(layer)
+            return delegate._by_rule(layer) if delegate else None
         if (config := self._rules.values[pattern]) is None:
             return Decision(None, f"skip {pattern}")
         if layer.kind not in ORDINARY and not self._rules.names(pattern, layer.name):
             return None
-        scheme, _, owner = config._by_rule(layer) or (config.scheme(layer), "", config)
+        scheme, _, owner = config._by_rule(layer) or config._by_method(layer)
         return Decision(scheme, f"rule {pattern}", owner)
 
     def _by_default(self, layer: Layer) -> Decision:
@@ -208,6 +235,12 @@ class QuantConfig(Options):
             return Decision(None, "outside the language model")
         if not self.covers(layer):
             return Decision(None, UNCLASSIFIED if layer.kind == "unknown" else layer.kind)
+        return self._by_method(layer)
+
+    def _by_method(self, layer: Layer) -> Decision:
+        delegate = self.delegate(layer)
+        if delegate and (decision := delegate._by_method(layer)).by_own_layers:
+            return decision
         return Decision(self.scheme(layer), self.name(), self)
 
     @cached_property

@@ -79,19 +79,22 @@ def is_plain(block: Mapping[str, Any]) -> bool:
     return list(block) == ["quantization"]
 
 
-def build(block: Mapping[str, Any]) -> QuantConfig:
-    """The config for a block that a user wrote."""
-    block = dict(block)
+def method_class(block: Mapping[str, Any]) -> type[QuantConfig]:
+    """The config class for a block that a user wrote."""
     if block.keys() <= EXTRA_KEYS and block.keys() & {"rules", "kv_cache_quant_type"}:
-        block["quantization"] = "mix_quant"
+        return METHODS.get("mix_quant")
     name = method_of(block)
     if "quantization" in block:
-        name = block["quantization"] = ALIASES.get(fold(str(name)), name)
+        name = ALIASES.get(fold(str(name)), name)
         if not isinstance(name, str) or name not in METHODS:
-            raise unknown(
-                "quantization method", name, [*METHODS.names(), *ALIASES, *preset_names()]
-            )
-    config: QuantConfig = METHODS.get(name).from_config(block)
+            choices = [*METHODS.names(), *ALIASES, *preset_names()]
+            raise unknown("quantization method", name, choices)
+    return METHODS.get(name)
+
+
+def build(block: Mapping[str, Any]) -> QuantConfig:
+    """The config for a block that a user wrote."""
+    config = method_class(block).from_config(block)
     with about(config.name()):
         config.refuse_unknown()
     return config

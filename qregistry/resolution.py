@@ -94,7 +94,7 @@ def _beside_checkpoint(flag: dict[str, Any], stored: QuantConfig) -> QuantConfig
         if not is_plain(flag) or str(flag["quantization"]) not in METHODS:
             raise
         agrees = False  # another tool's name, which says too little to compare
-    caches = {rest.cache_scheme(), stored.cache_scheme()} - {None}
+    caches = {rest.kv_cache, stored.kv_cache} - {None}
     if not agrees or len(caches) > 1:
         _warn_overruled(describe(flag), stored)
     return rest
@@ -132,7 +132,7 @@ def _same_numbers(flag: QuantConfig, stored: QuantConfig) -> bool:
 def _keep_stored_cache(config: QuantConfig, stored: QuantConfig) -> None:
     cache = stored.cache_scheme()
     assert cache is not None
-    if config.cache_scheme() not in (None, cache):
+    if config.kv_cache not in (None, cache):
         _warn_overruled(f"kv_cache_quant_type {config.kv_cache_quant_type}", stored)
     config.kv_cache_quant_type, config.is_channel_wise = cache.type, cache.per_channel
     config.has_zero_point = cache.zero_point

@@ -117,3 +117,39 @@ def test_many_stars_do_not_backtrack():
 def test_a_rule_without_a_value_is_not_guessed_at():
     with pytest.raises(qr.QuantizationError, match="rule 'down_proj': it has no value"):
         elements({"rules": {"down_proj": None}})
+
+
+@pytest.mark.parametrize("outer", ["mix_quant", "wint2"])
+def test_a_delegate_keeps_its_skip_rules_and_cache_type(outer):
+    delegate = {
+        "quantization": "wint4",
+        "skip": ["o_proj", "nowhere"],
+        "rules": {"down_proj": "wint8", "lm_head": "wint8"},
+        "kv_cache_quant_type": "int8",
+    }
+    options = {"quantization": outer, "dense_quant_type": delegate, "skip": ["layers.1"]}
+    names = [f"{LAYER}.attn.o_proj", f"{LAYER}.mlp.down_proj", f"{LAYER}.mlp.up_proj", "lm_head"]
+    names.append("model.layers.1.mlp.down_proj")
+    assert elements(options, *names) == [None, "int8", "int4", "int8", None]
+    assert qr.resolve(options).kv_cache.type == "int8"
+    assert qr.resolve(options).unused_rules(names) == ["nowhere"]
+
+
+def test_a_delegates_rules_reach_only_its_own_layers():
+    experts = {"quantization": "wint4", "skip": ["down_proj"]}
+    options = {"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": experts}
+    names = f"{LAYER}.mlp.down_proj", f"{LAYER}.mlp.experts.0.down_proj"
+    assert elements(options, *names) == ["int8", None]
+
+
+@pytest.mark.parametrize("delegate", ["wint4_sensitive_int8", {"quantization": "wint4"}])
+def test_shared_options_reach_presets_and_mappings(delegate):
+    flag = {"quantization": "mix_quant", "dense_quant_type": delegate, "group_size": 32}
+    assert qr.resolve(flag).scheme_for(f"{LAYER}.mlp.up_proj").weight.group == (1, 32)
+
+
+def test_a_rule_may_name_the_cache_type_but_not_a_second_one():
+    rules = {"up_proj": {"quantization": "wint8", "kv_cache_quant_type": "int8"}}
+    assert qr.resolve({"quantization": "wint4", "rules": rules}).kv_cache.type == "int8"
+    with pytest.raises(qr.QuantizationError, match="one KV cache type"):
+        qr.resolve({"quantization": "wint4", "rules": rules, "kv_cache_quant_type": "int4_zp"})

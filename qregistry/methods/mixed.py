@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 
 from ..config import QuantConfig
-from ..flags import build
+from ..flags import build, method_class, read_flag
 from ..formats.base import Format
 from ..names import Layer
 from ..options import GroupSize, HadamardBlock, Integer, Lower, Options, Size
-from ..registry import ALIASES, METHODS, fold
 from ..scheme import Grid, Scheme
 from .base import FastDeployConfig
 
@@ -28,17 +27,16 @@ class _Delegating(FastDeployConfig):
     weight_block_size: tuple[Size, Size] | None = None
     hadamard_block_size: HadamardBlock = 128
 
-    def _delegate(self, spec: Delegate) -> QuantConfig | None:
-        if not isinstance(spec, str):
-            return None if spec is None else build(spec)
-        if fold(spec) in ("", "none"):
+    def _build_delegate(self, spec: Delegate) -> QuantConfig | None:
+        block = read_flag({"quantization": spec or "none"} if isinstance(spec, str) else spec)
+        if block is None:
             return None
-        method = METHODS.get(ALIASES.get(fold(spec), spec))
+        method = method_class(block)
         if issubclass(method, _Delegating) and isinstance(self, method):
-            raise ValueError(f"{spec} cannot hand layers to itself")
+            raise ValueError(f"{self.name()} cannot hand layers to itself")
         shared = {"algorithm", *_Delegating.__annotations__} & self.model_fields_set
         options = {key: getattr(self, key) for key in shared if key in method.model_fields}
-        return build({"quantization": spec, **options})
+        return build(options | block)
 
 
 class MixQuantConfig(_Delegating):
@@ -58,20 +56,22 @@ class MixQuantConfig(_Delegating):
             )
         return self
 
-    def scheme(self, layer: Layer) -> Scheme | None:
-        delegate = self._by_kind[layer.kind if layer.is_expert else "linear"]
-        return delegate.scheme(layer) if delegate else None
+    def delegate(self, layer: Layer) -> QuantConfig | None:
+        return self._by_kind[layer.kind if layer.is_expert else "linear"]
+
+    def delegates(self) -> list[QuantConfig]:
+        return list(filter(None, self._by_kind.values()))
 
     def formats(self) -> tuple[Format, ...]:
-        delegates = [d for d in self._by_kind.values() if d and not isinstance(d, FastDeployConfig)]
+        delegates = [d for d in self.delegates() if not isinstance(d, FastDeployConfig)]
         return *super().formats(), *(each for d in delegates for each in d.formats())
 
     @cached_property
     def _by_kind(self) -> dict[str, QuantConfig | None]:
         return {
-            "linear": self._delegate(self.dense_quant_type),
-            "expert": self._delegate(self.moe_quant_type),
-            "image_expert": self._delegate(self.image_moe_quant_type or self.moe_quant_type),
+            "linear": self._build_delegate(self.dense_quant_type),
+            "expert": self._build_delegate(self.moe_quant_type),
+            "image_expert": self._build_delegate(self.image_moe_quant_type or self.moe_quant_type),
         }
 
 
@@ -112,10 +112,15 @@ class WINT2Config(_Delegating):
         last_wide = self.moe_quant_config.moe_w4_quant_config.quant_end_layer
         if layer.is_expert and (layer.block or 0) > last_wide:
             return CCQ
-        delegate = self._delegates[layer.is_expert]
-        return delegate.scheme(layer) if delegate else None
+        return super().scheme(layer)
+
+    def delegate(self, layer: Layer) -> QuantConfig | None:
+        return self._delegates[layer.is_expert]
+
+    def delegates(self) -> list[QuantConfig]:
+        return list(filter(None, self._delegates))
 
     @cached_property
     def _delegates(self) -> list[QuantConfig | None]:
         wide = self.moe_quant_config.moe_w4_quant_config.quant_type
-        return [self._delegate(self.dense_quant_type), self._delegate(wide)]
+        return [self._build_delegate(self.dense_quant_type), self._build_delegate(wide)]
