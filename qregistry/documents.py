@@ -1,6 +1,9 @@
 """JSON and YAML that other people wrote, within fixed limits."""
 
+import atexit
 import json
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -22,7 +25,7 @@ def read_document(path: Path) -> dict[str, Any]:
     limit = MAX_JSON_BYTES if is_json else MAX_YAML_BYTES
     with about(path):
         try:
-            with path.open("rb") as file:
+            with path.expanduser().open("rb") as file:
                 data = file.read(limit + 1)
         except OSError as error:
             raise QuantizationError(f"cannot be read: {error.strerror}") from error
@@ -32,6 +35,44 @@ def read_document(path: Path) -> dict[str, Any]:
         if not isinstance(document, dict):
             raise QuantizationError("must hold a mapping of keys to values")
         return document
+
+
+def utf8_folder(folder: Path) -> Path:
+    """`folder` for model libraries, which read JSON only as UTF-8 with no byte-order mark.
+
+    If an editor has saved a file otherwise, this is a temporary folder of links and mended files.
+    """
+    marked = [path for path in (*folder.glob("*.json"), *folder.glob("*/*.json")) if _marked(path)]
+    if not marked:
+        return folder
+
+    def link_or_mend(source: str, copy: str) -> None:
+        if Path(source) in marked:
+            data = Path(source).read_bytes()
+            Path(copy).write_bytes(data.decode(json.detect_encoding(data)).encode())
+        else:
+            Path(copy).symlink_to(Path(source).absolute())
+
+    temporary = tempfile.mkdtemp(prefix="qregistry-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    view = Path(temporary, folder.name)
+    try:
+        shutil.copytree(
+            folder, view, ignore=shutil.ignore_patterns(".*"), copy_function=link_or_mend
+        )
+    except (OSError, UnicodeError) as error:
+        raise QuantizationError(
+            f"{marked[0]} has a byte-order mark or is not UTF-8; save it as plain UTF-8"
+        ) from error
+    return view
+
+
+def _marked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return json.detect_encoding(file.read(4)) != "utf-8"
+    except OSError:  # whoever needs the file will say so
+        return False
 
 
 def parse_json(text: str | bytes) -> Any:

@@ -311,7 +311,11 @@ def test_quantized_weights_in_a_pickle_are_not_loaded_without_their_scales(tmp_p
     with pytest.raises(qr.QuantizationError, match="told to read other files"):
         qr.load(folder, use_safetensors=False)
     (folder / "model.safetensors").unlink()
-    with pytest.raises(qr.QuantizationError, match="holds no .safetensors"):
+    assert np.array_equal(
+        qr.load(folder).get_submodule(UP).dequantize(), qr.read_weight(folder, UP)
+    )
+    (folder / "pytorch_model.bin").unlink()
+    with pytest.raises(qr.QuantizationError, match="holds no weights"):
         qr.load(folder)
 
 

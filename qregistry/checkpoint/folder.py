@@ -7,11 +7,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..documents import read_document
-from ..errors import QuantizationError, about, some
+from ..errors import QuantizationError, some
 from ..options import tidy
 from . import hub
-from .headers import Header, read_safetensors
-from .pdparams import read_pdparams
+from .headers import Header
+from .weights import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    find_weights,
+    other_files,
+    read_headers,
+    shard_names,
+    weight_names,
+)
 
 MAX_TENSORS = 2_000_000
 MAX_NAME = 512
@@ -22,6 +30,8 @@ WEIGHT_FILES = (
     "diffusion_pytorch_model.safetensors",
     "model_state.pdparams",
 )
+# Options of `from_pretrained` that bear on which files are read.
+FILE_OPTIONS = ("variant", "use_safetensors", "trust_remote_code")
 # Files that stand in for a missing block, and the method that each implies.
 SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -46,14 +56,21 @@ class Checkpoint:
         config: Mapping[str, Any],
         folder: Path | None = None,
         remote: tuple[str, dict[str, Any]] | None = None,
+        variant: str | None = None,
+        use_safetensors: bool | None = None,
     ) -> None:
-        self.config, self.folder, self.remote = config, folder, remote
+        self.config = config
+        self.folder = folder
+        self.remote = remote
+        self.variant = variant
+        self.use_safetensors = use_safetensors
 
     @classmethod
-    def of(cls, model: Any, weights: bool = False, **hub_options: Any) -> "Checkpoint":
+    def of(cls, model: Any, weights: bool = False, **options: Any) -> "Checkpoint":
         """From a folder, a hub id, config.json as a dict, or None.
 
-        With `weights`, a hub model's tensors are downloaded too.
+        With `weights`, a hub model's tensors are downloaded too. `options` are those in
+        `HUB_OPTIONS` and `FILE_OPTIONS`.
         """
         if isinstance(model, Checkpoint):
             return model
@@ -65,16 +82,23 @@ class Checkpoint:
         if folder.is_file():
             raise QuantizationError(f"{folder} is a file; pass the folder that holds the model")
         if folder.is_dir():
-            folder /= hub_options.get("subfolder") or ""
+            folder = (folder / (options.get("subfolder") or "")).resolve()
         elif not isinstance(model, str) or not hub.is_hub_id(model):
             raise QuantizationError(f"the folder {folder} does not exist")
         else:
-            folder = hub.download(model, weights, **hub_options)
-            remote = None if weights else (model, hub_options)
+            folder = hub.download(model, weights, **options)
+            remote = None if weights else (model, options)
         config = folder / "config.json"
-        checkpoint = cls(read_document(config) if config.exists() else {}, folder, remote)
+        settings = read_document(config) if config.exists() else {}
+        choice = options.get("variant"), options.get("use_safetensors")
+        checkpoint = cls(settings, folder, remote, *choice)
         known = config.exists() or checkpoint.is_pipeline
         if not (known or checkpoint.tensors or checkpoint.quantization_block()):
+            if checkpoint.adapter_files:
+                raise QuantizationError(
+                    f"{folder} holds only an adapter; load its base model, and add the adapter "
+                    "with peft's PeftModel.from_pretrained"
+                )
             raise QuantizationError(f"{folder} has no config.json and no weights; is it the model?")
         return checkpoint
 
@@ -131,10 +155,48 @@ class Checkpoint:
         return not block.keys() & {"is_moe_quantized", "kv_cache_quant_type"}
 
     @cached_property
+    def weights(self) -> Path | None:
+        """The file that holds the model's weights, or the index of their shards."""
+        if self.folder is None:
+            return None
+        return find_weights(self.folder, self.config, self.variant, self.use_safetensors)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """The files that hold the tensors."""
+        if self.weights and self.weights.suffix == ".json":
+            return [self.weights.parent / name for name in shard_names(self.weights)]
+        return [self.weights] if self.weights else []
+
+    @property
+    def adapter_files(self) -> list[Path]:
+        """Those of a PEFT adapter that lies beside the weights. transformers applies it."""
+        if not (self.folder and (self.folder / ADAPTER_CONFIG).exists()):
+            return []
+        return [self.folder / name for name in ADAPTER_FILES if (self.folder / name).exists()]
+
+    def other_files(self) -> list[Path]:
+        """What a quantized copy takes along: all but the weights and what describes them."""
+        if self.folder is None:
+            return []
+        described = [self.folder / name for name in ("config.json", *SIDE_FILES)]
+        weights = {self.weights, *self.weight_files, *described}
+        return [path for path in other_files(self.folder, self.config) if path not in weights]
+
+    def require_weights(self) -> None:
+        if self.tensors:
+            return
+        if self.weights:
+            raise QuantizationError(f"{self.folder} holds no weights, only {self.weights.name}")
+        names = weight_names(self.config, self.variant, self.use_safetensors)
+        usual = [name for name in names if not name.endswith(".json")] or names
+        raise QuantizationError(f"{self.folder} holds no weights, such as {some(usual)}")
+
+    @cached_property
     def tensors(self) -> dict[str, Header]:
-        """Every tensor's header; empty if there are no weights in a form with headers."""
+        """Every tensor's header; empty if there are no weights."""
         try:
-            tensors = self._local_tensors(self.folder) if self.folder else {}
+            tensors = read_headers(self.weights) if self.weights else {}
         except QuantizationError:
             if not self.remote:  # a cached hub model may just be incomplete
                 raise
@@ -152,44 +214,3 @@ class Checkpoint:
     def _text_config(self) -> Mapping[str, Any]:
         nested = self.config.get("text_config")
         return nested if isinstance(nested, Mapping) else {}
-
-    @staticmethod
-    def _local_tensors(folder: Path) -> dict[str, Header]:
-        for name in WEIGHT_FILES:
-            if (folder / name).exists():
-                return _read_file(folder / name)
-            if (folder / f"{name}.index.json").exists():
-                return _read_shards(folder / f"{name}.index.json")
-        if shards := sorted(folder.glob("*-of-*.safetensors")):
-            raise QuantizationError(f"{shards[0]} is a shard, but its index.json is missing")
-        others = [*folder.glob("*.safetensors"), *folder.glob("*.pdparams")]
-        others = [path for path in others if "model" in path.stem and "adapter" not in path.stem]
-        return _read_file(others[0]) if len(others) == 1 else {}
-
-
-def _read_file(path: Path) -> dict[str, Header]:
-    with about(path):
-        try:
-            return (read_pdparams if path.suffix == ".pdparams" else read_safetensors)(path)
-        except OSError as error:
-            raise QuantizationError(f"cannot be read: {error.strerror}") from error
-
-
-def _read_shards(index: Path) -> dict[str, Header]:
-    places = read_document(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(v, str) for v in places.values()):
-        raise QuantizationError(f"{index}: weight_map must map tensor names to file names")
-    shards = dict.fromkeys(places.values())
-    if outside := [name for name in shards if Path(name).anchor or ".." in Path(name).parts]:
-        raise QuantizationError(f"{index} points outside its folder, at {some(outside)}")
-    if missing := [name for name in shards if not (index.parent / name).is_file()]:
-        if len(missing) == len(shards):
-            return {}  # only the config files were downloaded
-        raise QuantizationError(
-            f"{index.parent} lacks the shard {some(missing)}; download it again"
-        )
-    found = {name: _read_file(index.parent / name) for name in shards}
-    if absent := [name for name, shard in places.items() if name not in found[shard]]:
-        raise QuantizationError(f"{index} lists {some(absent)}, which its shards do not hold")
-    unlisted = {name: header for shard in found.values() for name, header in shard.items()}
-    return unlisted | {name: found[shard][name] for name, shard in places.items()}

@@ -61,13 +61,17 @@ class Header(NamedTuple):
         return self._replace(shape=self.shape[1:], offset=self.offset + index * size)
 
 
+def check_not_a_pointer(start: bytes) -> None:
+    if start.startswith(b"version "):
+        raise QuantizationError("this is a Git LFS pointer, not the weights; run git lfs pull")
+
+
 def read_safetensors(path: Path) -> dict[str, Header]:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(8)
         length = int.from_bytes(start, "little")
-        if start == b"version ":
-            raise QuantizationError("this is a Git LFS pointer, not the weights; run git lfs pull")
+        check_not_a_pointer(start)
         if length > min(size - 8, MAX_HEADER_BYTES):
             raise QuantizationError("truncated, or not a safetensors file; download it again")
         text = file.read(length)

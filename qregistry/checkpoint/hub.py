@@ -4,13 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..documents import read_document
 from ..errors import QuantizationError
 from .headers import DTYPES, Header
+from .weights import ADAPTER_FILES, find_weights, shard_names, weight_names
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 CONFIG_FILES = ["config.json", "*quant*_config.json", "model_index.json"]
-SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-WEIGHT_FILES = (["model*.safetensors"], ["*.safetensors"], ["*.pdparams"], ["pytorch_model*.bin"])
+SIDE_FILES = [
+    *("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.tiktoken"),
+    *("*.md", "LICENSE*", "NOTICE*", *ADAPTER_FILES),
+    "[0-9]_*/*",  # sentence-transformers' modules, and the only subfolders that are fetched
+]
 
 
 def is_hub_id(text: str) -> bool:
@@ -19,38 +24,67 @@ def is_hub_id(text: str) -> bool:
     )
 
 
-def download(repo: str, weights: bool, subfolder: str = "", **options: Any) -> Path:
-    """The cached folder of a model, with its config files or with all that loading needs."""
+def download(
+    repo: str,
+    weights: bool,
+    subfolder: str = "",
+    trust_remote_code: bool | None = False,
+    variant: str | None = None,
+    use_safetensors: bool | None = None,
+    **options: Any,
+) -> Path:
+    """The cached folder of a model, with its config files or with all that loading needs.
+
+    Its Python files are fetched only with `trust_remote_code`.
+    """
     import huggingface_hub
 
     def fetch(patterns: list[str]) -> Path:
+        inside = f"{subfolder.strip('/')}/" if subfolder else ""
+        allowed = [inside + pattern for pattern in patterns]
+        ignored = [f"{inside}[!0-9]*/*"] + ([] if trust_remote_code else ["*.py"])
         try:
-            inside = f"{subfolder.strip('/')}/" if subfolder else ""
-            allowed, ignored = [inside + pattern for pattern in patterns], [f"{inside}*/*"]
             root = huggingface_hub.snapshot_download(
                 repo, allow_patterns=allowed, ignore_patterns=ignored, **options
             )
-            return Path(root, inside)
         except Exception as error:  # the client raises its HTTP library's errors too
-            reason = str(error).strip().partition("\n")[0]
-            raise QuantizationError(
-                f"{repo} is not a folder, and Hugging Face does not serve it ({reason:.200})"
-            ) from error
+            raise QuantizationError(_why_not(repo, error)) from error
+        return Path(root, inside).absolute()
 
     if not weights:
-        return fetch(CONFIG_FILES)
-    for patterns in WEIGHT_FILES:
-        folder = fetch(SIDE_FILES + patterns)
-        if any(folder.glob(patterns[0])):
+        return fetch([*CONFIG_FILES, "*.py"] if trust_remote_code else CONFIG_FILES)
+    folder = fetch([*SIDE_FILES, "*.py"] if trust_remote_code else SIDE_FILES)
+    config = read_document(folder / "config.json") if (folder / "config.json").exists() else {}
+    for name in weight_names(config, variant, use_safetensors):
+        if not name.endswith(".json"):  # indexes came with the side files
+            fetch([name])
+        if (folder / name).exists():
             break
-    return folder
+    else:
+        fetch(["*model*.safetensors", "*model*.pdparams"])
+    found = find_weights(folder, config, variant, use_safetensors)
+    return fetch(shard_names(found)) if found and found.suffix == ".json" else folder
+
+
+def _why_not(repo: str, error: BaseException) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    causes = (error, error.__cause__)
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return f"{repo} is a gated model; ask for access on its Hugging Face page, then {log_in}"
+    reason = str(error).strip().partition("\n")[0]
+    message = f"{repo} is not a folder, and Hugging Face does not serve it ({reason:.200})"
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        return f"{message}. Check the name; for a private model, {log_in}"
+    return message
 
 
 def remote_headers(repo: str, **options: Any) -> dict[str, Header]:
     """Tensor headers by range requests; none if the Hub will not give them."""
     import huggingface_hub
 
-    if options.get("local_files_only") or options.get("subfolder"):
+    if any(options.get(key) for key in ("local_files_only", "subfolder", "variant")):
         return {}
     try:
         files = huggingface_hub.get_safetensors_metadata(

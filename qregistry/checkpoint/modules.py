@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -86,7 +85,5 @@ def has_paddle_layout(checkpoint: Checkpoint) -> bool:
             plain = header.dtype in ("float32", "float16", "bfloat16") and len(header.shape) == 2
             if plain and header.shape.count(hidden) == 1:
                 return header.shape[1] == hidden
-    files = {header.source for header in tensors.values() if isinstance(header.source, Path)}
-    inline = any(isinstance(header.source, bytes) for header in tensors.values())
-    pickled = inline or any(file.suffix == ".pdparams" for file in files)
+    pickled = bool(tensors) and any(file.suffix == ".pdparams" for file in checkpoint.weight_files)
     return pickled or any(name.endswith(".quant_weight") for name in tensors)

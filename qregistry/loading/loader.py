@@ -52,11 +52,8 @@ class Loader:
         ranks: int = 1,
         empty: bool = False,
     ) -> None:
-        if plan.config and plan.config.is_quantized and not (empty or plan.checkpoint.tensors):
-            raise QuantizationError(
-                f"{plan.checkpoint.folder} is quantized, but holds no .safetensors or .pdparams "
-                "weights; quantized checkpoints are read only from those"
-            )
+        if plan.config and plan.config.is_quantized and not empty:
+            plan.checkpoint.require_weights()
         self.plan, self.backend, self.activations = plan, backend, activations
         self.ranks, self.empty = ranks, empty
         self.targets: list[Target] = []
@@ -116,6 +113,11 @@ class Loader:
             style_of: The model's plan for tensor parallelism.
             materialize: Gives memory to a model that was built without, once its shapes are final.
         """
+        if self.plan.checkpoint.adapter_files and not self.empty:
+            raise QuantizationError(
+                f"{self.plan.checkpoint.folder} holds an adapter, which only qregistry.load on one "
+                "torch process applies; merge it into the weights, or move its files away"
+            )
         self.match(model, rename)
         if stray := [e.name for e in self.unplaced() if e.format and self._has_place_for(e.name)]:
             raise QuantizationError(f"the model has no layer that can take {some(stray)}")
