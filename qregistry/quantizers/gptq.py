@@ -15,7 +15,8 @@ from ..arrays import Array, beside, namespace, to_numpy
 from ..hadamard import rotate
 from ..scheme import Scheme
 from ..weight import QuantizedWeight
-from .grid import Fit, restore, snap, to_groups
+from .grid import Fit, to_groups
+from .loops import PLAIN_LOOPS, Loops
 from .weights import assemble, choose_fit, weight_second_scale
 
 PANEL = 64  # columns that take in all earlier errors with one matrix product
@@ -33,14 +34,15 @@ class Factors(NamedTuple):
 class Compensator:
     """Quantizes the weights of layers that read one input, whose damped moments are [K, K]."""
 
-    def __init__(self, moments: Array) -> None:
+    def __init__(self, moments: Array, loops: Loops = PLAIN_LOOPS) -> None:
+        self.loops = loops
         self.factors = cache(lambda width: factorize(moments, width))
 
     def __call__(self, weight: Array, scheme: Scheme) -> QuantizedWeight:
         """`weight` is float32 [N, K]; the scheme's scale type is settled."""
         scheme = scheme.dynamic()
         factors = self.factors(scheme.weight.group_shape(weight.shape)[1])
-        return compensate(rotate(weight, scheme.hadamard), scheme, factors)
+        return compensate(rotate(weight, scheme.hadamard), scheme, factors, self.loops)
 
 
 def factorize(moments: Array, width: int) -> Factors:
@@ -62,7 +64,7 @@ def factorize(moments: Array, width: int) -> Factors:
     return Factors(order, bounds, feedback, xp.flip(pivots / xp.max(pivots)) ** 2)
 
 
-def compensate(weight: Array, scheme: Scheme, factors: Factors) -> QuantizedWeight:
+def compensate(weight: Array, scheme: Scheme, factors: Factors, loops: Loops) -> QuantizedWeight:
     xp, grid = namespace(weight), scheme.weight
     order, bounds, feedback, price = factors
     height = grid.group_shape(weight.shape)[0]
@@ -78,16 +80,18 @@ def compensate(weight: Array, scheme: Scheme, factors: Factors) -> QuantizedWeig
         # The group's best values in float, now that the earlier groups are fixed.
         ideal = columns[own] + (xp.linalg.inv(feedback[own, own]) @ carried if start else 0)
         importance = xp.tile(price[own], (height,))[:, None, None]
-        fit = fits[order[start]] = choose_fit(to_groups(ideal.T, grid), scheme, second, importance)
+        groups = to_groups(ideal.T, grid)
+        fit = fits[order[start]] = choose_fit(groups, scheme, second, importance, loops)
         fit = Fit(fit.step[row_groups, 0], None if fit.zero is None else fit.zero[row_groups, 0])
         carried += columns[own]
         for first in range(start, stop, PANEL):
             last = min(first + PANEL, stop)
             targets = carried[first - start : last - start]
-            targets += feedback[first:last, start:first] @ errors[start:first]
-            for j, target in enumerate(targets, first):
-                codes[j] = snap(target + feedback[j, first:j] @ errors[first:j], fit, grid)
-                errors[j] = columns[j] - restore(codes[j], fit)
+            panel = slice(first, last)
+            if first > start:
+                targets += feedback[panel, start:first] @ errors[start:first]
+            inputs = columns[panel], targets, feedback[panel, panel]
+            loops.round_panel(*inputs, fit, grid, codes[panel], errors[panel])
     scales, zeros, _ = zip(*(fits[column] for column in sorted(fits)), strict=True)
     fit = Fit(
         xp.concat(scales, axis=1), xp.concat(zeros, axis=1) if grid.zero_point else None, second

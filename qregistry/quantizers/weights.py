@@ -11,11 +11,11 @@ from ..arrays import FLOATS, Array, all_finite, beside, cast, dtype_name, namesp
 from ..elements import round_scale
 from ..errors import QuantizationError
 from ..hadamard import rotate
-from ..scheme import Scheme
+from ..scheme import Algorithm, Grid, Scheme, Shape
 from ..threads import thread_count
 from ..weight import QuantizedWeight, concatenate
 from .grid import Fit, extremes, fit_range, from_groups, second_scale, snap, to_groups
-from .search import search
+from .loops import PLAIN_LOOPS, Loops
 
 T = TypeVar("T")
 
@@ -23,15 +23,14 @@ T = TypeVar("T")
 CPU_BAND, GPU_BAND = 1 << 17, 1 << 25
 
 
-def quantize_weight(weight: Array, scheme: Scheme, energy: Array | None = None) -> QuantizedWeight:
+def quantize_weight(
+    weight: Array, scheme: Scheme, energy: Array | None = None, loops: Loops = PLAIN_LOOPS
+) -> QuantizedWeight:
     """Round a float [N, K] array to the nearest codes; static input scales become dynamic.
 
     `energy` [K], the mean square of each input, tells a search which columns matter.
     """
-    dtype = dtype_name(weight)
-    if dtype not in FLOATS:
-        raise QuantizationError(f"a {dtype} weight cannot be quantized; use {', '.join(FLOATS)}")
-    scheme = scheme.for_dtype(dtype).dynamic()
+    scheme = settle(scheme, weight)
     xp, grid, (n, k) = namespace(weight), scheme.weight, weight.shape
     whole = grid.group[0] == -1
     height = 1 if whole else grid.group[0]
@@ -40,10 +39,7 @@ def quantize_weight(weight: Array, scheme: Scheme, energy: Array | None = None) 
 
     def over_bands(work: Callable[[Array], T]) -> Iterator[T]:
         def one(start: int) -> T:
-            band = cast(weight[start : start + step], "float32")
-            if not all_finite(band):
-                raise QuantizationError("its weight holds NaN or infinity; the model is damaged")
-            return work(rotate(band, scheme.hadamard))
+            return work(prepare(weight[start : start + step], scheme))
 
         starts = range(0, n, step)
         if not on_cpu or len(starts) == 1:
@@ -65,26 +61,45 @@ def quantize_weight(weight: Array, scheme: Scheme, energy: Array | None = None) 
         shared = fit_range(*extremes(xp.concat([*ranges])), grid, second)
     importance = None if energy is None or height > 1 else to_groups(energy[None], grid)
 
-    def encode(band: Array) -> tuple[Array, Fit]:
+    def round_band(band: Array) -> tuple[Array, Fit]:
         groups = to_groups(band, grid)
-        fit = choose_fit(groups, scheme, second, importance) if shared is None else shared
-        codes = grid.number.encode(_round(groups, fit, scheme))
-        return from_groups(codes, grid, band.shape), fit
+        fit = choose_fit(groups, scheme, second, importance, loops) if shared is None else shared
+        return encode(groups, fit, grid, scheme.algorithm, band.shape), fit
 
     kind = xp.uint8 if grid.number.is_float else xp.int8
     codes, fits = xp.empty((n, k), dtype=kind, device=device(weight)), []
-    for number, (band, fit) in enumerate(over_bands(encode)):
+    for number, (band, fit) in enumerate(over_bands(round_band)):
         codes[number * step : (number + 1) * step] = band
         fits.append(fit)
     return assemble(scheme, codes, fits[:1] if whole else fits)
 
 
+def settle(scheme: Scheme, weight: Array) -> Scheme:
+    """The scheme that this weight gets without calibration."""
+    dtype = dtype_name(weight)
+    if dtype not in FLOATS:
+        raise QuantizationError(f"a {dtype} weight cannot be quantized; use {', '.join(FLOATS)}")
+    return scheme.for_dtype(dtype).dynamic()
+
+
+def prepare(rows: Array, scheme: Scheme) -> Array:
+    """Rows of a weight as they are rounded: in float32, and rotated."""
+    rows = cast(rows, "float32")
+    if not all_finite(rows):
+        raise QuantizationError("its weight holds NaN or infinity; the model is damaged")
+    return rotate(rows, scheme.hadamard)
+
+
 def choose_fit(
-    groups: Array, scheme: Scheme, second: Array | None, importance: Array | None = None
+    groups: Array,
+    scheme: Scheme,
+    second: Array | None,
+    importance: Array | None = None,
+    loops: Loops = PLAIN_LOOPS,
 ) -> Fit:
     if scheme.algorithm == "rtn":
         return fit_range(*extremes(groups), scheme.weight, second)
-    return search(groups, scheme.weight, second, importance)
+    return loops.search(groups, scheme.weight, second, importance)
 
 
 def weight_second_scale(amax: Array, scheme: Scheme) -> Array:
@@ -110,9 +125,13 @@ def assemble(scheme: Scheme, codes: Array, fits: Iterable[Fit]) -> QuantizedWeig
     )
 
 
-def _round(groups: Array, fit: Fit, scheme: Scheme) -> Array:
-    grid = scheme.weight
-    if scheme.algorithm != "rtn" or grid.zero_point or grid.number.is_float or grid.fit != "amax":
+def encode(groups: Array, fit: Fit, grid: Grid, algorithm: Algorithm, shape: Shape) -> Array:
+    """The codes of a matrix of this shape."""
+    return from_groups(grid.number.encode(_round(groups, fit, grid, algorithm)), grid, shape)
+
+
+def _round(groups: Array, fit: Fit, grid: Grid, algorithm: Algorithm) -> Array:
+    if algorithm != "rtn" or grid.zero_point or grid.number.is_float or grid.fit != "amax":
         return snap(groups, fit, grid)
     # Paddle's rule, which FastDeploy's checkpoints follow: ties away from zero, a symmetric range.
     xp, scaled = namespace(groups), groups / fit.step
