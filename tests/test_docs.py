@@ -7,10 +7,21 @@ import shutil
 import pytest
 
 from qregistry.registry import METHODS
-from support import ROOT, tiny_model
+from support import DATA, ROOT, tiny_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "the cat sat on the mat and the dog ran to the old house by the river . " * 120
+
+
+def examples(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+# A released page's examples must keep running, also once today's page has others.
+CURRENT = [examples(page) for page in PAGES]
+RELEASED = [
+    page for page in sorted(DATA.glob("release-*/manual/*")) if examples(page) not in CURRENT
+]
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +44,12 @@ def workspace(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + RELEASED, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples_run(page, workspace, tmp_path, monkeypatch, cli):
     """Python blocks, YAML blocks that name their file, and the commands on "my-model"."""
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "here"))
     scope, known = {"__name__": "example"}, set(METHODS.names())
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
+    for language, code in examples(page):
         for library in re.findall(r"^(?:import|from) (\w+)", code, re.M) * (language == "python"):
             pytest.importorskip(library)
         if "export" in code:
