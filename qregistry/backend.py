@@ -3,6 +3,7 @@
 import importlib.util
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -90,6 +91,14 @@ class Backend(Runtime):
     def row_order(self, model: Any, name: str) -> np.ndarray | None:
         """How a fused layer's rows are arranged, if not as its parts one after the other."""
         return None
+
+    def full_precision(self) -> AbstractContextManager[None]:
+        """For a while, ignore the caller's modes that change results, such as autocast."""
+        return nullcontext()
+
+    def without_adapters(self, model: Any) -> AbstractContextManager[Any]:
+        """For a while, take out a model's adapters. Gives the base model."""
+        return nullcontext(model)
 
     # Quantized layers
 
