@@ -1,14 +1,39 @@
+"""A run is either of the tests marked `gpu` (`-m gpu`) or of the others, which see no GPU."""
+
+import os
+import re
+
 import numpy as np
 import pytest
 
 from qregistry.cli import main
-from qregistry.kernels.devices import find_device
-from support import Framework
+from simulator import process
+from support import Framework, run_python
+
+FIND_DEVICE = "from qregistry.kernels.devices import find_device; print(find_device('auto').type)"
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and find_device("auto").type != "cuda":
-        pytest.skip("needs a CUDA device")
+def is_gpu_run(config):
+    return bool(re.search(r"(?<!not )\bgpu\b", config.option.markexpr))
+
+
+def pytest_configure(config):
+    if not is_gpu_run(config):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif process.is_simulated() or run_python("-c", FIND_DEVICE).strip() != "cuda":
+        process.install()  # asked in another process, since this one can load only one driver
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if is_gpu_run(config):
+        terminalreporter.write_line(f"GPU: {'simulated' if process.is_simulated() else 'real'}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not is_gpu_run(config):
+        on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+        config.hook.pytest_deselected(items=on_gpu)
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 @pytest.fixture(params=["torch", "paddle"])
