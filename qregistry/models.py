@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .arrays import FLOATS, all_finite
 from .backend import Backend, Slot, backend_of
 from .config import Decision, QuantConfig
@@ -27,8 +25,6 @@ class Applied:
     cache: CacheScheme | None = None
     cache_scales: dict[str, CacheScales] = field(default_factory=dict)
     runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
-    # Calibration's factors on the rows and columns of a float tensor, by its module's name.
-    folds: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     shards: dict[str, Shard] = field(default_factory=dict)  # under tensor parallelism
 
 
@@ -64,7 +60,7 @@ def convert(slot: Slot, config: QuantConfig, backend: Backend, activations: str)
         return
     if isinstance(method, PackedLinearMethod):
         method.activations = activations
-    with about(slot.name or "the layer"):
+    with about(slot.name or "the layer"), backend.full_precision():
         method.create_weights(layer)
         method.process_weights_after_loading(layer)
     backend.adopt(layer, method)

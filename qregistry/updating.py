@@ -21,6 +21,8 @@ from .arrays import (
 )
 from .backend import Backend, Slot, backend_of
 from .errors import QuantizationError, about, some
+from .folds import Fold, fold_of
+from .kernels.quantizing import loops_for
 from .layout import Layout
 from .loading.sources import Sources
 from .models import Applied, quantized_layers
@@ -36,11 +38,19 @@ def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, 
     Any subset may be given, named and shaped as in the float model's `state_dict`; fused layers and
     experts may also come in a checkpoint's separate parts. No address changes, so a captured CUDA
     graph sees the new values. Nothing is written until every tensor has been checked and packed.
+    On a model with adapters, the names may be those with the adapters or without.
     """
-    from .calibration.folding import refolded  # calibration is slow to import
-
     backend = backend_of(model)
     given = {name: _array(name, value) for name, value in dict(tensors).items()}
+    owners = {name.rpartition(".")[0] for name in given} & dict(backend.modules(model)).keys()
+    with backend.full_precision():
+        with backend.without_adapters(model) as base:
+            if owners <= dict(backend.modules(base)).keys():
+                return _update(base, given, backend)
+        return _update(model, given, backend)  # the names are those of a model with adapters
+
+
+def _update(model: Any, given: dict[str, Array], backend: Backend) -> None:
     layers = dict(quantized_layers(model))
     applied = getattr(model, "qregistry", None) or Applied(None)
     modules = dict(backend.modules(model))
@@ -49,7 +59,7 @@ def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, 
     for name, layer in layers.items():
         with about(name):
             for expert, weight, used in _weights(name, layer, modules, given, sources, backend):
-                writes += _requantize(layer, expert, refolded(weight, applied.folds.get(name)))
+                writes += _requantize(layer, expert, (fold_of(layer) or Fold()).apply(weight))
                 for key in used:
                     unused.pop(key, None)
     packed = {id(buffer) for layer in layers.values() for buffer in layer._buffers.values()}
@@ -59,10 +69,11 @@ def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, 
             f"the model has no weight {some(stray)}; the parts of a fused layer must come together"
         )
     for name in unused:
-        owner = name.rpartition(".")[0]
+        owner, _, suffix = name.rpartition(".")
+        fold = fold_of(modules.get(owner)) if suffix in ("weight", "bias") else None
         flip = backend.is_transposed(modules.get(owner))
         with about(name):
-            array = refolded(given[name], applied.folds.get(owner), flip)
+            array = fold.apply(given[name], flip) if fold else given[name]
             writes.append((state[name], _float(name, array, state[name], applied.shards, flip)))
     for tensor, array in writes:
         backend.write(tensor, array)
@@ -134,7 +145,7 @@ def _quantize_like(old: QuantizedWeight, weight: Array) -> QuantizedWeight:
     if old.column_scale is not None:
         weight = cast(weight, "float32") / old.column_scale
     if old.group_index is None:
-        new = quantize_weight(weight, scheme)
+        new = quantize_weight(weight, scheme, loops=loops_for(weight))
     else:  # lay the groups side by side, each padded to the size of the largest
         groups = old.column_groups()
         sizes, order = np.bincount(groups, minlength=old.scales.shape[1]), np.argsort(groups)
@@ -143,9 +154,8 @@ def _quantize_like(old: QuantizedWeight, weight: Array) -> QuantizedWeight:
         place = beside(weight, place + groups * sizes.max())
         spread = pad(weight[:, :0], n, len(sizes) * int(sizes.max()))
         spread[:, place] = weight
-        new = quantize_weight(
-            spread, scheme.with_weight(group=(scheme.weight.group[0], int(sizes.max())))
-        )
+        even = scheme.with_weight(group=(scheme.weight.group[0], int(sizes.max())))
+        new = quantize_weight(spread, even, loops=loops_for(weight))
         new = replace(new, codes=new.codes[:, place])
     kept = ("group_index", "column_scale", "input_scale", "input_zero")
     return replace(new, scheme=scheme, **{name: getattr(old, name) for name in kept})

@@ -16,6 +16,7 @@ from qregistry.loading import Loader
 from qregistry.models import Applied
 from qregistry.names import classify
 
+from . import precision
 from .distributed import Distributed
 from .experts import ExpertLinear, FloatStack, QuantStack, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear
@@ -65,6 +66,7 @@ class _BiasGradient(paddle.autograd.PyLayer):
 
 class PaddleBackend(PaddleRuntime, Distributed, Backend):
     name = "paddle"
+    full_precision = staticmethod(precision.full_precision)
 
     def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
         layer = nn.Linear(*weight.shape[::-1], bias_attr=False if bias is None else None)

@@ -14,7 +14,7 @@ from qregistry.loading import Loader
 from qregistry.models import Applied
 from qregistry.names import classify
 
-from . import ops
+from . import adapters, ops, precision
 from .distributed import Distributed
 from .experts import FloatStack, stack_slots
 from .fusion import arrange
@@ -31,6 +31,8 @@ def _is_conv1d(layer: nn.Module) -> bool:
 
 class TorchBackend(TorchRuntime, Distributed, Backend):
     name = "torch"
+    full_precision = staticmethod(precision.full_precision)
+    without_adapters = staticmethod(adapters.without_adapters)
 
     def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
         layer = nn.Linear(*weight.shape[::-1], bias=bias is not None)
@@ -156,6 +158,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         if hasattr(model, "all_tied_weights_keys"):
             require("qregistry_torch.quantizer", "torch").untie(model)
             arrange(model)
+        adapters.watch(model)
 
     def attach_cache(self, model: nn.Module, trial: Applied | None = None) -> None:
         require("qregistry_torch.cache", "torch").attach(model, trial)

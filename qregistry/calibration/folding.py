@@ -13,15 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import FLOATS, Array, Tensor, beside, cast, dtype_name, to_numpy
+from ..arrays import Array, Tensor, beside, to_numpy
+from ..folds import Fold, fold_of, set_fold
 from .harness import Harness, alike
-
-Folded = tuple[np.ndarray, np.ndarray]  # what a module's rows and columns were multiplied by
-_ONE = np.ones(1, np.float32)
 
 
 @dataclass
-class Fold:
+class FoldSite:
     """`ties` gives the source's channel behind each input of the readers."""
 
     harness: Harness
@@ -30,7 +28,7 @@ class Fold:
     ties: np.ndarray
 
     @classmethod
-    def propose(cls, harness: Harness, source: str, readers: list[str]) -> "Fold | None":
+    def propose(cls, harness: Harness, source: str, readers: list[str]) -> "FoldSite | None":
         """The inputs may be the source's last outputs, or the values of shared key heads."""
         attention = harness.modules[source.rpartition(".")[0]]
         fold = cls(harness, source, readers, np.empty(0))
@@ -54,14 +52,22 @@ class Fold:
         # float16 loses the last bits of its smallest weights.
         tolerance = 1e-3 if backend.dtype(tensors[-1]) == "float16" else 1e-6
         try:
-            self.apply(powers.astype(np.float32)[self.ties], {})
+            self._scale_all(powers.astype(np.float32)[self.ties])
             return alike(run(), expected, tolerance)
         finally:
             for tensor, values in zip(tensors, saved, strict=True):
                 backend.write(tensor, backend.array(values))
 
-    def apply(self, factors: np.ndarray, record: dict[str, Folded]) -> np.ndarray:
+    def apply(self, factors: np.ndarray) -> np.ndarray:
         """Scale the readers' columns up and the source down. Returns the factors as they fell."""
+        source, readers = self._scale_all(factors)
+        for name, fold in (dict.fromkeys(self.readers, readers) | {self.source: source}).items():
+            module = self.harness.modules[name]
+            set_fold(module, (fold_of(module) or Fold()).then(fold))
+        return readers.columns
+
+    def _scale_all(self, factors: np.ndarray) -> tuple[Fold, Fold]:
+        """Returns what was done to the source, and to the readers."""
         harness, own = self.harness, self.per_channel(factors)
         weight, *bias = self._source_tensors()
         divisor = np.concatenate([np.ones(weight.shape[0] - len(own), np.float32), own])
@@ -77,11 +83,7 @@ class Fold:
         factors = divisor[-len(own) :][self.ties]
         for reader in self.readers:
             self._scale(self._weight(reader), factors)
-        changes = dict.fromkeys(self.readers, (_ONE, factors)) | {self.source: (1 / divisor, _ONE)}
-        for name, (rows, columns) in changes.items():
-            earlier = record.get(name, (_ONE, _ONE))
-            record[name] = earlier[0] * rows, earlier[1] * columns
-        return factors
+        return Fold(rows=1 / divisor), Fold(columns=factors)
 
     def per_channel(self, factors: np.ndarray) -> np.ndarray:
         """The factor of each of the source's channels that the readers see."""
@@ -98,18 +100,6 @@ class Fold:
     def _source_tensors(self) -> list[Tensor]:
         bias = self.harness.modules[self.source]._parameters.get("bias")
         return [self._weight(self.source)] + ([] if bias is None else [bias])
-
-
-def refolded(array: Array, folded: Folded | None, transposed: bool = False) -> Array:
-    """A module's new weight or bias, scaled as its old one was. Misfits are left to the caller."""
-    if folded is None or dtype_name(array) not in FLOATS or array.ndim not in (1, 2):
-        return array
-    sides = folded[::-1] if transposed and array.ndim == 2 else folded
-    for axis, factors in enumerate(sides[: array.ndim]):
-        if len(factors) == array.shape[axis]:
-            shape = (-1,) + (1,) * (array.ndim - 1 - axis)
-            array = cast(array, "float32") * beside(array, factors.reshape(shape))
-    return array
 
 
 class Trace:
@@ -144,8 +134,10 @@ class Trace:
         """Layers that run once and read one tensor, each set after the module just before it."""
         return [(s, names) for s, names in self._sets if all(self.calls[n] == 1 for n in names)]
 
-    def fold(self, stage: str, source: str, readers: list[str]) -> Fold | None:
+    def fold(self, stage: str, source: str, readers: list[str]) -> FoldSite | None:
         """A fold that is worth a trial. A layer that the first batch skips could read it too."""
+        if self.slots[readers[0]].layers()[0].is_expert:  # another library may stack them
+            return None
         inside, width = f"{stage}.".lstrip("."), self.slots[readers[0]].shape[1]
         idle = any(
             name.startswith(inside) and not self.calls[name] and slot.shape[1] == width
@@ -154,7 +146,7 @@ class Trace:
         )
         if idle or not source or not source.startswith(inside) or self.calls[source] != 1:
             return None
-        return Fold.propose(self.harness, source, readers)
+        return FoldSite.propose(self.harness, source, readers)
 
     def _unshared(self) -> Iterator[str]:
         """Norms and linear layers whose tensors are theirs alone, and not offloaded."""

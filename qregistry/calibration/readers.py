@@ -8,12 +8,13 @@ import numpy as np
 from ..arrays import Array, Tensor, beside, namespace, to_numpy
 from ..backend import Slot
 from ..errors import about
+from ..kernels.quantizing import loops_for
 from ..linear import PackedLinearMethod
 from ..quantizers import quantize_weight
 from ..quantizers.channels import ROWS, Channels, choose_factors, static_scales
 from ..quantizers.gptq import Compensator
 from ..scheme import Scheme
-from .folding import Fold, Folded
+from .folding import FoldSite
 from .harness import Harness, Wrapper
 from .options import Calibration
 from .statistics import Inputs
@@ -53,7 +54,7 @@ class Readers:
     layers: list[tuple[Slot, Scheme]]
     recipe: Recipe
     activations: str
-    fold: Fold | None = None
+    fold: FoldSite | None = None
     mask: np.ndarray | None = None  # the present batch's tokens that are not padding
     factors: dict[int, np.ndarray] = field(default_factory=dict)
 
@@ -83,20 +84,21 @@ class Readers:
                 rows = self.harness.array(x).reshape(-1, slot.shape[1])
                 if self.mask is not None and tuple(x.shape[:-1]) == self.mask.shape:
                     rows = rows[beside(rows, self.mask.reshape(-1))]
-                self.inputs[expert].add(rows)
+                with self.harness.backend.full_precision():  # the model may use autocast itself
+                    self.inputs[expert].add(rows)
 
             return self.harness.taps(slot, listen)
 
         return [wrapper for slot, _ in self.layers for wrapper in tap(slot)]
 
-    def fold_factors(self, record: dict[str, Folded]) -> np.ndarray | None:
+    def fold_factors(self) -> np.ndarray | None:
         """Choose factors and move them into the float model. Returns the source's."""
         if not (self.fold and self.inputs[0].count):
             return None
         factors = self._choose([slot.open() for slot, _ in self.layers], None, self.fold.ties)
         if factors is None:
             return None
-        self.factors[0] = self.fold.apply(factors, record)
+        self.factors[0] = self.fold.apply(factors)
         return self.fold.per_channel(self.factors[0])
 
     def quantize(self) -> None:
@@ -142,14 +144,15 @@ class Readers:
         """A function from a scaled float weight and its scheme to the quantized weight."""
         inputs, factors = self.inputs[number], self._factors(number)
         if not inputs.count:
-            return quantize_weight
+            return lambda w, scheme: quantize_weight(w, scheme, loops=loops_for(w))
         if self.recipe.compensate:
             moments = inputs.moments()
             moments /= beside(moments, factors)
             moments /= beside(moments, factors[:, None])
-            return Compensator(moments)
+            return Compensator(moments, loops_for(moments))
         energy = inputs.energy / factors**2
-        return lambda w, scheme: quantize_weight(w, scheme, beside(w, energy / energy.max()))
+        energy /= energy.max()
+        return lambda w, scheme: quantize_weight(w, scheme, beside(w, energy), loops_for(w))
 
     def _choose(
         self, opened: list[Any], expert: int | None, ties: np.ndarray | None = None

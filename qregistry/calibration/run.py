@@ -10,9 +10,10 @@ from ..arrays import to_numpy
 from ..backend import Slot
 from ..config import Decision
 from ..errors import QuantizationError, some, warn
+from ..folds import NO_FOLDS
 from ..scheme import Scheme
 from .data import batches_for
-from .folding import Fold, Trace
+from .folding import FoldSite, Trace
 from .harness import Harness, Wrapper
 from .options import Calibration
 from .readers import Readers, Recipe
@@ -69,6 +70,7 @@ class _Run:
         widest = max((slot.shape[1] for slot, _ in layers.values()), default=0)
         batches = batches_for(harness, options, widest, self.cached)
         self.stages, self.trace = Stages(harness, batches, use_cache=self.cached), Trace(harness)
+        self.no_folds: str | None = vars(harness.model).get(NO_FOLDS)
         self.untouched = True
         self.spoiled: list[str] = []
         self.unreached: list[str] = []
@@ -98,6 +100,8 @@ class _Run:
         plain = all(s.algorithm == "rtn" and s == s.dynamic() for _, s in self.layers.values())
         if plain and not (tuned or self.cached):
             warn("calibration changes nothing: no scale is static, and no rounding takes data")
+        if self.no_folds and any(recipe.fold for recipe in self.recipes.values()):
+            warn(f"calibration folds no channel factors, as {self.no_folds} could not follow them")
         if self.spoiled:
             warn(f"calibration left out tokens with NaN or infinity in {some(self.spoiled)}")
         if self.unreached:
@@ -142,7 +146,7 @@ class _Run:
         self.untouched = False
 
     def _fold(self, readers: Readers) -> None:
-        factors = readers.fold_factors(self.applied.folds)
+        factors = readers.fold_factors()
         if factors is not None and readers.fold and readers.fold.into_matrix:
             attention = self.ranges.get(readers.fold.source.rpartition(".")[0])
             if attention:
@@ -154,7 +158,7 @@ class _Run:
         def run() -> np.ndarray:
             return self.harness.values(self.stages.run(stage))
 
-        def readers(members: list[str], fold: Fold | None = None) -> Readers:
+        def readers(members: list[str], fold: FoldSite | None = None) -> Readers:
             layers = [self.layers[name] for name in members]
             return Readers(self.harness, layers, self.recipes[members[0]], self.activations, fold)
 
@@ -163,7 +167,7 @@ class _Run:
         for source, members in self.trace.sets():
             if not set(members) <= set(left) or len({self.recipes[n] for n in members}) > 1:
                 continue
-            wanted = provable and self.recipes[members[0]].fold
+            wanted = provable and self.recipes[members[0]].fold and not self.no_folds
             fold = self.trace.fold(stage, source, members) if wanted else None
             if fold and expected is None:
                 expected = run()
