@@ -5,6 +5,7 @@ pretend tensors see the same bytes, and an access outside a live allocation is a
 """
 
 import bisect
+import ctypes
 import itertools
 import threading
 from collections import Counter, deque
@@ -22,6 +23,7 @@ MODELS = {
     100: (148, 227 << 10),
     120: (170, 99 << 10),
 }
+_Span = ctypes.c_uint8 * (1 << 46)  # one type for all sizes, since ctypes keeps each that it makes
 
 
 class Fault(RuntimeError):
@@ -38,6 +40,10 @@ class Allocation:
     size: int
     device: int
 
+    def bytes(self):
+        """A view, which is valid only while the allocation lives."""
+        return np.frombuffer(_Span.from_address(self.address), np.uint8, self.size)
+
 
 @dataclass
 class Counters:
@@ -53,6 +59,7 @@ class Counters:
 class Graph:
     """Captured work, and the owners of the memory that was allocated meanwhile."""
 
+    number: int
     work: list = field(default_factory=list)
     pool: list = field(default_factory=list)
 
@@ -70,6 +77,8 @@ class Machine:
         capability: Of every device, as one number: a key of `MODELS`.
         processors: Multiprocessors to report, or None for the model's own number.
         memory_limit: Bytes that each device holds.
+        faults: What went wrong inside the driver, which can only answer with a number.
+        steps: Counts the work done and the waits, so that a kernel can tell if it follows another.
     """
 
     def __init__(self):
@@ -78,9 +87,12 @@ class Machine:
         self.processors = None
         self.memory_limit = 80 << 30
         self.counters = Counters()
+        self.faults = []
+        self.steps = 0
         self.lock = threading.RLock()
         self._selection = _Selection()
         self._stream_handles = itertools.count(0x1000, 0x10)
+        self._graph_numbers = itertools.count(1)
         self._captures = {}
         self._addresses = []
         self._allocations = {}
@@ -140,14 +152,6 @@ class Machine:
         inside = allocation and address < allocation.address + allocation.size
         return allocation if inside else None
 
-    def ranges(self, device):
-        """A device's live allocations in order, as rows of (first address, end)."""
-        with self.lock:
-            self._collect()
-            live = (self._allocations[address] for address in self._addresses)
-            rows = [(a.address, a.address + a.size) for a in live if a.device == device]
-        return np.array(rows, np.int64).reshape(-1, 2)
-
     def _collect(self):
         while self._released:
             self._forget(self._released.popleft())
@@ -193,22 +197,26 @@ class Machine:
         if graph := self._captures.get(stream):
             graph.work.append(work)
         else:
-            work()
+            self._run(work)
 
     def synchronize(self, what, stream=None):
         """Count a wait of the host for a stream, by default the current one."""
         if self.capturing(stream):
             raise Fault(f"CUDA error: operation not permitted when stream is capturing ({what})")
         self.counters.syncs[what] += 1
+        self.steps += 1
 
     def capturing(self, stream=None):
         return (self.stream if stream is None else stream) in self._captures
+
+    def capture_number(self, stream):
+        return self._captures[stream].number if stream in self._captures else 0
 
     def begin_capture(self):
         """Record the current stream's work in a new graph, instead of doing it."""
         if self.capturing():
             raise Fault("CUDA error: the stream is capturing already")
-        self._captures[self.stream] = Graph()
+        self._captures[self.stream] = Graph(next(self._graph_numbers))
 
     def end_capture(self):
         return self._captures.pop(self.stream)
@@ -216,7 +224,11 @@ class Machine:
     def replay(self, graph):
         self.counters.replays += 1
         for work in graph.work:
-            work()
+            self._run(work)
+
+    def _run(self, work):
+        self.steps += 1
+        work()
 
 
 machine = Machine()
