@@ -1,14 +1,14 @@
 """Global and shared memory, with every access checked.
 
 An access is `size` bytes at each of some addresses, made by the warps given beside them. Data are
-rows of `size` bytes.
+rows of `size` bytes. Atomic accesses are not recorded, since they do not race with each other.
 """
 
 import numpy as np
 
 from ..machine import Fault, machine
 from .parser import SHARED_BASE
-from .races import Accesses
+from .races import GlobalAccesses, SharedAccesses
 from .threads import WARP
 
 UNWRITTEN = 0xFF  # NaN in each float type
@@ -32,24 +32,39 @@ class GlobalMemory:
     def __init__(self, launch, clocks):
         self.launch = launch
         self.clocks = clocks
+        self.accesses = {}
 
-    def load(self, warps, addresses, size):
+    def load(self, warps, addresses, size, atomic=False):
         result = _items(np.empty(len(addresses) * size, np.uint8), size)
         for allocation, chosen, items, index in self._parts(addresses, size):
             if self._is_early(warps[chosen]):
                 self.launch.early_reads.add(allocation)
                 if allocation in self.launch.unfinished:
                     raise Fault("read of the previous kernel's result before griddepcontrol.wait")
+            if not atomic:
+                reads, writes = self._accesses(allocation)
+                writes.require_before("read", warps[chosen], addresses[chosen], size)
+                reads.add(warps[chosen], addresses[chosen], size)
             result[chosen] = items[index]
         return _rows(result)
 
-    def store(self, warps, addresses, data):
+    def store(self, warps, addresses, data, atomic=False):
         size = data.shape[1]
         for allocation, chosen, items, index in self._parts(addresses, size):
             if self._is_early(warps[chosen]):
                 raise Fault("write to global memory before griddepcontrol.wait")
+            if not atomic:
+                reads, writes = self._accesses(allocation)
+                reads.require_before("write", warps[chosen], addresses[chosen], size)
+                writes.add(warps[chosen], addresses[chosen], size)
             self.launch.written.add(allocation)
             items[index] = _items(data, size)[chosen]
+
+    def _accesses(self, allocation):
+        if allocation not in self.accesses:
+            each = [GlobalAccesses(kind, allocation, self.clocks) for kind in ("read", "write")]
+            self.accesses[allocation] = each
+        return self.accesses[allocation]
 
     def _is_early(self, warps):
         return self.launch.overlaps and not self.clocks.previous_kernel_done(warps)
@@ -89,16 +104,17 @@ class SharedMemory:
         self.stride = -(-self.size // 16) * 16
         self.warps_per_block = launch.kernel.threads // WARP
         self.bytes = np.full(blocks * self.stride, UNWRITTEN, np.uint8)
-        self.reads = Accesses("read", len(self.bytes), clocks)
-        self.writes = Accesses("write", len(self.bytes), clocks)
+        self.reads = SharedAccesses("read", len(self.bytes), clocks)
+        self.writes = SharedAccesses("write", len(self.bytes), clocks)
 
-    def load(self, warps, addresses, size):
+    def load(self, warps, addresses, size, atomic=False):
         places = self.places(warps, addresses, size)
         self.writes.require_before("read", warps, places, size)
-        self.reads.add(warps, places, size)
+        if not atomic:
+            self.reads.add(warps, places, size)
         return _rows(_items(self.bytes, size)[places // size])
 
-    def store(self, warps, addresses, data):
+    def store(self, warps, addresses, data, atomic=False):
         size = data.shape[1]
         places = self.places(warps, addresses, size)
         items, index, values = _items(self.bytes, size), places // size, _items(data, size)
@@ -106,7 +122,8 @@ class SharedMemory:
         changes = items[index] != values
         self.reads.require_before("write", warps, places, size)
         self.writes.require_before("write", warps[changes], places[changes], size)
-        self.writes.add(warps, places, size)
+        if not atomic:
+            self.writes.add(warps, places, size)
         items[index] = values
         if (items[index] != values).any():
             raise Fault("race in shared memory: threads write different values to one address")

@@ -1,22 +1,26 @@
-"""Which accesses of a block's warps are ordered, by vector clocks, and which race."""
+"""Which accesses of different warps are ordered, by vector clocks, and which race."""
 
 import numpy as np
 
 from ..machine import Fault
 
 _LINE = 16  # bytes of shared memory to a record, and so bits in its mask
+_ACQUIRED, _PREVIOUS_KERNEL_DONE = -2, -1  # the last columns of a clock
 
 
 class Clocks:
     """`known[w, v]` is the last epoch of the block's vth warp that happens before w's present.
 
-    One more column says whether a wait for the previous kernel does.
+    Two more columns say when the latest atomic that acquires did, and whether a wait for the
+    previous kernel does. `released[w]` is w's last epoch that an atomic has shown to other blocks.
     """
 
     def __init__(self, blocks, warps_per_block):
         self.warps_per_block = warps_per_block
-        start = np.eye(warps_per_block, warps_per_block + 1, dtype=np.int64)
+        start = np.eye(warps_per_block, warps_per_block + 2, dtype=np.int64)
         self.known = np.tile(start, (blocks, 1))
+        self.released = np.zeros(len(self.known), np.int64)
+        self.atomics = 0  # how many have released and acquired so far
 
     def epochs(self, warps):
         return self.known[warps, warps % self.warps_per_block]
@@ -32,14 +36,22 @@ class Clocks:
         np.copyto(known, (known * where).max(1, keepdims=True), where=where)
         self.tick(np.flatnonzero(present))
 
+    def release_and_acquire(self, warps):
+        """What an atomic does unless it is relaxed. Its address is ignored, to the safe side."""
+        count, warps = self.warps_per_block, np.unique(warps)
+        self.atomics += 1
+        np.maximum.at(self.released.reshape(-1, count), warps // count, self.known[warps, :count])
+        self.known[warps, _ACQUIRED] = self.atomics
+        self.tick(warps)
+
     def mark_previous_kernel_done(self, warps):
-        self.known[warps, -1] = 1
+        self.known[warps, _PREVIOUS_KERNEL_DONE] = 1
 
     def previous_kernel_done(self, warps):
-        return self.known[warps, -1].all()
+        return self.known[warps, _PREVIOUS_KERNEL_DONE].all()
 
 
-class Accesses:
+class SharedAccesses:
     """For each line of shared memory and each warp, its latest reads or writes there.
 
     A record is the epoch, followed by a bit for each byte that was touched in it.
@@ -63,7 +75,7 @@ class Accesses:
     def require_before(self, kind, warps, places, size):
         """Fail unless all recorded accesses to these bytes happen before the warps' present."""
         records = self.records.take(places // _LINE, 0)
-        unordered = records >> _LINE > self.clocks.known.take(warps, 0)[:, :-1]
+        unordered = records >> _LINE > self.clocks.known.take(warps, 0)[:, :_ACQUIRED]
         if not unordered.any():
             return
         races = np.argwhere(unordered & (records & _bytes(places, size)[:, None] != 0))
@@ -74,6 +86,49 @@ class Accesses:
                 f"race in shared memory: warp {warp}'s {kind} follows warp {other}'s "
                 f"{self.kind} with no barrier between"
             )
+
+
+class GlobalAccesses:
+    """The latest read, or the latest write, of each byte of one allocation.
+
+    Most allocations are only read or only written, so accesses are merely listed until needed.
+    """
+
+    def __init__(self, kind, allocation, clocks):
+        self.kind = kind
+        self.allocation = allocation
+        self.clocks = clocks
+        self.listed = []
+        self.records = None  # rows of a warp, its epoch, and the atomics before; zeros for none
+
+    def add(self, warps, addresses, size):
+        self.listed.append((warps, self.clocks.epochs(warps), self.clocks.atomics, addresses, size))
+
+    def require_before(self, kind, warps, addresses, size):
+        if not self.listed and self.records is None:
+            return
+        self._record_listed()
+        clocks, count = self.clocks, self.clocks.warps_per_block
+        others, epochs, atomics = self.records[:, self._offsets(addresses, size)]
+        warps = warps[:, None]
+        in_block = epochs <= clocks.known[warps, others % count]
+        by_atomic = (epochs <= clocks.released[others]) & (atomics < clocks.known[warps, _ACQUIRED])
+        if not (by_atomic | in_block & (others // count == warps // count) | (epochs == 0)).all():
+            raise Fault(
+                f"race in global memory: a {kind} follows another warp's {self.kind} "
+                "with no barrier or atomic between"
+            )
+
+    def _record_listed(self):
+        if self.records is None:
+            self.records = np.zeros((3, self.allocation.size), np.int32)
+        for warps, epochs, atomics, addresses, size in self.listed:
+            rows = np.stack(np.broadcast_arrays(warps, epochs, atomics))
+            self.records[:, self._offsets(addresses, size)] = rows[:, :, None]
+        self.listed.clear()
+
+    def _offsets(self, addresses, size):
+        return addresses[:, None] - self.allocation.address + np.arange(size)
 
 
 def _bytes(places, size):

@@ -71,8 +71,8 @@ def store(threads, op):
 def atomic(threads, op):
     target, place, *sources = op.operands if op.opcode == "atom" else [None, *op.operands]
     memory, warps, addresses = _target(threads, op, place)
-    if "shared" in op.modifiers:
-        memory = _Unordered(memory)
+    if "shared" not in op.modifiers and "relaxed" not in op.modifiers:
+        threads.wave.clocks.release_and_acquire(warps)
     function = _ATOMICS[op.among(_ATOMICS)]
     sources = [_gather(threads, source, op.types[0]) for source in sources]
     old, size = np.empty_like(sources[0]), sources[0][0].nbytes
@@ -80,28 +80,11 @@ def atomic(threads, op):
     while len(left):  # each round serves one thread per address
         _, first = np.unique(addresses[left], return_index=True)
         turn, left = left[first], np.delete(left, first)
-        old[turn] = memory.load(warps[turn], addresses[turn], size).view(old.dtype)
+        old[turn] = memory.load(warps[turn], addresses[turn], size, atomic=True).view(old.dtype)
         new = function(old[turn], *(source[turn] for source in sources))
-        memory.store(warps[turn], addresses[turn], new.view(np.uint8))
+        memory.store(warps[turn], addresses[turn], new.view(np.uint8), atomic=True)
     if target:
         _scatter(threads, target, op.types[0], old)
-
-
-class _Unordered:
-    """Shared memory for atomics, which race with plain accesses but not with each other."""
-
-    def __init__(self, memory):
-        self.memory = memory
-
-    def load(self, warps, addresses, size):
-        places = self.memory.places(warps, addresses, size)
-        self.memory.writes.require_before("atomic", warps, places, size)
-        return self.memory.bytes[places[:, None] + np.arange(size)]
-
-    def store(self, warps, addresses, data):
-        places = self.memory.places(warps, addresses, data.shape[1])
-        self.memory.reads.require_before("atomic", warps, places, data.shape[1])
-        self.memory.put(places, data)
 
 
 def _matrix_rows(threads, operand, count):
