@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..arrays import Tensor
-from ..kernels.cpu import host
+from ..kernels.cpu import host, pool
 from ..kernels.cpu.memory import E4M3, INT8, TYPES
 from ..kernels.runtime import Runtime
 from . import numba_kernels
@@ -21,7 +21,7 @@ class CpuKernel(Kernel):
 
     def __init__(self, problem: Problem, runtime: Runtime, like: Tensor) -> None:
         super().__init__(problem, runtime, like)
-        codec, self.guard = problem.codecs[0], host.pool_guard()
+        codec, self.guard = problem.codecs[0], pool.pool_guard()
         number, io = codec.number, TYPES.index(problem.dtype)
         kind = E4M3 if number.is_float else INT8
         self.form = number.bits, kind, codec.fields, int(codec.lowest), int(number.max), io
@@ -60,7 +60,7 @@ class CpuKernel(Kernel):
         return out
 
     def _run(self, function: Any, *arguments: Any) -> None:
-        host.use_threads(self.runtime.threads())
+        pool.use_threads(self.runtime.threads())
         with self.guard:
             function(self.form, *arguments)
 

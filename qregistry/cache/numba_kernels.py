@@ -10,23 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit, prange
 
+from ..kernels.cpu.compiling import kernel
 from ..kernels.cpu.memory import BFLOAT16, E4M3, INT8, narrow, view, widen
-from ..kernels.cpu.tile import source_digest
 
 TILE = 32  # tokens decoded at a time
 SPAN = 512  # tokens in one task; fixed, so that results do not depend on the thread count
 NO_MASK, BOOLEAN = -1, INT8
 TINY = np.float32(2.0**-126)
 f32 = np.float32
-
-
-def _entry(parallel: bool) -> Any:
-    def compiled(function: Any) -> Any:
-        function.__qualname__ += f"_{source_digest()}"
-        return njit(parallel=parallel, nogil=True, cache=True, error_model="numpy")(function)
-
-    return compiled
-
 
 _exact = njit(error_model="numpy", fastmath=False)
 _summing = njit(error_model="numpy", fastmath={"reassoc", "contract"})
@@ -126,7 +117,7 @@ def _encode(form: tuple, values: np.ndarray, codes: np.ndarray) -> None:
             codes[i] = low & 15 | high << 4
 
 
-@_entry(parallel=False)
+@kernel()
 def append(form: tuple, buffer: tuple, batch: int, stop: int, count: int, new: int) -> None:
     codes, fields, _, size, heads, capacity = buffer
     width, (values, spare, own) = size * form[0] // 8, _room(size)
@@ -203,7 +194,7 @@ def _read_span(form: tuple, buffer: tuple, row: int, first: int, count: int, out
         narrow(rows.reshape(-1), out[0], (out[1] + base) * size, form[5])
 
 
-@_entry(parallel=True)
+@kernel(parallel=True)
 def read(form: tuple, buffer: tuple, batch: int, start: int, length: int, out: int) -> None:
     spans = -(-length // SPAN)
     for task in prange(batch * buffer[4] * spans):
@@ -322,7 +313,7 @@ def _merge(form: tuple, values: tuple, parts: np.ndarray, out: int) -> None:
         narrow(merged.reshape(-1), out, row * group * size, form[5])
 
 
-@_entry(parallel=True)
+@kernel(parallel=True)
 def attend(
     form: tuple,
     keys: tuple,

@@ -1,16 +1,15 @@
 """A float matrix times one row, at the speed of memory. A float head is half of a small model."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba import njit, prange
 
 from ...arrays import Tensor
 from ..runtime import Runtime
-from . import host, memory
+from . import memory, pool
+from .compiling import kernel
 from .memory import BFLOAT16, FLOAT16, FLOAT32, TYPES, narrow, view, widen
-from .tile import source_digest
 
 FAST = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
@@ -20,15 +19,14 @@ def linear(runtime: Runtime, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
     n, k = weight.shape
     y = runtime.empty(x, (1, n))
     addresses = [0 if each is None else each.data_ptr() for each in (x, weight, bias, y)]
-    with host.pool_guard():
-        threads = host.use_threads(runtime.threads())
+    with pool.pool_guard():
+        threads = pool.use_threads(runtime.threads())
         _linear(TYPES.index(runtime.dtype(x)), threads, n, k, *addresses)
     return y
 
 
-def cached(function: Any, parallel: bool = False) -> Any:
-    function.__qualname__ += f"_{source_digest()}"  # it inlines code from the kernels' files
-    return njit(cache=True, parallel=parallel, **FAST)(function)
+def cached(function: Callable, parallel: bool = False) -> Callable:
+    return kernel(parallel=parallel, **FAST)(function)
 
 
 @njit(**FAST)
@@ -71,7 +69,7 @@ def _rows(x: np.ndarray, weight: int, start: int, stop: int, y: np.ndarray, kind
         _dots(x, weight, start, stop, y, FLOAT16)
 
 
-@partial(cached, parallel=True)
+@kernel(parallel=True, **FAST)
 def _linear(
     kind: int, parts: int, n: int, k: int, x: int, weight: int, bias: int, out: int
 ) -> None:

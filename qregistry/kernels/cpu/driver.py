@@ -6,8 +6,9 @@ import numpy as np
 from numba import njit, prange
 
 from ...layout import STRIP, TILE
+from .compiling import kernel
 from .memory import INT8, ITEM_SIZES, address_of, aligned, narrow, prefetch, view, widen
-from .tile import MAX_ROWS, call_tile, source_digest
+from .tile import MAX_ROWS, call_tile
 
 BAND = 64  # input rows that stay in cache while a thread's tiles pass
 
@@ -15,11 +16,6 @@ BAND = 64  # input rows that stay in cache while a thread's tiles pass
 def make_setup(**fields: float) -> np.ndarray:
     """What stays the same from call to call, as one record: the `s` of the functions below."""
     return np.array([tuple(fields.values())], [(name, np.int64) for name in fields])
-
-
-def _parallel(function: Any) -> Any:
-    function.__qualname__ += f"_{source_digest()}"
-    return njit(parallel=True, nogil=True, cache=True, error_model="numpy")(function)
 
 
 @njit
@@ -140,7 +136,7 @@ def _share(
     staged[0] = unpacked[0] = 0  # numba frees an array after its last use, and addresses are none
 
 
-@_parallel
+@kernel(parallel=True)
 def multiply(
     setup: np.ndarray,
     threads: int,
@@ -178,7 +174,7 @@ def _expand_tile(s: Any, weight: tuple, tile: int, mode: int, out: int) -> None:
     unpacked[0] = 0  # see `_share`
 
 
-@_parallel
+@kernel(parallel=True)
 def expand(
     setup: np.ndarray,
     codes: int,

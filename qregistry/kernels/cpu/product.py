@@ -9,7 +9,7 @@ from ...layout import STRIP, TILE
 from .. import KernelFailure
 from ..reference import Buffers, Problem, Product
 from ..runtime import Runtime
-from . import driver, host
+from . import driver, host, pool
 from .decoders import Variant
 from .memory import FLOAT32, TYPES
 from .tile import EXPAND, scale_stride, tile_function
@@ -54,7 +54,7 @@ class CpuProduct(Product):
         )
         self.weights = [name if name in layout.buffers else None for name in WEIGHT_BUFFERS]
         self.vendor_rows, self.vendor_dtype = host.vendor_plan(problem.dtype, variant.pairs)
-        self.guard = host.pool_guard()
+        self.guard = pool.pool_guard()
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
@@ -71,7 +71,7 @@ class CpuProduct(Product):
         with self.guard:
             driver.multiply(
                 self.setup,
-                host.use_threads(self.runtime.threads()),
+                pool.use_threads(self.runtime.threads()),
                 *[buffers[name].data_ptr() if name else 0 for name in self.weights],
                 *(address, rows // m, k, x_type, 0 if bias is None else bias.data_ptr()),
                 *(y.data_ptr(), rows, 0 if experts is None else experts.data_ptr()),
@@ -106,7 +106,7 @@ class CpuProduct(Product):
             kept[key] = self.runtime.empty(buffers["codes"], (size,), dtype)
         out = kept[key][:size].reshape([-1, self.layout.width])
         addresses = [buffers[name].data_ptr() if name else 0 for name in self.weights]
-        host.use_threads(self.runtime.threads())
+        pool.use_threads(self.runtime.threads())
         with self.guard:
             driver.expand(
                 self.setup, *addresses, rows.start // TILE, tiles, EXPAND[dtype], out.data_ptr()

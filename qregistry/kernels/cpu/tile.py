@@ -1,11 +1,9 @@
 """The vector code for one tile of 64 weight rows, generated and cached for each variant."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -14,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...layout import STRIP, TILE
+from .compiling import compile_cached, source_digest
 from .decoders import CHUNK_BYTES, Strip, Variant, decoder
 from .vectors import F32, I64, LANES, Value, Vectors, lanes
 
@@ -153,13 +152,6 @@ def call_tile(typer: Any, address: Any, arguments: Any) -> Any:
 
 
 @cache
-def source_digest() -> str:
-    """numba notices changes only in a cached function's own file, so names carry this instead."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest()[:8]
-
-
-@cache
 def tile_function(variant: Variant) -> Any:
     """The compiled function; its `address` is what `call_tile` takes."""
     spelled = "_".join(map(str, (*variant, source_digest())))
@@ -171,4 +163,4 @@ def tile_function(variant: Variant) -> Any:
 
     # One cache file per variant: processes that compile different ones then cannot mix them up.
     tile.__qualname__ = f"tile_{spelled}"
-    return cfunc(types.void(*ARGUMENTS), cache=True)(tile)
+    return compile_cached(partial(cfunc, types.void(*ARGUMENTS)), tile)

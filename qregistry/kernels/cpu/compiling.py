@@ -1,0 +1,49 @@
+"""Compiling with numba, and keeping the result on disk wherever that is possible."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeVar
+
+import numba
+
+from ...cache_folder import fallback_cache_folder
+
+Compiled = TypeVar("Compiled")
+
+
+@cache
+def source_digest() -> str:
+    """numba notices changes only in a cached function's own file, so names carry this instead."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:8]
+
+
+def kernel(**options: object) -> Callable[[Callable], Callable]:
+    """`njit` for a function that Python calls. It may inline code from any file in this folder."""
+
+    def decorate(function: Callable) -> Callable:
+        function.__qualname__ += f"_{source_digest()}"
+        compiler = partial(numba.njit, **{"nogil": True, "error_model": "numpy"} | options)
+        return compile_cached(compiler, function)
+
+    return decorate
+
+
+def compile_cached(
+    compiler: Callable[..., Callable[[Callable], Compiled]], function: Callable
+) -> Compiled:
+    """Cache in numba's own folders, else in ours, else not at all."""
+    with suppress(RuntimeError):  # numba can write to none of its folders
+        return compiler(cache=True)(function)
+    if folder := fallback_cache_folder():
+        usual = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(folder / "numba")
+        try:
+            with suppress(RuntimeError):
+                return compiler(cache=True)(function)
+        finally:
+            numba.config.CACHE_DIR = usual
+    return compiler(cache=False)(function)
