@@ -8,7 +8,7 @@ import tempfile
 import time
 
 import qregistry as qr
-from qregistry.calibration.data import read_text, tokenize
+from qregistry.calibration.text import read_text, tokenize
 from qregistry.evaluation import Reference, first_windows
 from qregistry.generation import load_tokenizer
 

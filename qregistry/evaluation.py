@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from . import api
 from .arrays import Tensor, to_numpy
 from .backend import Slot
 from .calibration import Calibration
-from .calibration.data import read_text, tokenize
 from .calibration.harness import Harness
 from .calibration.options import Progress
+from .calibration.text import is_text, read_text, read_texts, tokenize
 from .checkpoint import Checkpoint
 from .elements import SCALE_CARRIERS
 from .errors import QuantizationError, about
@@ -110,7 +111,9 @@ def _check(
     if any(resolve(spec, model) is None for spec in specs):
         raise QuantizationError(f"{model} is a float model; say how to quantize it with -q")
     data = options and options.data
-    if isinstance(data, str | PathLike) and data != "self" and read_text(data) == content:
+    if isinstance(data, str | PathLike):
+        data = [] if data == "self" else [Path(data)]
+    if isinstance(data, list | tuple) and is_text(data) and content in read_texts(data):
         raise QuantizationError(
             "calibrating on the evaluation text would flatter the result; use self or another file"
         )

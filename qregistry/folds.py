@@ -43,7 +43,7 @@ class Fold(NamedTuple):
             return array
         sides = self[::-1] if transposed and array.ndim == 2 else self
         for axis, factors in enumerate(sides[: array.ndim]):
-            if len(factors) == array.shape[axis] and factors is not ONE:
+            if len(factors) == array.shape[axis]:
                 shape = (-1,) + (1,) * (array.ndim - 1 - axis)
                 array = cast(array, "float32") * beside(array, factors.reshape(shape))
         return array

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from .arrays import Array, beside
+from .arrays import Array, beside, namespace
 from .errors import QuantizationError
 
 
@@ -26,4 +26,7 @@ def rotate(values: Array, block: int) -> Array:
             f"the Hadamard block {block} does not divide the input width {values.shape[-1]}; "
             "set hadamard_block_size to a power of two that does"
         )
-    return (values.reshape(-1, block) @ beside(values, sylvester(block))).reshape(values.shape)
+    xp, runs = namespace(values), values.reshape(-1, block)
+    rotated = xp.empty_like(runs)
+    xp.matmul(runs, beside(values, sylvester(block)), out=rotated)  # `out` keeps autocast away
+    return rotated.reshape(values.shape)

@@ -14,7 +14,7 @@ from qregistry.loading import Loader
 from qregistry.models import Applied
 from qregistry.names import classify
 
-from . import adapters, ops, precision
+from . import adapters, fold_state, ops, precision
 from .distributed import Distributed
 from .experts import FloatStack, stack_slots
 from .fusion import arrange
@@ -159,6 +159,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             require("qregistry_torch.quantizer", "torch").untie(model)
             arrange(model)
         adapters.watch(model)
+        fold_state.track(model)
 
     def attach_cache(self, model: nn.Module, trial: Applied | None = None) -> None:
         require("qregistry_torch.cache", "torch").attach(model, trial)

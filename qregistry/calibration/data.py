@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,22 +11,11 @@ from ..errors import QuantizationError
 from ..generation import load_tokenizer
 from .harness import Harness
 from .options import Calibration
+from .text import is_text, read_text, read_texts, windows
 
 MIN_TOKENS, TOKENS_PER_INPUT = 16384, 8
 BATCH_TOKENS = 2048
 SAMPLED_AT_ONCE = 64  # sequences
-
-
-def read_text(path: str | PathLike) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8")
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
-        raise QuantizationError(f"{path!s:.200} cannot be read: {reason}") from error
-
-
-def tokenize(text: str, tokenizer: Any) -> np.ndarray:
-    return np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
 
 
 def batches_for(harness: Harness, options: Calibration, widest: int, cache: bool) -> list[Any]:
@@ -38,8 +26,8 @@ def batches_for(harness: Harness, options: Calibration, widest: int, cache: bool
         data = [data] if lone or not isinstance(data, Iterable) else list(data)
         if not data:
             raise QuantizationError("calibration holds no batches")
-        if not all(isinstance(item, str) for item in data):
-            return [_as_batch(harness, item) for item in data]
+        if not is_text(data):
+            return _batches(harness, data)
     if "input_ids" not in harness.parameters:
         raise QuantizationError(
             f"a {type(harness.model).__name__} takes no text; calibrate it on batches of its inputs"
@@ -50,9 +38,9 @@ def batches_for(harness: Harness, options: Calibration, widest: int, cache: bool
     if data == "self":
         ids = sample(harness, ceil_div(tokens, length), length, options)
     else:
-        text = "\n\n".join(data) if isinstance(data, list) else read_text(data)
+        text = "\n\n".join(read_texts(data)) if isinstance(data, list) else read_text(data)
         tokenizer = options.tokenizer or load_tokenizer(harness.model)
-        ids = _windows(text, tokenizer, ceil_div(tokens, length), length)
+        ids = windows(text, tokenizer, tokens, length)
     columns = {"input_ids": ids}
     if harness.setting("is_encoder_decoder"):
         columns["decoder_input_ids"] = ids
@@ -97,21 +85,12 @@ def _cannot_sample(harness: Harness) -> QuantizationError:
     )
 
 
-def _windows(text: str, tokenizer: Any, count: int, length: int) -> np.ndarray:
-    """At most `count` windows, spread over the text."""
-    spare = 16 * count * length  # characters; tokenizing a whole corpus would take long
-    if len(text) > 2 * spare:
-        starts = range(0, len(text), len(text) // count)
-        text = "\n\n".join(text[start : start + spare // count] for start in starts)
-    ids = tokenize(text, tokenizer)
-    if not text.strip() or not len(ids):
-        raise QuantizationError("the calibration text is empty")
-    length = min(length, len(ids))
-    firsts = np.linspace(0, len(ids) - length, min(count, ceil_div(len(ids), length)), dtype=int)
-    windows = ids[firsts[:, None] + np.arange(length)]
-    if ids[0] == getattr(tokenizer, "bos_token_id", None):
-        windows[:, 0] = ids[0]
-    return windows
+def _batches(harness: Harness, items: list[Any]) -> list[Any]:
+    batches, shapes = [_as_batch(harness, item) for item in items], list[Any]()
+    harness.map(lambda tensor: shapes.append(tensor.shape), batches)
+    if shapes and all(0 in shape for shape in shapes):
+        raise QuantizationError("the calibration batches are empty")
+    return batches
 
 
 def _as_batch(harness: Harness, item: Any) -> Any:

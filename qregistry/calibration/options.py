@@ -15,7 +15,7 @@ class Calibration(Options):
     """How to calibrate. `auto` does nothing to a scheme whose algorithm is `rtn`.
 
     Attributes:
-        data: `self`, a text file, strings, or batches of the model's inputs.
+        data: `self`, text files, strings, or batches of the model's inputs.
         tokens: How much text to use; by default 8 tokens per input of the widest layer, and 16,384
             at least. Batches are always used in full.
         length: Tokens per sequence of text.

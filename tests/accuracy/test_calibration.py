@@ -290,6 +290,7 @@ def test_inputs_that_are_all_zero_give_finite_weights(framework, rng):
     ("calibration", "message"),
     [
         ([], "no batches"),
+        ([np.ones((0, WIDTH), np.float32)], "batches are empty"),
         ("self", "takes no text"),
         ({"data": "self", "token": 3}, "Did you mean 'tokens'"),
         ({"rounding": "awq"}, "rounding"),

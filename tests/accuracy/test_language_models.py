@@ -94,12 +94,47 @@ def test_text_becomes_windows_from_all_of_it(language_model, tmp_path):
     path.write_text(" ".join(f"w{number // 100}" for number in range(16000)))
     windows = texts(model, data=path, tokens=64, length=8)
     assert windows.shape == (8, 8) and windows.min() == 0 and windows.max() > 135
-    assert texts(model, data=["w5 w6", "w7"]).tolist() == [[5, 6, 7]]
-    (tmp_path / "empty.txt").write_text(" \n")
-    (tmp_path / "binary").write_bytes(b"\xff\xfe")
-    for name, message in [("empty.txt", "empty"), ("binary", "UTF-8"), ("absent", "No such file")]:
+    assert texts(model, data=["w5 w6", "w7"], tokens=3).tolist() == [[5, 6, 7]]
+
+
+def test_a_list_of_files_is_read(language_model, tmp_path, monkeypatch):
+    model, numbers = qr.load(language_model), list(range(3, 131))
+    words = " ".join(f"w{number}" for number in numbers)
+    (tmp_path / "my notes").write_text(words)
+    (tmp_path / "b.txt").write_text(words.replace(" ", "\r\n"), "utf-8-sig")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for data in (
+        ["my notes", "b.txt"],
+        ("~/my notes", "~/b.txt"),
+        tmp_path.iterdir(),
+        [words, tmp_path / "b.txt"],
+    ):
+        assert texts(model, data=data).tolist() == [numbers * 2]
+    assert texts(model, data="~/b.txt", tokens=128).tolist() == [numbers]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"w5", "has 1 of the 256 tokens"),
+        (b"w5 " * 999, "only repeats 1 token"),
+        (b"\xff\xfe", "not UTF-8"),
+        ("w5 w6".encode("utf-16-le"), "not UTF-8"),
+        (None, "No such file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_that_cannot_calibrate_is_refused(content, message, language_model, tmp_path):
+    model, path = qr.load(language_model), tmp_path / "text.txt"
+    if content is not None:
+        path.write_bytes(content)
+    for data in (path, [str(path)]):
         with pytest.raises(qr.QuantizationError, match=message):
-            qr.quantize(model, "wint4", tmp_path / name)
+            qr.quantize(model, "wint4", data)
+    assert not any(quantized_layers(model))
 
 
 def test_an_encoder_and_decoder_take_text_but_write_none(language_model):

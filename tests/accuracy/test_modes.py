@@ -1,0 +1,111 @@
+"""Quantizing gives the same bits whatever modes the caller has left on."""
+
+import copy
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import pytest
+
+import qregistry as qr
+from qregistry.backend import backend_of
+from qregistry.models import quantized_layers
+from support import Framework, tiny_model, to_numpy
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+IDS = torch.randint(3, 160, (2, 16), generator=torch.Generator().manual_seed(0))
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 1}
+ROTATED = {"quantization": "w4a8", "hadamard_block_size": 32}
+SPEC = {"quantization": "wint4", "rules": {"o_proj": ROTATED, "up_proj": "nvfp4"}}
+
+
+@contextmanager
+def setting(change, value, usual):
+    change(value)
+    try:
+        yield
+    finally:
+        change(usual)
+
+
+MODES = {
+    "autocast": lambda device: torch.autocast(device, torch.bfloat16),
+    "inference": lambda _: torch.inference_mode(),
+    "default dtype": lambda _: setting(torch.set_default_dtype, torch.float64, torch.float32),
+    "default device": lambda device: torch.device("cuda" if device == "cuda" else "meta"),
+    "fast matmul": lambda _: setting(torch.set_float32_matmul_precision, "medium", "highest"),
+}
+
+
+def snapshot(model):
+    state = backend_of(model).state(model)
+    return {name: (str(t.dtype), to_numpy(t).tobytes()) for name, t in state.items()}
+
+
+def results(folder, device, mode):
+    """Of each way to quantize."""
+    from qregistry_torch import QRegistryConfig
+
+    original, ids = tiny_model(**SIZES).to(device), IDS.to(device)
+    plain, tuned, updated = (copy.deepcopy(original) for _ in range(3))
+    new = {name: 2 * tensor for name, tensor in original.state_dict().items()}
+    options = {"quantization_config": QRegistryConfig(SPEC), "device_map": device}
+    with mode(device):
+        models = {
+            "quantize": qr.quantize(plain, SPEC),
+            "calibrate": qr.quantize(tuned, SPEC, ids),
+            "load": qr.load(folder, SPEC, device=device),
+            "from_pretrained": transformers.LlamaForCausalLM.from_pretrained(folder, **options),
+            "update": qr.quantize(updated, SPEC),
+        }
+        qr.update_weights(updated, new)
+        dense = [layer.weight + 0 for _, layer in quantized_layers(plain)]
+    assert not any(tensor.is_inference() for tensor in tuned.state_dict().values())
+    found = {name: snapshot(model) for name, model in models.items()}
+    return found | {"weights": [to_numpy(weight).tobytes() for weight in dense]}
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def usual(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("modes")
+    tiny_model(**SIZES).save_pretrained(folder)
+    return folder, request.param, results(folder, request.param, nullcontext)
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_torchs_modes_change_nothing(mode, usual):
+    folder, device, expected = usual
+    found = results(folder, device, mode)
+    assert [name for name in expected if found[name] != expected[name]] == []
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_batch_that_runs_under_autocast_is_measured_in_float32(device):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(64, 32).to(device), torch.randn(256, 64).to(device)
+    run = torch.autocast(device, torch.bfloat16)(lambda model: model(x))
+    found, expected = (qr.quantize(copy.deepcopy(layer), "wint4", data) for data in (run, x))
+    assert snapshot(found) == snapshot(expected)
+
+
+def test_the_callers_matmul_precision_is_restored():
+    matmul = torch.backends.cuda.matmul
+    with setting(torch.set_float32_matmul_precision, "high", "highest"):
+        qr.quantize(torch.nn.Linear(64, 32), "wint4")
+        assert torch.get_float32_matmul_precision() == "high"
+    with setting(lambda value: setattr(matmul, "fp32_precision", value), "tf32", "ieee"):
+        qr.quantize(torch.nn.Linear(64, 32), "wint4")
+        assert matmul.fp32_precision == "tf32"
+
+
+def test_paddles_mixed_precision_changes_nothing(correlated):
+    framework, x = Framework("paddle"), correlated(256, 64)
+    weights = np.random.default_rng(0).normal(size=(2, 64, 64))
+
+    def calibrated():
+        model = framework.nn.Sequential(*map(framework.linear, weights))
+        return snapshot(qr.quantize(model, "nvfp4", x))
+
+    with framework.lib.amp.auto_cast(dtype="bfloat16", level="O2"):
+        found = calibrated()
+    assert found == calibrated()
