@@ -167,6 +167,8 @@ class QuantizedWeight:
         groups = self.column_groups()
         if groups.min() < 0 or groups.max() >= self.scales.shape[1]:
             raise QuantizationError(f"its group index is outside 0..{self.scales.shape[1] - 1}")
+        if len(np.unique(groups)) < self.scales.shape[1]:
+            raise QuantizationError("its group index leaves some groups of scales unused")
         return self
 
 

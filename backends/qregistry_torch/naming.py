@@ -1,5 +1,6 @@
 """A transformers model's names for its layers: in checkpoints, and in its parallel plan."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -38,6 +39,20 @@ class Naming:
 
     def is_needed(self, name: str) -> bool:
         return self._key(name, self.converters)[0] in self.state
+
+    def filled_by(self, names: Iterable[str]) -> set[str]:
+        """The model's tensors that transformers would load from stored ones of these names."""
+        by_source = {source: each for each in self.converters for source in each.source_patterns}
+        prefix, filled = self.model.base_model_prefix, set()
+        for name in names:
+            key, source = rename_source_key(
+                name, self.renamings, self.converters, prefix, self.state
+            )
+            filled.add(key)
+            if source:  # it may be split into several
+                targets = by_source[source].target_patterns
+                filled |= {key.replace(targets[0], target) for target in targets}
+        return filled
 
     def style(self, layer: Layer) -> str | None:
         """How tensor parallelism divides a layer. Experts are divided by their inner width."""

@@ -1,6 +1,7 @@
 """Making a model pack whichever cache it is given or makes for itself."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,13 @@ def attach(model: Any, library: Library, trial: Applied | None = None) -> None:
             f"{type(inner).__name__} cannot have a quantized KV cache: {error}. Leave out "
             "kv_cache_quant_type, or load it with kv_cache=None"
         ) from error.__cause__
-    recipes = _recipes(probe.samples, trial or model.qregistry)
+    applied = trial or model.qregistry
+    if _caches_latents(inner, probe) and not (
+        applied.cache.per_channel or applied.cache.zero_point
+    ):
+        # Producers measure the expanded keys and values, so their scales do not fit the latents.
+        applied = replace(applied, cache_scales={})
+    recipes = _recipes(probe.samples, applied)
     if trial:
         return
     if earlier:
@@ -94,6 +101,14 @@ def _probe(library: Library, model: Any, modules: dict[str, Any]) -> Probe:
         if keys.ndim != 3 or keys.shape[:2] != values.shape[:2]:
             raise QuantizationError(f"the keys and values of {sample.name} differ in their heads")
     return probe
+
+
+def _caches_latents(model: Any, probe: Probe) -> bool:
+    """Whether it caches DeepSeek's compressed keys and values, which all heads share."""
+    config = getattr(model.config, "text_config", None) or model.config
+    rank = getattr(config, "kv_lora_rank", None)
+    tensors = [each for sample in probe.samples.values() for each in (sample.keys, sample.values)]
+    return any(len(each) == 1 and each.shape[2] == rank for each in tensors)
 
 
 def _recipes(samples: dict[int, Sample], applied: Applied) -> dict[int, Recipe]:

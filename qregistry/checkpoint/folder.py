@@ -92,6 +92,8 @@ class Checkpoint:
         settings = read_document(config) if config.exists() else {}
         choice = options.get("variant"), options.get("use_safetensors")
         checkpoint = cls(settings, folder, remote, *choice)
+        if (generation := folder / "generation_config.json").exists():
+            read_document(generation)  # model libraries pass over a damaged one in silence
         known = config.exists() or checkpoint.is_pipeline
         if not (known or checkpoint.tensors or checkpoint.quantization_block()):
             if checkpoint.adapter_files:
@@ -138,6 +140,10 @@ class Checkpoint:
             if block:
                 outside = {k: v for k in ("expert_dtype",) if (v := self.config.get(k))}
                 return Block({**outside, **block}, origin, holder is not self.config)
+        return self.side_block()
+
+    def side_block(self) -> Block | None:
+        """The block in a side file. It may say more than the one in config.json."""
         for name, method in SIDE_FILES.items():
             if self.folder and (path := self.folder / name).exists():
                 return Block({"quant_method": method} | read_document(path), str(path))

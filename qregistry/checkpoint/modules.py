@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..arrays import FLOATS
 from ..errors import QuantizationError
+from ..names import in_language_model
 from ..scheme import Shape
 from .folder import MAX_TENSORS, Checkpoint
 from .headers import Header
@@ -80,10 +82,17 @@ def group_modules(checkpoint: Checkpoint) -> dict[str, Module]:
 def has_paddle_layout(checkpoint: Checkpoint) -> bool:
     """Whether linear weights are [in, out]. The shapes decide; config.json's keys cannot."""
     hidden, tensors = checkpoint.setting("hidden_size"), checkpoint.tensors
-    for name, header in tensors.items():
-        if name.endswith(("down_proj.weight", "linear2.weight")) and "experts.down" not in name:
-            plain = header.dtype in ("float32", "float16", "bfloat16") and len(header.shape) == 2
-            if plain and header.shape.count(hidden) == 1:
-                return header.shape[1] == hidden
+    votes = [
+        header.shape[1] == hidden
+        for name, header in tensors.items()
+        if name.endswith(("down_proj.weight", "linear2.weight"))
+        and "experts.down" not in name
+        and in_language_model(name)  # a vision tower's inner width may equal `hidden`
+        and header.dtype in FLOATS
+        and len(header.shape) == 2
+        and header.shape.count(hidden) == 1
+    ]
+    if votes:
+        return votes.count(True) > votes.count(False)
     pickled = bool(tensors) and any(file.suffix == ".pdparams" for file in checkpoint.weight_files)
     return pickled or any(name.endswith(".quant_weight") for name in tensors)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ..arrays import numpy_dtype
 from ..checkpoint.headers import Header
 from ..errors import QuantizationError
+from ..names import Layer
 from ..scheme import Scheme, Shape
 from ..weight import QuantizedWeight
 from .codecs import AS_IS, Codec, viewed
@@ -78,12 +79,16 @@ class Format(ABC):
         if unused:
             raise QuantizationError(f"{', '.join(sorted(unused))} has no meaning in {scheme}")
 
+    def check_together(self, schemes: Mapping[Layer, Scheme], block: Mapping[str, Any]) -> None:
+        """Refuse what only all of a checkpoint's layers, and its quantization block, can show."""
+        return
+
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         """A layer that has passed `check`."""
         arrays = {}
         for stored in self.tensors(scheme, shape):
             if isinstance(stored.field, str) and (name := stored.find(headers)):
-                with np.errstate(divide="ignore", invalid="ignore"):  # `validate` names the fault
+                with np.errstate(all="ignore"):  # `validate` names the fault
                     array = stored.codec.decode(headers[name].read().reshape(stored.shape))
                 arrays[stored.field] = _as_field(stored.field, array, scheme, shape)
         return QuantizedWeight(scheme, **arrays)
@@ -116,6 +121,8 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 def _as_field(field: str, array: np.ndarray, scheme: Scheme, shape: Shape) -> np.ndarray:
     if field == "codes":
         return array
+    if field == "group_index":
+        array = array.clip(-1, np.iinfo(np.int32).max)  # a cast would wrap it into range
     dtype = {"zeros": np.int8, "group_index": np.int32}.get(field, np.float32)
     array = array.astype(dtype, copy=False)
     if field in ("scales", "zeros"):
@@ -141,6 +148,12 @@ def with_scale_type(scheme: Scheme, headers: Headers, *names: str) -> Scheme:
     if scheme.weight.scale in ("e4m3", "e8m0") or found not in FLOAT:
         return scheme.for_dtype("float32")
     return scheme.with_weight(scale=found)
+
+
+def with_column_order(scheme: Scheme, shape: Shape, has_index: bool) -> Scheme:
+    """Activation order needs its group index, unless each row is one group."""
+    needs_index = scheme.permuted and scheme.weight.scale_shape(shape)[1] > 1
+    return replace(scheme, permuted=has_index or needs_index)
 
 
 def scale_tensor(

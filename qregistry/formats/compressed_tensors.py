@@ -20,6 +20,7 @@ from .base import (
     byte_codes,
     matrix,
     scale_tensor,
+    with_column_order,
     with_scale_type,
 )
 from .codecs import RECIPROCAL, TRANSPOSED, fields, offset
@@ -53,7 +54,7 @@ class CompressedTensors(Format):
             raise QuantizationError(f"packed {number.bits}-bit weights are not supported")
         if self.packed:
             k *= 2 if number.is_float else 32 // number.bits
-        scheme = replace(scheme, permuted="weight_g_idx" in headers)
+        scheme = with_column_order(scheme, (n, k), "weight_g_idx" in headers)
         return with_scale_type(scheme, headers, "weight_scale"), (n, k)
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:

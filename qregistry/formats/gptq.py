@@ -11,9 +11,13 @@ from ..errors import QuantizationError, warn
 from ..names import Layer
 from ..scheme import Scheme, Shape
 from ..weight import QuantizedWeight
-from .base import FLOAT, Format, Headers, Stored, matrix, with_scale_type
-from .codecs import AS_IS, TRANSPOSED, Codec, fields, offset, shuffled
+from .base import FLOAT, Format, Headers, Stored, matrix, with_column_order, with_scale_type
+from .codecs import AS_IS, RECIPROCAL, TRANSPOSED, Codec, fields, offset, shuffled
 from .target import Block, Inventory, Schemes, Target, commonest, need, shape_of
+
+# AWQ cannot fold a scale through a GELU, so it stores a divisor for the GELU's output. The plan
+# hands that tensor, under this suffix, to the layer that follows.
+ACTIVATION_SCALES = "act.scales"
 
 
 class _Words(Format):
@@ -60,11 +64,9 @@ class GPTQ(_Words):
 
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
         words, n = matrix(headers, "qweight")
-        scheme = replace(scheme, permuted=scheme.permuted and "g_idx" in headers)
-        return with_scale_type(scheme, headers, "scales"), (
-            n,
-            words * 32 // scheme.weight.number.bits,
-        )
+        shape = n, words * 32 // scheme.weight.number.bits
+        scheme = with_column_order(scheme, shape, scheme.permuted and "g_idx" in headers)
+        return with_scale_type(scheme, headers, "scales"), shape
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
         (n, k), bits = shape, scheme.weight.number.bits
@@ -74,7 +76,9 @@ class GPTQ(_Words):
         shift = Codec(lambda a: a + ones, lambda a: a - ones) if self.version == 1 else AS_IS
         return [
             Stored(("qweight",), "codes", ("int32",), (ceil_div(k * bits, 32), n), codes),
-            Stored(("g_idx",), "group_index", ("int32", "int64"), (k,), optional=True),
+            Stored(
+                ("g_idx",), "group_index", ("int32", "int64"), (k,), optional=not scheme.permuted
+            ),
             *self._group_tensors(scheme, shape, shift | fields(bits, np.int32, n)),
         ]
 
@@ -102,6 +106,7 @@ class AWQ(_Words):
 
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
         k, words = matrix(headers, "qweight")
+        scheme = replace(scheme, column_scale=ACTIVATION_SCALES in headers)
         return with_scale_type(scheme, headers, "scales"), (8 * words, k)
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
@@ -111,10 +116,13 @@ class AWQ(_Words):
         words = fields(4, np.int32, n) | Codec(
             order.decode, lambda a: order.encode(a).reshape(-1, n)
         )
-        return [
+        out = [
             Stored(("qweight",), "codes", ("int32",), (k, n // 8), words | offset(8) | TRANSPOSED),
             *self._group_tensors(scheme, shape, words),
         ]
+        if scheme.column_scale:
+            out.append(Stored((ACTIVATION_SCALES,), "column_scale", FLOAT, (k,), RECIPROCAL))
+        return out
 
 
 class _WordsTarget(Target):
@@ -194,6 +202,7 @@ class AWQTarget(_WordsTarget):
         return AWQ()
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        need(not scheme.column_scale, layer, scheme, "weights without column scales")
         need(shape_of(layer)[1] % scheme.weight.group[1] == 0, layer, scheme, "whole groups")
         return scheme.with_weight(zero_point=True)
 

@@ -1,12 +1,14 @@
 """NVIDIA ModelOpt: FP8, NVFP4, and INT4 packed along the outputs."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from ..arrays import ceil_div
 from ..elements import E4M3
-from ..names import Layer
+from ..errors import QuantizationError
+from ..names import Layer, family
 from ..scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
 from .base import FLOAT, Format, Headers, Stored, byte_codes, matrix, scale_tensor, with_scale_type
 from .codecs import SIGNED_NIBBLES, TRANSPOSED, fields
@@ -21,6 +23,10 @@ from .target import (
     shape_of,
     without_dynamic_fp4,
 )
+
+_PRODUCER = {"name": "qregistry"}
+_SMOOTHED = "layers_with_pre_quant_scale"
+_AFTER_NO_NORM = ("o_proj", "down_proj", "dense_4h_to_h", "fc2")
 
 
 class ModelOpt(Format):
@@ -61,6 +67,36 @@ class ModelOpt(Format):
         if scheme.column_scale:
             out.append(Stored(("pre_quant_scale",), "column_scale", FLOAT, (k,)))
         return out
+
+    def check_together(self, schemes: Mapping[Layer, Scheme], block: Block) -> None:
+        for layer in _smoothed_layers(schemes, block):
+            if not schemes[layer].column_scale:
+                raise QuantizationError(
+                    f"{layer.name}: its pre_quant_scale is missing, which AWQ needs. If the model "
+                    'was calibrated without AWQ, say "pre_quant_scale": false in its config.'
+                )
+
+
+def _smoothed_layers(schemes: Mapping[Layer, Scheme], block: Block) -> list[Layer]:
+    """The layers that must have a `pre_quant_scale`. The others' were folded into a neighbour."""
+    if isinstance(listed := block.get(_SMOOTHED), list):
+        names = set(map(str, listed))
+        return [layer for layer in schemes if layer.name in names]
+    families = {family(layer.name) for layer, scheme in schemes.items() if scheme.column_scale}
+    if block.get("producer") == _PRODUCER:  # without the list, it promises only that some have one
+        return list(schemes) if block.get("pre_quant_scale") and not families else []
+    mixed = block.get("quantized_layers") or {}
+    found = []
+    for layer, scheme in schemes.items():
+        own = mixed.get(layer.name, block)
+        is_awq = str(own.get("quant_algo")).upper().endswith("AWQ")
+        if layer.is_expert or not is_awq or not own.get("pre_quant_scale", bool(families)):
+            continue
+        # For INT4, ModelOpt folds only into norms; for NVFP4, also into linear layers.
+        unfolded = scheme.weight.element == "int4" and layer.leaf in _AFTER_NO_NORM
+        if unfolded or family(layer.name) in families:
+            found.append(layer)
+    return found
 
 
 class ModelOptTarget(Target):
@@ -106,12 +142,13 @@ class ModelOptTarget(Target):
             block |= {"has_zero_point": False, "pre_quant_scale": smoothed}
         if inventory.cache_size:
             block["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
-        producer = {"name": "qregistry"}
+        if smoothed:
+            block[_SMOOTHED] = [k.name for k, s in inventory.schemes.items() if s.column_scale]
         return {
             "quant_method": self.name,
             **block,
             "ignore": inventory.ignored,
-            "producer": producer,
+            "producer": dict(_PRODUCER),
         }
 
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:

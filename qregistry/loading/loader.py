@@ -1,5 +1,6 @@
 """Putting a plan's weights into a model, one layer at a time."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,12 +16,14 @@ from ..config import UNCLASSIFIED
 from ..errors import QuantizationError, about, some
 from ..layout import Layout
 from ..linear import PackedLinearMethod
-from ..names import Layer
+from ..names import Layer, classify
 from ..scheme import Scheme
 from ..weight import QuantizedWeight, concatenate
 from .floats import float_sources
 from .plan import Entry, Plan
 from .sources import Piece, Sources
+
+_ADDED = re.compile(r"scale|smooth|shift|^bias$")
 
 
 @dataclass
@@ -71,6 +74,8 @@ class Loader:
             with about(slot.name):
                 target = self._empty_target(slot) if self.empty else self._target(slot)
             self.targets += [target] if target else []
+        if any(entry.format for entry in self.plan.entries.values()):
+            self._refuse_unused(rename)
 
     def prepare(self) -> None:
         for target in self.targets:
@@ -166,6 +171,24 @@ class Loader:
     def _entries(self, slot: Slot) -> list[Entry]:
         pieces = self.sources.find(slot.layers()[0].name)
         return [self.plan.entries[name] for name, _ in pieces if name in self.plan.entries]
+
+    def _refuse_unused(self, rename: Callable[[str], str]) -> None:
+        """Quantizers add scales and shifts to norms and activations, which change their output."""
+        state, taken = self.backend.state(self.model), self.taken()
+        parents = {name.rpartition(".")[0] for name in self.modules}
+        for name, module in self.plan.modules.items():
+            added = [suffix for suffix in module.tensors if _ADDED.search(suffix)]
+            if not added or name in taken or classify(name) in ("router", "head"):
+                continue
+            owner = rename(name)
+            if owner not in self.modules or owner in parents:
+                continue
+            for header in (module.tensors[s] for s in added if f"{owner}.{s}" not in state):
+                if len(header.shape) < 2 and header.read().any():
+                    raise QuantizationError(
+                        f"the checkpoint holds {header.name}, which the model's "
+                        f"{type(self.modules[owner]).__name__} cannot use"
+                    )
 
     def _has_place_for(self, name: str) -> bool:
         """A checkpoint may hold blocks past the model's last, such as for drafting tokens."""

@@ -3,6 +3,7 @@
 `explain`, `load` and file-to-file `quantize` all follow this one plan, so they agree.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from ..config import Decision, QuantConfig
 from ..dialects import flatten
 from ..errors import QuantizationError, about, some
 from ..formats.base import Format
+from ..formats.gptq import ACTIVATION_SCALES
 from ..layout import Layout
 from ..names import Kind, Layer, classify, family
 from ..options import tidy
@@ -23,6 +25,7 @@ from ..quantizers import quantize_weight
 from ..scheme import CacheScheme, Scheme, Shape
 from ..weight import QuantizedWeight
 from .cache_scales import CacheScales, take_cache_scales
+from .scales import check_scales
 
 # Suffixes that belong to a quantized layer, in any format.
 _QUANTIZED = {
@@ -31,6 +34,8 @@ _QUANTIZED = {
     *("weight_zero_point", "input_scale", "input_global_scale", "activation_scale"),
 }
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_ACTIVATION = re.compile(r"\.(act|act_fn|activation_fn|gelu_impl)$")
+_AFTER_ACTIVATION = ("dense_4h_to_h", "down_proj", "c_proj", "fc_out", "fc2")
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Entry:
             if self.format is None:
                 return quantize_weight(place(self.module.read_weight()), self.scheme)
             weight = self.format.read(self.module.tensors, self.scheme, self.shape)
+            check_scales(weight, self.layer)
             return weight.map(place).validate()
 
 
@@ -88,6 +94,7 @@ class Plan:
         asked, found = config.kv_cache if config else None, checkpoint.quantization_block()
         stated = any("kv_cache" in key for key in tidy(flatten(found.block))) if found else False
         self.cache, self._cache_headers = take_cache_scales(self.modules, asked, stated)
+        _move_activation_scales(self.modules)
         self.paddle_layout = has_paddle_layout(checkpoint)
         self.entries: dict[str, Entry] = {}
         self._checked: dict[tuple, tuple[Format, Scheme, Shape]] = {}
@@ -99,6 +106,8 @@ class Plan:
         self._add_tied_head()
         if config and config.promises_scales:
             self._check_promise(config)
+        self._check_nested()
+        self._check_together()
 
     @property
     def has_cache_scales(self) -> bool:
@@ -177,6 +186,29 @@ class Plan:
                     self.entries["lm_head"] = head
                 return
 
+    def _check_nested(self) -> None:
+        """A tensor inside a quantized layer, such as a low-rank correction, is part of its sum."""
+        for name, module in self.modules.items():
+            parent = self.entries.get(name.rpartition(".")[0])
+            unused = [h.name for suffix, h in module.tensors.items() if "amax" not in suffix]
+            if name and parent and parent.format and unused:
+                raise QuantizationError(f"{some(unused)} has no meaning in {parent.scheme}")
+
+    def _check_together(self) -> None:
+        stored: dict[type[Format], list[Entry]] = {}
+        for entry in self.entries.values():
+            if entry.format:
+                stored.setdefault(type(entry.format), []).append(entry)
+        block: dict[str, object] = {}
+        if stored and (found := self.checkpoint.quantization_block()):
+            side = self.checkpoint.side_block() or found
+            block = flatten(side.block) | flatten(found.block)
+        for entries in stored.values():
+            assert entries[0].format is not None
+            entries[0].format.check_together(
+                {e.layer: e.scheme for e in entries if e.scheme}, block
+            )
+
     def _check_promise(self, config: QuantConfig) -> None:
         """Producers pass over odd layers and vision towers without listing them; never these."""
         stored = {family(name) for name, entry in self.entries.items() if entry.format}
@@ -192,6 +224,19 @@ class Plan:
                     f"weight is float and its {_scale_name(config, entry)} is missing. Correct "
                     "quantization_config, or list the layer as ignored there."
                 )
+
+
+def _move_activation_scales(modules: dict[str, Module]) -> None:
+    """Give AWQ's divisor of an activation's output to the layer that reads that output."""
+    for name, module in modules.items():
+        if module.tensors.keys() != {"scales"} or not _ACTIVATION.search(name):
+            continue
+        parent = name.rpartition(".")[0]
+        siblings = [modules.get(f"{parent}.{leaf}") for leaf in _AFTER_ACTIVATION]
+        readers = [each for each in siblings if each and "qweight" in each.tensors]
+        if len(readers) != 1:
+            raise QuantizationError(f"no quantized layer follows {name}, to take its scales")
+        readers[0].tensors[ACTIVATION_SCALES] = module.tensors.pop("scales")
 
 
 def _recognize(config: QuantConfig, said: Scheme, module: Module) -> tuple[Format, Scheme, Shape]:

@@ -54,7 +54,7 @@ def eval(
         scores = evaluate(
             model,
             specs if isinstance(specs, list) else [specs],
-            text,
+            text.expanduser(),
             reference=reference,
             calibration=None
             if calibration is None

@@ -1,0 +1,126 @@
+"""Whether a checkpoint has every tensor of its model, for commands that never build the model."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from ..backend import get_backend
+from ..checkpoint import Checkpoint
+from ..errors import QuantizationError, some, warn
+from ..names import canonical, family, parts_of
+from .plan import Plan
+
+_ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
+_BLOCK = (*_ATTENTION, "input_layernorm", "post_attention_layernorm")
+_MLP = ("gate_proj", "up_proj", "down_proj")
+_QK_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")
+_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.+)")
+
+
+class _Decoder(NamedTuple):
+    """How a family differs from Llama. `biased` layers follow `attention_bias` in config.json."""
+
+    extras: tuple[str, ...] = ()
+    biased: tuple[str, ...] = ()
+
+
+# The commonest families need no model library, whose import takes longer than a small job.
+_DECODERS = {
+    "llama": _Decoder(biased=_ATTENTION),
+    "mistral": _Decoder(),
+    "mixtral": _Decoder(),
+    "phi3": _Decoder(),
+    "qwen2": _Decoder(tuple(f"{name}.bias" for name in _ATTENTION[:3])),
+    "qwen3": _Decoder(_QK_NORMS, _ATTENTION),
+    "qwen3_moe": _Decoder(_QK_NORMS, _ATTENTION),
+}
+
+
+def check_complete(plan: Plan) -> None:
+    """Refuse a checkpoint that `load` would find a tensor missing from."""
+    checkpoint, stored = plan.checkpoint, _stored_names(plan)
+    missing: list[str] | None = None
+    if expected := list(_decoder_tensors(checkpoint, stored)):
+        missing = [name for name in expected if canonical(name) not in stored]
+    elif find_spec("torch"):
+        missing = get_backend("torch").missing_tensors(plan)
+    if lacking := missing or _missing_from_experts(stored):
+        raise QuantizationError(f"{checkpoint.folder} has no tensor for {some(lacking)}")
+    if missing is None and (gaps := _missing_from_blocks(stored)):
+        warn(
+            f"{checkpoint.folder} has no {some(gaps)}, although its other blocks have theirs. "
+            "Its model class is not installed, so whether they are needed cannot be checked."
+        )
+
+
+def _stored_names(plan: Plan) -> set[str]:
+    """In canonical spelling, as if every layer were float and none were fused."""
+    names = set()
+    for name, module in plan.modules.items():
+        suffixes = set(module.tensors)
+        if name in plan.entries and plan.entries[name].format:
+            suffixes = {"weight"} | (suffixes & {"bias"})
+        for part in parts_of(name) or [name]:
+            names |= {canonical(f"{part}.{suffix}") for suffix in suffixes}
+    return names
+
+
+def _decoder_tensors(checkpoint: Checkpoint, stored: set[str]) -> Iterator[str]:
+    """The tensors of a causal language model in `_DECODERS`; none for any other model."""
+    config = checkpoint.config
+    decoder, blocks = _DECODERS.get(str(config.get("model_type"))), config.get("num_hidden_layers")
+    is_causal = "ForCausalLM" in str(config.get("architectures"))
+    if decoder is None or not is_causal or not isinstance(blocks, int) or config.get("auto_map"):
+        return
+    yield "model.norm.weight"
+    tied = config.get("tie_word_embeddings")
+    if not tied or "lm_head.weight" not in stored:
+        yield "model.embed_tokens.weight"
+    if not tied:
+        yield "lm_head.weight"
+    biases = [f"{name}.bias" for name in decoder.biased if config.get("attention_bias")]
+    experts = next((config[key] for key in _EXPERT_COUNTS if isinstance(config.get(key), int)), 0)
+    sparse = {match[1] for match in map(_EXPERT.fullmatch, stored) if match}
+    for block in range(min(blocks, len(stored))):
+        mlp = [f"mlp.{leaf}" for leaf in _MLP]
+        if f"layers.{block}.mlp.experts" in sparse:
+            numbers = range(min(experts, len(stored)))
+            mlp = ["mlp.gate", *(f"mlp.experts.{e}.{leaf}" for e in numbers for leaf in _MLP)]
+        weights = [f"{name}.weight" for name in (*_BLOCK, *mlp)]
+        yield from (f"model.layers.{block}.{name}" for name in (*weights, *decoder.extras, *biases))
+
+
+def _missing_from_experts(stored: set[str]) -> list[str]:
+    """In any family, the experts of one layer have the same weights."""
+    numbers: dict[str, set[int]] = defaultdict(set)
+    leaves: dict[str, set[str]] = defaultdict(set)
+    for match in map(_EXPERT.fullmatch, stored):
+        if match and match[3].endswith(".weight"):
+            numbers[match[1]].add(int(match[2]))
+            leaves[match[1]].add(match[3])
+    expected = (
+        f"{stack}.{number}.{leaf}"
+        for stack, found in numbers.items()
+        for number in range(min(max(found) + 1, len(stored)))
+        for leaf in leaves[stack]
+    )
+    return sorted(name for name in expected if name not in stored)
+
+
+def _missing_from_blocks(stored: set[str]) -> list[str]:
+    """What one block alone lacks. Some families are built so, and so this proves nothing."""
+    blocks: dict[str, set[str]] = defaultdict(set)
+    for name in stored:
+        if match := re.fullmatch(r"(.*?\.\d+)\.(.+)", name):
+            blocks[match[1]].add(match[2])
+    gaps = []
+    for block, own in blocks.items():
+        others = [
+            blocks[name] for name in blocks if name != block and family(name) == family(block)
+        ]
+        if others and own < (usual := set.intersection(*others)):
+            gaps += [f"{block}.{name}" for name in usual - own]
+    return sorted(gaps)
