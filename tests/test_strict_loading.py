@@ -9,9 +9,19 @@ import safetensors.numpy
 
 import qregistry as qr
 from qregistry.checkpoint import Header
-from support import DATA, edited, error, read_tensors, tiny_model, to_numpy, write_checkpoint
+from support import (
+    DATA,
+    MOE_MODELS,
+    edited,
+    error,
+    read_tensors,
+    tiny_model,
+    to_numpy,
+    write_checkpoint,
+)
 
 L = "model.layers.0"
+DOWN = f"{L}.mlp.down_proj"
 UP, STORED = f"{L}.mlp.up_proj", DATA / "checkpoints"
 
 
@@ -21,6 +31,14 @@ def change(name, how):
 
 def drop(name):
     return lambda config, tensors: tensors.pop(name)
+
+
+def drop_all(suffix):
+    return lambda config, tensors: [tensors.pop(k) for k in list(tensors) if k.endswith(suffix)]
+
+
+def negated(array):
+    return (-array.astype("f")).astype(array.dtype)
 
 
 def setting(**options):
@@ -71,6 +89,11 @@ FROM_HEADERS = [
     ("gptq-int4", setting(bits=3), "bits.*got 3"),
     ("gptq-int4", setting(checkpoint_format="marlin"), "marlin"),
     ("awq-gemm", setting(version="GEMV"), "gemv"),
+    ("gptq-int4-desc-act", drop(f"{UP}.g_idx"), "up_proj: its g_idx is missing"),
+    ("modelopt-int4-awq", drop(f"{DOWN}.pre_quant_scale"), "down_proj: its pre_quant_scale is"),
+    ("modelopt-w4a8-awq", drop_all("pre_quant_scale"), "proj: its pre_quant_scale is missing"),
+    ("awq-gemm", change(f"{UP}.lora_A.weight", lambda _: np.ones((2, 8), "f")), "lora_A.* no mean"),
+    ("awq-gemm", change(f"{L}.attn.act.scales", lambda _: np.ones(8, "f")), "follows .*attn.act"),
     ("gptoss-mxfp4", drop(f"{L}.mlp.experts.down_proj_scales"), "down_proj: its scales is missing"),
 ]
 
@@ -105,12 +128,112 @@ def test_faults_in_headers_are_found_before_any_tensor_is_read(
         ("modelopt-fp8", change(f"{UP}.input_scale", np.zeros_like), "input scale is not positive"),
         ("gptq-int4-desc-act", change(f"{UP}.g_idx", lambda a: a + 1), "group index is outside"),
         ("gptq-int4-desc-act", setting(sym=True), '"sym": true'),
+        ("gptq-int4-desc-act", change(f"{UP}.g_idx", np.zeros_like), "groups of scales unused"),
+        ("gptq-int4-desc-act", change(f"{UP}.g_idx", lambda a: a + np.int64(2**32)), "outside"),
+        ("ct-nvfp4", change(f"{UP}.weight_global_scale", lambda a: a * np.inf), "infinite global"),
+        ("ct-nvfp4", change(f"{UP}.weight_global_scale", negated), "negative .* second scale"),
+        ("ct-mxfp4", change(f"{UP}.weight_scale", np.zeros_like), "scales are all zero"),
+        ("ct-w4a16", change(f"{UP}.weight_scale", np.zeros_like), "scales are all zero"),
+        ("awq-gemm", change(f"{UP}.scales", np.zeros_like), "scales are all zero"),
+        ("fp8-block", change(f"{UP}.weight_scale_inv", np.zeros_like), "scales are all zero"),
+        ("modelopt-nvfp4", change(f"{UP}.weight_scale_2", np.zeros_like), "second scale is zero"),
+        ("modelopt-nvfp4", change(f"{UP}.weight_scale_2", lambda a: a + 1e37), "overflow"),
+        ("modelopt-fp8", change(f"{UP}.weight_scale", negated), "negative number in its scales"),
     ],
-    ids=range(8),
+    ids=range(19),
 )
-def test_faults_in_values_name_the_layer(name, edit, message, tmp_path):
+def test_faults_in_values_name_the_layer(name, edit, message, tmp_path, cli):
+    folder = edited(name, tmp_path / "in", edit)
     with pytest.raises(qr.QuantizationError, match=f"up_proj: .*{message}"):
-        qr.read_weight(edited(name, tmp_path, edit), UP)
+        qr.read_weight(folder, UP)
+    assert cli("convert", folder, "--format", "qregistry", "-o", tmp_path / "out")[0] == 2
+    assert not (tmp_path / "out").exists()
+
+
+def test_negative_scales_of_integers_are_read_as_autoround_writes_them(tmp_path):
+    folder = edited("gptq-int4", tmp_path, change(f"{UP}.scales", negated))
+    assert np.array_equal(qr.read_weight(folder, UP), -qr.read_weight(STORED / "gptq-int4", UP))
+
+
+@pytest.mark.parametrize("code", [0, 127])  # Paddle writes junk codes for a weight of zeros
+def test_a_weight_of_zeros_may_have_zero_scales(code, tmp_path):
+    def edit(config, tensors):
+        tensors[f"{UP}.weight"][:] = code
+        tensors[f"{UP}.weight_scale"][:] = 0
+
+    assert not qr.read_weight(edited("ct-w8a8-int8", tmp_path, edit), UP).any()
+
+
+def test_a_dead_expert_whose_float16_scales_underflowed_draws_a_warning(tmp_path):
+    expert = f"{L}.mlp.experts.1.up_proj"
+    edit = change(f"{expert}.weight_scale", lambda a: (a.astype("f") * 1e-9).astype("f2"))
+    with pytest.warns(qr.QuantizationWarning, match="experts.1.up_proj: its scales are all zero"):
+        assert not qr.read_weight(edited("ct-w4a16-qwen3-moe", tmp_path, edit), expert).any()
+
+
+def test_modelopt_int4_without_awq_needs_no_pre_quant_scale(tmp_path):
+    folder = edited("modelopt-int4-awq", tmp_path, drop_all("pre_quant_scale"))
+    side = json.loads((folder / "hf_quant_config.json").read_text())
+    side["quantization"]["pre_quant_scale"] = False
+    (folder / "hf_quant_config.json").write_text(json.dumps(side))
+    expected = qr.read_weight(STORED / "modelopt-int4-awq", DOWN)
+    assert np.array_equal(qr.read_weight(folder, DOWN), expected)
+
+
+def test_our_own_modelopt_files_promise_each_pre_quant_scale(tmp_path, cli):
+    out = tmp_path / "out"
+    assert cli("convert", STORED / "modelopt-int4-awq", "--format", "modelopt", "-o", out)[0] == 0
+    tensors = read_tensors(out / "model.safetensors")
+    del tensors[f"{DOWN}.pre_quant_scale"]
+    write_checkpoint(out, json.loads((out / "config.json").read_text()), tensors)
+    with pytest.raises(qr.QuantizationError, match="down_proj: its pre_quant_scale is missing"):
+        qr.read_weight(out, DOWN)
+
+
+def test_awq_activation_scales_divide_the_input_of_the_next_layer(tmp_path, rng):
+    torch = pytest.importorskip("torch")
+    divisor = rng.uniform(0.5, 3, 256).astype("f2")
+    folder = edited(
+        "awq-gemm", tmp_path / "in", change(f"{L}.mlp.act_fn.scales", lambda _: divisor)
+    )
+    x = torch.randn(3, 256)
+    expected = (x.numpy() / divisor) @ qr.read_weight(STORED / "awq-gemm", DOWN).T
+    model = qr.load(folder, dtype="float32", activations="a16")
+    assert error(model.get_submodule(DOWN)(x).detach(), expected) < 1e-5
+    qr.save(model, tmp_path / "out")
+    again = qr.load(tmp_path / "out", dtype="float32", activations="a16")
+    assert error(again.get_submodule(DOWN)(x).detach(), expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["input_layernorm.bias", "input_layernorm.smooth_scale"])
+def test_a_tensor_that_a_quantizer_added_to_a_norm_is_not_dropped(name, tmp_path):
+    pytest.importorskip("torch")
+    folder = edited("awq-gemm", tmp_path, change(f"{L}.{name}", lambda _: np.ones(256, "f2")))
+    with pytest.raises(qr.QuantizationError, match=f"{name}, which the model's LlamaRMSNorm"):
+        qr.load(folder)
+
+
+def test_a_vision_tower_does_not_decide_the_layout(tmp_path, rng):
+    name, weight = "model.visual.blocks.0.mlp.down_proj", rng.normal(size=(64, 128)).astype("f")
+    write_checkpoint(tmp_path, {"text_config": {"hidden_size": 128}}, {f"{name}.weight": weight})
+    assert np.array_equal(qr.read_weight(tmp_path, name), weight)
+
+
+def test_scales_of_expanded_keys_are_not_applied_to_a_latent_cache(tmp_path):
+    torch, model = (
+        pytest.importorskip("torch"),
+        tiny_model("deepseek_v3", **MOE_MODELS["deepseek_v3"]),
+    )
+    model.save_pretrained(tmp_path)
+    tensors = read_tensors(tmp_path / "model.safetensors")
+    for name in (f"model.layers.{i}.self_attn.{s}_proj.{s}_scale" for i in (0, 1) for s in "kv"):
+        tensors[name] = np.float32(0.5 / 448)  # the normalized latents reach far beyond 0.5
+    block = {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}
+    write_checkpoint(tmp_path, model.config.to_dict() | {"quantization_config": block}, tensors)
+    ids = torch.arange(3, 19)[None]
+    with torch.no_grad():
+        found = qr.load(tmp_path, dtype="float32")(ids, use_cache=True).logits
+        assert 0 < error(found, model(ids).logits) < 0.03  # FP8 keeps four significant bits
 
 
 def test_p9_a_block_beside_float_weights(tmp_path):

@@ -85,7 +85,10 @@ def _smoothed_layers(schemes: Mapping[Layer, Scheme], block: Block) -> list[Laye
     families = {family(layer.name) for layer, scheme in schemes.items() if scheme.column_scale}
     if block.get("producer") == _PRODUCER:  # without the list, it promises only that some have one
         return list(schemes) if block.get("pre_quant_scale") and not families else []
-    mixed = block.get("quantized_layers") or {}
+    table = block.get("quantized_layers")
+    mixed = (
+        {k: v for k, v in table.items() if isinstance(v, dict)} if isinstance(table, dict) else {}
+    )
     found = []
     for layer, scheme in schemes.items():
         own = mixed.get(layer.name, block)

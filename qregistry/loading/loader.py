@@ -88,6 +88,10 @@ class Loader:
             self.backend.adopt(target.layer, method)
 
     def fill(self) -> None:
+        with self.backend.full_precision():
+            self._fill()
+
+    def _fill(self) -> None:
         for target in self.targets:
             slot, layer, method = target.slot, target.layer, target.layer.quant_method
             shard = self.shards.get(slot.layers()[0].name)

@@ -18,6 +18,7 @@ from ..dialects import flatten
 from ..errors import QuantizationError, about, some
 from ..formats.base import Format
 from ..formats.gptq import ACTIVATION_SCALES
+from ..kernels.quantizing import loops_for
 from ..layout import Layout
 from ..names import Kind, Layer, classify, family
 from ..options import tidy
@@ -69,7 +70,8 @@ class Entry:
         assert self.scheme is not None
         with about(self.name):
             if self.format is None:
-                return quantize_weight(place(self.module.read_weight()), self.scheme)
+                floats = place(self.module.read_weight())
+                return quantize_weight(floats, self.scheme, loops=loops_for(floats))
             weight = self.format.read(self.module.tensors, self.scheme, self.shape)
             check_scales(weight, self.layer)
             return weight.map(place).validate()
