@@ -44,7 +44,7 @@ class Hub(BaseHTTPRequestHandler):
         if path.startswith("/org/gated/"):
             return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         file = files[path.partition(f"{COMMIT}/")[2]]
-        self.answer(200, file.read_bytes(), {"X-Repo-Commit": COMMIT, "ETag": tag(file)})
+        return self.answer(200, file.read_bytes(), {"X-Repo-Commit": COMMIT, "ETag": tag(file)})
 
     do_HEAD = do_GET
 

@@ -200,7 +200,7 @@ def test_awq_activation_scales_divide_the_input_of_the_next_layer(tmp_path, rng)
     expected = (x.numpy() / divisor) @ qr.read_weight(STORED / "awq-gemm", DOWN).T
     model = qr.load(folder, dtype="float32", activations="a16")
     assert error(model.get_submodule(DOWN)(x).detach(), expected) < 1e-5
-    qr.save(model, tmp_path / "out")
+    qr.save(model, tmp_path / "out", "qregistry")
     again = qr.load(tmp_path / "out", dtype="float32", activations="a16")
     assert error(again.get_submodule(DOWN)(x).detach(), expected) < 1e-3
 
