@@ -6,8 +6,10 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from qregistry.arrays import Array
+from qregistry.kernels.dispatch import is_out_of_memory
 from qregistry.kernels.runtime import Device, Runtime
 from qregistry.layout import TILE
 from qregistry.threads import paddle_set_omp, thread_count
@@ -72,6 +74,12 @@ class TorchRuntime(Runtime):
         else:
             torch.addmm(bias.detach(), x, weight.T, out=out)
 
+    def has_scaled_matmul(self, device: Device, blocks: bool) -> bool:
+        if blocks:
+            return device.capability == 90
+        # Until 2.12, torch launches its row-wise kernel for sm_89 on the default stream.
+        return device.capability != 89 or TorchVersion(torch.__version__) >= (2, 12)
+
     def scaled_matmul(
         self,
         x: torch.Tensor,
@@ -89,14 +97,19 @@ class TorchRuntime(Runtime):
             x_scales, scales = x_scales.T, scales[::2, :, 0].contiguous().T
         try:
             y = torch._scaled_mm(x, codes.T, x_scales, scales, out_dtype=torch.bfloat16)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError):  # which scales it takes depends on the GPU and on cuBLAS
+        except (RuntimeError, ValueError) as error:  # what it takes depends on the GPU and cuBLAS
+            if is_out_of_memory(error):
+                raise
             return None
         return y if bias is None else y.add_(bias.detach())
 
     def stream(self, device: Device) -> int:
         return torch._C._cuda_getCurrentRawStream(device.index)
+
+    def release_memory(self, device: Device) -> None:
+        # Freeing memory would invalidate a capture.
+        if device.type in ("cuda", "rocm") and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.empty_cache()
 
     def threads(self) -> int:
         count = torch.get_num_threads()

@@ -1,24 +1,17 @@
 """Appending, reading and attending in plain arrays: the oracle and base of the fast kernels."""
 
-import importlib.util
 import pkgutil
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from ..arrays import Array, Tensor, cast, namespace
-from ..errors import warn
-from ..kernels import KernelFailure
+from ..kernels.cuda.support import cuda_refusal
+from ..kernels.dispatch import Candidate, Dispatcher, KernelFailure, missing_package
 from ..kernels.runtime import Device, Runtime
 from .codec import Codec
 from .store import Side, Tokens
 
 BAND = 1 << 22  # values in float32 at a time
-
-# For each kind of device: its kernel, and the packages that this needs.
-FAST = {
-    "cpu": ("qregistry.cache.cpu:CpuKernel", ("numba",)),
-    "cuda": ("qregistry.cache.cuda:CudaKernel", ("triton", "cuda")),
-}
 
 
 @dataclass(frozen=True)
@@ -35,6 +28,7 @@ class Kernel:
     """It holds no tokens, so layers share it. Its inputs are contiguous, of the problem's dtype."""
 
     attends = False  # whether `attend` beats reading the tokens for the framework's own attention
+    needs = "another processor or head shape"  # what `accepts` asks for
 
     def __init__(self, problem: Problem, runtime: Runtime, like: Tensor) -> None:
         """`like` is any tensor on the device. Raises `KernelFailure` if it cannot serve."""
@@ -102,23 +96,27 @@ def _bands(side: Side, count: int) -> list[slice]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-_chosen: dict[Any, Kernel] = {}
+_kernels = Dispatcher[Kernel]("the KV cache")
 
 
 def kernel_for(problem: Problem, runtime: Runtime, like: Tensor) -> Kernel:
     """The device's fast kernel if it builds and passes its check, or else the plain one."""
-    if (problem, runtime) not in _chosen:
-        _chosen[problem, runtime] = _fast(problem, runtime, like) or Kernel(problem, runtime, like)
-    return _chosen[problem, runtime]
+    name = "cpu" if problem.device.type == "cpu" else "triton"
+    each = (
+        Candidate(name, partial(_fast, problem, runtime, like)),
+        Candidate("reference", partial(Kernel, problem, runtime, like)),
+    )
+    return _kernels.choose((problem, runtime), each, problem.device, runtime)
 
 
-def _fast(problem: Problem, runtime: Runtime, like: Tensor) -> Kernel | None:
-    name, needs = FAST.get(problem.device.type, (None, ()))
-    if name is None or not all(map(importlib.util.find_spec, needs)):
-        return None
-    try:
-        cls = pkgutil.resolve_name(name)
-        return cls(problem, runtime, like) if cls.accepts(problem) else None
-    except KernelFailure as failure:
-        warn(f"the KV cache's kernel gives way on {problem.device}: {failure}")
-        return None
+def _fast(problem: Problem, runtime: Runtime, like: Tensor) -> Kernel:
+    if problem.device.type == "cpu":
+        name, refusal = "qregistry.cache.cpu:CpuKernel", missing_package("numba")
+    else:
+        name, refusal = "qregistry.cache.cuda:CudaKernel", cuda_refusal(problem.device)
+    if refusal:
+        raise KernelFailure(refusal)
+    kind = pkgutil.resolve_name(name)
+    if not kind.accepts(problem):
+        raise KernelFailure(f"it needs {kind.needs}")
+    return kind(problem, runtime, like)

@@ -1,46 +1,70 @@
 """The kernels in order of preference. Choosing one imports no compiler and no framework."""
 
-import importlib.util
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Literal, get_args
 
-from ..errors import unknown, warn
+from ..errors import unknown
 from ..layout import Layout
-from .cuda.support import gluon_refusal, has_product, triton_refusal
+from .cuda.support import cuda_refusal, has_product
+from .dispatch import Candidate, Dispatcher, KernelFailure, missing_package
 from .reference import Problem, Product
 from .runtime import Device, Runtime
 
 Activations = Literal["auto", "native", "a16"]
 
 
-class KernelFailure(Exception):
-    """Raised by a `Product` constructor that cannot serve after all; the next kernel is tried."""
-
-
 @dataclass(frozen=True)
 class Kernel:
-    """`product` names a `Product` subclass; `refusal` says why it cannot run a problem, if so."""
+    """A way to multiply.
+
+    Attributes:
+        product: The name of a `Product` subclass, whose constructor may raise `KernelFailure`.
+        refusal: Why it cannot run a problem, if so. That is worth a warning.
+        applies: Whether it is meant for a problem at all.
+    """
 
     name: str
     product: str
-    refusal: Callable[[Problem], str | None]
+    refusal: Callable[[Problem], str | None] = lambda problem: None
+    applies: Callable[[Problem], bool] = lambda problem: True
+
+    def build(self, problem: Problem, runtime: Runtime) -> Product | None:
+        if not self.applies(problem):
+            return None
+        if reason := self.refusal(problem):
+            raise KernelFailure(reason)
+        return pkgutil.resolve_name(self.product)(problem, runtime)
 
 
-def _cpu_refusal(problem: Problem) -> str | None:
-    if problem.device.type != "cpu":
-        return "runs on CPUs"
-    return None if importlib.util.find_spec("numba") else "needs numba"
+def _on_gpu(problem: Problem) -> bool:
+    return problem.device.type != "cpu"
 
 
 KERNELS = [
-    Kernel("gluon", "qregistry.kernels.cuda.product:GluonProduct", gluon_refusal),
-    Kernel("triton", "qregistry.kernels.cuda.product:TritonProduct", triton_refusal),
-    Kernel("cpu", "qregistry.kernels.cpu.product:CpuProduct", _cpu_refusal),
-    Kernel("reference", "qregistry.kernels.reference:Product", lambda problem: None),
+    Kernel(
+        "gluon",
+        "qregistry.kernels.cuda.product:GluonProduct",
+        refusal=lambda problem: cuda_refusal(problem.device),
+        applies=lambda problem: _on_gpu(problem) and problem.dtype != "float32",
+    ),
+    Kernel(
+        "triton",
+        "qregistry.kernels.cuda.product:TritonProduct",
+        refusal=lambda problem: cuda_refusal(problem.device),
+        applies=_on_gpu,
+    ),
+    Kernel(
+        "cpu",
+        "qregistry.kernels.cpu.product:CpuProduct",
+        refusal=lambda problem: missing_package("numba"),
+        applies=lambda problem: not _on_gpu(problem),
+    ),
+    Kernel("reference", "qregistry.kernels.reference:Product"),
 ]
+_products = Dispatcher[Product]("matmul")
 
 
 def problem_for(layout: Layout, device: Device, dtype: str, activations: str) -> Problem:
@@ -56,16 +80,10 @@ def check_activations(activations: str) -> None:
 
 def candidates(problem: Problem) -> list[Kernel]:
     """The kernels that accept a problem, best first. The last is always the reference."""
-    return [kernel for kernel in KERNELS if kernel.refusal(problem) is None]
+    return [kernel for kernel in KERNELS if kernel.applies(problem) and not kernel.refusal(problem)]
 
 
-@cache
 def product_for(problem: Problem, runtime: Runtime) -> Product:
     """The product of the first kernel that accepts the problem and builds."""
-    *fast, _ = candidates(problem)
-    for kernel in fast:
-        try:
-            return pkgutil.resolve_name(kernel.product)(problem, runtime)
-        except KernelFailure as failure:
-            warn(f"the {kernel.name} kernel gives way on {problem.device}: {failure}")
-    return Product(problem, runtime)
+    each = (Candidate(kernel.name, partial(kernel.build, problem, runtime)) for kernel in KERNELS)
+    return _products.choose((problem, runtime), each, problem.device, runtime)

@@ -49,10 +49,14 @@ class Runtime(ABC):
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         """`out[:] = x @ weight.T + bias` by the vendor's library. Rows may have gaps between."""
 
+    def has_scaled_matmul(self, device: Device, blocks: bool) -> bool:
+        """Whether `scaled_matmul` is safe to try, with scales per block or else per row."""
+        return False
+
     def scaled_matmul(
         self, x: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
     ) -> Tensor | None:
-        """The vendor's FP8 product as bfloat16 [M, N], or None if it has none for these operands.
+        """The vendor's FP8 product as bfloat16 [M, N], or None if it refuses these operands.
 
         `x` [M, K] and `codes` [N, K] are E4M3 bits. `x_scales` is float32 [C, M], and `scales` the
         weight's float32 buffer [T, C, R]. C is 1, or else K / 128 for blocks of 128 x 128.
@@ -62,6 +66,9 @@ class Runtime(ABC):
     @abstractmethod
     def stream(self, device: Device) -> int:
         """The handle of the current CUDA stream."""
+
+    def release_memory(self, device: Device) -> None:  # noqa: B027
+        """Return to the driver the memory that the framework keeps for later tensors."""
 
     def threads(self) -> int:
         """Threads for CPU kernels."""

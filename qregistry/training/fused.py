@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Tensor, ceil_div
-from ..errors import warn
 from ..kernels.cuda import launch
+from ..kernels.dispatch import Candidate, Dispatcher, KernelFailure
 from ..kernels.runtime import Device, Runtime
 from . import codec, kernels
 from .codec import TOP, Packed
@@ -94,7 +94,7 @@ class FusedOperands(Operands):
     def __init__(self, runtime: Runtime, carrier: str, device: Device) -> None:
         super().__init__(runtime, carrier)
         self.fused, self.plain = Launches(runtime, carrier, device), Operands(runtime, carrier)
-        self.verdicts: dict[Hashable, Operands] = {}
+        self.steps = Dispatcher[Operands]("training")
 
     def quantize(
         self, matrix: Tensor, quantizer: Quantizer, forms: Sequence[Form], keys: list[int]
@@ -131,18 +131,14 @@ class FusedOperands(Operands):
     def _choose(
         self, key: tuple, trial: Callable[[Operands, Tensor], Any], like: Tensor
     ) -> Operands:
-        if key not in self.verdicts:
+        def checked() -> Operands:
             expected = self._arrays(trial(self.plain, self.runtime.empty(like, (1,)).cpu()))
-            try:
-                found = self._arrays(trial(self.fused, like))
-                same = all(map(np.array_equal, found, expected))
-                problem = None if same else "its results are wrong"
-            except Exception as error:  # whatever this compiler or driver objects to
-                problem = f"{type(error).__name__}: {error!s:.300}"
-            if problem:
-                warn(f"the fused {key[0]} kernel gives way on {self.fused.device}: {problem}")
-            self.verdicts[key] = self.plain if problem else self.fused
-        return self.verdicts[key]
+            if not all(map(np.array_equal, self._arrays(trial(self.fused, like)), expected)):
+                raise KernelFailure("its results differ from the reference")
+            return self.fused
+
+        each = Candidate(f"fused {key[0]}", checked), Candidate("reference", lambda: self.plain)
+        return self.steps.choose(key, each, self.fused.device, self.runtime)
 
     def _sample(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self.runtime.tensor(_values(shape), like, dtype)

@@ -1,12 +1,13 @@
 """Quantizing a framework's tensors into the operands of its own matrix product."""
 
-import importlib.util
 import pkgutil
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from ..arrays import Tensor, cast
+from ..kernels.cuda.support import cuda_refusal
+from ..kernels.dispatch import Candidate, Dispatcher, KernelFailure
 from ..kernels.runtime import Device, Runtime
 from . import codec
 from .codec import TOP, Packed
@@ -74,12 +75,23 @@ class Operands:
         return self.runtime.tensor(result, sums, dtype)
 
 
-@cache
+_operands = Dispatcher[Operands]("training")
+
+
 def operands_for(runtime: Runtime, device: Device, dtype: str) -> Operands:
     """The fastest way for activations of this type on this device."""
     # Never float16: the sums lack their factor, and would overflow it.
     carrier = "float32" if device.type == "cpu" or dtype == "float32" else "bfloat16"
-    if device.capability >= 80 and all(map(importlib.util.find_spec, ("triton", "cuda"))):
-        fused = pkgutil.resolve_name("qregistry.training.fused:FusedOperands")
-        return fused(runtime, carrier, device)
-    return Operands(runtime, carrier)
+    each = (
+        Candidate("triton", partial(_fused, runtime, carrier, device)),
+        Candidate("reference", partial(Operands, runtime, carrier)),
+    )
+    return _operands.choose((runtime, device, carrier), each, device, runtime)
+
+
+def _fused(runtime: Runtime, carrier: str, device: Device) -> Operands | None:
+    if device.type == "cpu":
+        return None
+    if refusal := cuda_refusal(device):
+        raise KernelFailure(refusal)
+    return pkgutil.resolve_name("qregistry.training.fused:FusedOperands")(runtime, carrier, device)

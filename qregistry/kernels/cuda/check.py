@@ -17,7 +17,7 @@ from triton.runtime.cache import get_cache_manager
 from ...arrays import FLOATS, Array
 from ...elements import encode_scale, round_scale
 from ...layout import TILE, Layout
-from .. import KernelFailure
+from ..dispatch import KernelFailure, is_rechecking
 from ..reference import Problem, Product
 from . import driver, launch
 from .bare import Bare
@@ -72,11 +72,11 @@ def _judge(problem: Problem, kernels: list[launch.Launcher], measure: Callable[[
     # A kernel's identity covers its source, its constants, the target and the compiler.
     key = repr([driver.open_gpu(problem.device).name, *(kernel.identity for kernel in kernels)])
     store = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
-    if path := store.get_file("verdict"):
+    if not is_rechecking() and (path := store.get_file("verdict")):
         verdict = Path(path).read_text()
     else:
         found = measure()
-        wrong = f"its result is {found:.2g} away from the reference"
+        wrong = f"its results differ from the reference (by {found:.2g})"
         verdict = "passed" if found <= tolerance(problem) else wrong
         store.put(verdict, "verdict", binary=False)
     if verdict != "passed":

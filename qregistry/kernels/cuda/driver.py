@@ -43,7 +43,8 @@ class Gpu:
             )
         )
         name = checked(cuda.cuDeviceGetName(100, device)).split(b"\0")[0].decode()
-        self.name = f"{name}, driver {checked(cuda.cuDriverGetVersion())}"
+        self.version = checked(cuda.cuDriverGetVersion())  # 12040 for CUDA 12.4
+        self.name = f"{name}, driver {self.version}"
         with self._aside():
             flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.stream = int(checked(cuda.cuStreamCreate(flags)))

@@ -17,6 +17,7 @@ from typing import Any
 import triton
 from cuda.bindings import driver as cuda
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -37,6 +38,7 @@ TYPES = {
 }
 _SCALARS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _MAP = "128s2i2q"  # a matrix's tensor map, then its shape and strides
+_FIRST_DRIVERS = {12: 525, 13: 580}  # by the major version of CUDA
 
 Grid = tuple[int, int, int]
 
@@ -96,7 +98,14 @@ class Launcher:
         if self.metadata.global_scratch_size:
             raise driver.DriverError("tensor maps made on the device are not supported")
         self.gpu = driver.open_gpu(device)
-        self.function = self.gpu.load(compiled.asm["cubin"], compiled.name, self.metadata.shared)
+        try:
+            self.function = self.gpu.load(
+                compiled.asm["cubin"], compiled.name, self.metadata.shared
+            )
+        except driver.DriverError as error:
+            if reason := _outdated_driver(device.capability, self.gpu.version):
+                raise driver.DriverError(reason) from error
+            raise
         codes = [
             "Q" if kind[0] == "*" else _SCALARS.get(kind.removesuffix(":16"), _MAP)
             for kind in program.types.values()
@@ -154,6 +163,19 @@ class Launcher:
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         return ctypes.string_at(checked(encoded).getPtr(), 128), rows, columns, stride, 1
+
+
+def _outdated_driver(capability: int, version: int) -> str | None:
+    """A binary loads only on a driver of its assembler's major version of CUDA, or later."""
+    needed = int(get_ptxas(capability).version.partition(".")[0])
+    if version // 1000 >= needed:
+        return None
+    release = f"driver {_FIRST_DRIVERS[needed]}" if needed in _FIRST_DRIVERS else "a newer driver"
+    return (
+        f"Triton {triton.__version__} assembles for sm_{capability} with CUDA {needed}, which "
+        f"needs {release}, but this one supports CUDA {version // 1000}.{version % 1000 // 10} "
+        "(update the driver, or install an older Triton)"
+    )
 
 
 class _Arguments(threading.local):

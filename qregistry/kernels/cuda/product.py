@@ -1,13 +1,11 @@
 """The GPU kernels' host side: a pipeline for each size class, built and checked on first use."""
 
 import pkgutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 from ...arrays import Array, Tensor
-from ...errors import warn
-from .. import KernelFailure
+from ..dispatch import Candidate, Dispatcher, warn_of_fallback
 from ..reference import Buffers, Problem, Product
 from ..runtime import Runtime
 from . import driver
@@ -28,38 +26,44 @@ class TritonProduct(Product):
 
     def __init__(self, problem: Problem, runtime: Runtime) -> None:
         super().__init__(problem, runtime)
-        try:
-            self.gpu = driver.open_gpu(problem.device)
-        except RuntimeError as error:  # the bindings find no driver, or the driver no device
-            raise KernelFailure(error) from error
-        self.plans: list[Plan | None] = [None] * 32  # by the exponent of the size class
-        self.helpers: dict[type, Product] = {}
-        self.reference = Product(problem, runtime)
+        self.gpu = driver.open_gpu(problem.device)
+        self.plans = Dispatcher[Plan]("matmul")  # by size class
+        self.helpers = Dispatcher[Product]("matmul")
+        self.fallback = Product(problem, runtime)
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
     ) -> Tensor:
-        if buffers["codes"].data_ptr() % 16:  # a view into someone's flat storage
-            return self.reference(x, buffers, bias, experts)
-        exponent = ((x if experts is None else experts).shape[0] - 1).bit_length()
-        plan = self.plans[exponent]
-        if plan is None:
-            plan = self.plans[exponent] = self._plan(1 << exponent)
+        if buffers["codes"].data_ptr() % 16:
+            return self._unaligned()(x, buffers, bias, experts)
+        rows = 1 << ((x if experts is None else experts).shape[0] - 1).bit_length()
+        plan = self.plans.chosen.get(rows) or self._plan(rows)
         return plan(x, buffers, bias, experts)
+
+    def prepare(self, rows: int) -> None:
+        self._plan(1 << (rows - 1).bit_length())
+        self._helper(Expander)
+        self._helper(Gradient)
 
     def _plan(self, rows: int) -> Plan:
         """The first family that takes this size class, compiles, loads and passes the check."""
+        each: list[Candidate[Plan]] = [
+            Candidate(name.partition(":")[0], partial(self._build, name, rows))
+            for name in self.families
+        ]
+        each.append(Candidate("dequantize", lambda: self.fallback))
+        return self.plans.choose(rows, each, self.problem.device, self.runtime)
+
+    def _build(self, name: str, rows: int) -> Plan | None:
         problem, size = self.problem, Size.of(self.layout, rows, self.gpu.processors)
-        for name in self.families:
-            with self._giving_way(name.partition(":")[0]):
-                family = pkgutil.resolve_name(f"{__package__}.{name}")
-                if family.takes(problem, size):
-                    pipeline = check_pipeline(Pipeline(problem, family, size), rows)
-                    own = partial(pipeline, self.runtime)
-                    if rows >= VENDOR_ROWS and self._suits_vendor(pipeline):
-                        return partial(self._by_vendor, pipeline, own)
-                    return own
-        return self.reference
+        family = pkgutil.resolve_name(f"{__package__}.{name}")
+        if not family.takes(problem, size):
+            return None
+        pipeline = check_pipeline(Pipeline(problem, family, size), rows)
+        own = partial(pipeline, self.runtime)
+        if rows >= VENDOR_ROWS and self._suits_vendor(pipeline):
+            return partial(self._by_vendor, pipeline, own)
+        return own
 
     def _suits_vendor(self, pipeline: Pipeline) -> bool:
         layout, form = self.layout, pipeline.product.form
@@ -69,7 +73,8 @@ class TritonProduct(Product):
         blocks = layout.scheme.weight.group == (128, 128) == (form.input_group, form.chunk)
         blocks &= layout.n % 128 == 0 and layout.width % 512 == 0
         plain = form.scale == "float32" and not form.second_scale and not layout.gathered
-        return (rows or blocks) and plain and self.problem.dtype == "bfloat16"
+        fits = (rows or blocks) and plain and self.problem.dtype == "bfloat16"
+        return fits and self.runtime.has_scaled_matmul(self.problem.device, blocks)
 
     def _by_vendor(
         self, pipeline: Pipeline, own: Plan, x: Tensor, buffers: Buffers, bias: Tensor, _: None
@@ -82,31 +87,32 @@ class TritonProduct(Product):
         codes, scales = buffers["codes"][: self.layout.n], scales[: inputs.scale_groups]
         y = runtime.scaled_matmul(operands, scales, codes, buffers["scales"], bias)
         if y is None:
-            self.plans[(rows - 1).bit_length()] = own
+            self.plans.chosen[1 << (rows - 1).bit_length()] = own
+            reason = "cuBLAS does not take these FP8 scales"
+            warn_of_fallback("matmul", "vendor", self.problem.device, reason, pipeline.product.name)
             return own(x, buffers, bias, None)
         return y[:rows]
 
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
-        return self._helper(Expander, buffers).expand(buffers, start, stop)
+        helper = self._unaligned() if buffers["codes"].data_ptr() % 16 else self._helper(Expander)
+        return helper.expand(buffers, start, stop)
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
-        return self._helper(Gradient, buffers).input_gradient(dy, buffers, experts)
+        helper = self._unaligned() if buffers["codes"].data_ptr() % 16 else self._helper(Gradient)
+        return helper.input_gradient(dy, buffers, experts)
 
-    def _helper(self, kind: type[Expander | Gradient], buffers: Buffers) -> Product:
-        if kind not in self.helpers:
-            helper = self.reference
-            with self._giving_way(kind.__name__.lower()):
-                helper = check_helper(kind(self.problem, self.runtime))
-            self.helpers[kind] = helper
-        return self.reference if buffers["codes"].data_ptr() % 16 else self.helpers[kind]
+    def _helper(self, kind: type[Expander | Gradient]) -> Product:
+        problem, runtime = self.problem, self.runtime
+        each = (
+            Candidate(kind.__name__.lower(), lambda: check_helper(kind(problem, runtime))),
+            Candidate("dequantize", lambda: self.fallback),
+        )
+        return self.helpers.choose(kind, each, problem.device, runtime)
 
-    @contextmanager
-    def _giving_way(self, kernel: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # compilers raise many types
-            reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
-            warn(f"the {kernel} kernel gives way on {self.problem.device}: {reason}")
+    def _unaligned(self) -> Product:
+        reason = "a layer's codes lie in a flat buffer, at an address that is no multiple of 16"
+        warn_of_fallback("matmul", "triton", self.problem.device, reason, "dequantize")
+        return self.fallback
 
 
 class GluonProduct(TritonProduct):

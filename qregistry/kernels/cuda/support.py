@@ -1,29 +1,25 @@
 """Which problems the GPU kernels take. Nothing here imports a compiler."""
 
-import importlib.util
 import math
-from functools import cache
 
 from ...layout import STRIP, Layout
-from ..reference import Problem
+from ..dispatch import missing_package
 from ..runtime import Device
 
 PLANE = 32  # columns that are decoded and multiplied at a time
 
 
-def triton_refusal(problem: Problem) -> str | None:
-    return _device_refusal(problem.device)
-
-
-def gluon_refusal(problem: Problem) -> str | None:
-    narrow = None if problem.dtype != "float32" else "takes 16-bit inputs"
-    return triton_refusal(problem) or narrow
+def cuda_refusal(device: Device) -> str | None:
+    """Why no kernel that is launched through the CUDA driver runs on this device, if so."""
+    if device.type != "cuda" or device.capability < 80:
+        return "it needs an NVIDIA GPU of sm_80 or later"
+    return missing_package("triton", "cuda.bindings")
 
 
 def has_product(layout: Layout, device: Device) -> bool:
     """Whether a kernel multiplies this layer's quantized inputs in hardware on this device."""
     weight, inputs = layout.scheme.weight, layout.scheme.input
-    if inputs is None or _device_refusal(device) or inputs.zero_point or inputs.second_scale:
+    if inputs is None or cuda_refusal(device) or inputs.zero_point or inputs.second_scale:
         return False
     nibbles = layout.bits == 4 and not weight.number.is_float
     if inputs.element == "int8":
@@ -47,14 +43,3 @@ def input_group(layout: Layout) -> int:
 def scale_span(layout: Layout) -> int:
     """Columns of a strip over which neither operand's scale changes."""
     return math.gcd(STRIP, layout.chunk, input_group(layout))
-
-
-def _device_refusal(device: Device) -> str | None:
-    fits = device.type == "cuda" and device.capability >= 80
-    return _missing() if fits else "needs sm_80 or later"
-
-
-@cache
-def _missing() -> str | None:
-    found = all(importlib.util.find_spec(name) for name in ("triton", "cuda"))
-    return None if found and importlib.util.find_spec("cuda.bindings") else "needs the cuda extra"

@@ -1,0 +1,163 @@
+"""Choosing a kernel: build and check each candidate in turn, fall back, warn, and remember."""
+
+import importlib.util
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from ..errors import warn
+from .runtime import Device, Runtime
+
+T = TypeVar("T")
+
+# How the driver, torch, Paddle, CuPy and cuBLAS report a failed allocation.
+_OUT_OF_MEMORY = ("out of memory", "out_of_memory", "alloc_failed")
+
+
+class KernelFailure(Exception):
+    """Why a kernel cannot serve. Details that vary with the layer go last, in parentheses."""
+
+
+class Candidate(NamedTuple, Generic[T]):
+    """`build` returns the checked kernel, or None if it is not meant for this case, or raises."""
+
+    name: str
+    build: Callable[[], T | None]
+
+
+class Verdict(NamedTuple):
+    """The outcome of building and checking one kernel. `reason` is None if it passed."""
+
+    operation: str
+    kernel: str
+    reason: str | None
+
+
+@dataclass
+class _Recheck:
+    verdicts: list[Verdict] = field(default_factory=list)
+    chosen: dict["Dispatcher", dict] = field(default_factory=dict)
+
+
+_recheck: ContextVar[_Recheck | None] = ContextVar("recheck", default=None)
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+_warned: set[tuple[str, Device, str]] = set()
+
+
+class Dispatcher(Generic[T]):
+    """The kernel that serves each case of one operation, such as `matmul`."""
+
+    def __init__(self, operation: str) -> None:
+        self.operation = operation
+        self.chosen: dict[Hashable, T] = {}
+        _dispatchers.add(self)
+
+    def choose(
+        self, key: Hashable, candidates: Iterable[Candidate[T]], device: Device, runtime: Runtime
+    ) -> T:
+        """The first candidate that works. The last is the last resort, whose errors are raised.
+
+        The choice is kept for `key`, unless a better candidate only lacked memory.
+        """
+        recheck = _recheck.get()
+        chosen = recheck.chosen.setdefault(self, {}) if recheck else self.chosen
+        if key in chosen:
+            return chosen[key]
+        *preferred, last_resort = candidates
+        failures: list[tuple[str, str]] = []
+        kernel, lasting = None, True
+        for name, build in preferred:
+            try:
+                kernel = with_memory_retry(build, device, runtime)
+            except Exception as error:  # compilers and drivers raise many types
+                lasting &= not is_out_of_memory(error)
+                failures.append((name, _reason(error)))
+            if kernel is not None:
+                break
+        else:
+            name, kernel = last_resort.name, last_resort.build()
+        assert kernel is not None
+        if lasting:
+            chosen[key] = kernel
+        if recheck:
+            recheck.verdicts += [
+                Verdict(self.operation, *each) for each in (*failures, (name, None))
+            ]
+        else:
+            for failed, reason in failures:
+                warn_of_fallback(self.operation, failed, device, reason, name)
+        return kernel
+
+
+def warn_of_fallback(
+    operation: str, kernel: str, device: Device, reason: str, fallback: str
+) -> None:
+    """Warn once for each operation, device and cause."""
+    cause = operation, device, reason.partition(" (")[0]
+    if cause not in _warned:
+        _warned.add(cause)
+        warn(
+            f"the {kernel} kernel for {operation} failed on {device}: {reason}; "
+            f"falling back to the slower {fallback} kernel"
+        )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    said = isinstance(error, MemoryError) or any(s in str(error).lower() for s in _OUT_OF_MEMORY)
+    return said or is_out_of_memory(error.__cause__)
+
+
+def with_memory_retry(action: Callable[[], T], device: Device, runtime: Runtime) -> T:
+    """A framework keeps the memory that its tensors have freed, which may leave the driver none."""
+    try:
+        return action()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    runtime.release_memory(device)  # out here, where no traceback holds the first try's tensors
+    return action()
+
+
+def missing_package(*modules: str) -> str | None:
+    """A refusal that names the first of these modules that is not installed."""
+    for module in modules:
+        parent = module.partition(".")[0]
+        if not (importlib.util.find_spec(parent) and importlib.util.find_spec(module)):
+            package = module.replace(".", "-")
+            return f"it needs {package}, which is not installed (pip install {package})"
+    return None
+
+
+@contextmanager
+def rechecking() -> Iterator[list[Verdict]]:
+    """Inside, kernels are checked afresh, and the verdicts listed in the place of warnings."""
+    recheck = _Recheck()
+    token = _recheck.set(recheck)
+    try:
+        yield recheck.verdicts
+    finally:
+        _recheck.reset(token)
+
+
+def is_rechecking() -> bool:
+    return _recheck.get() is not None
+
+
+def forget() -> None:
+    """Drop every choice, and warn anew."""
+    _warned.clear()
+    for dispatcher in _dispatchers:
+        dispatcher.chosen.clear()
+
+
+def _reason(error: Exception) -> str:
+    """Triton puts the source before its message, and a driver the message before its advice."""
+    if is_out_of_memory(error):
+        return "there was no memory for its check, which the next use will repeat"
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1 if type(error).__module__.startswith("triton") else 0][:300]
