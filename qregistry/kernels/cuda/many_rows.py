@@ -21,15 +21,15 @@ from ...arrays import Tensor, ceil_div
 from ...layout import STRIP, TILE
 from ..reference import Problem
 from ..runtime import Runtime
-from . import driver
+from . import split_k
 from .decoders import load_groups, plane, row_terms, span_scale
 from .family import Family, Size
 from .form import form_of, operand_of
 from .launch import TYPES
 from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
+from .split_k import join_parts
 
-# Both were renamed after Triton 3.6.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+# Renamed after Triton 3.6.
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
@@ -108,26 +108,6 @@ def multiply(total, xs, stored, stage, zeros, scales, XS, strip, rows, M, F: gl.
             part = warpgroup_mma_wait(0, deps=(pending,))
             total = total + part.to(gl.float32) * factor if F.span != 0 else part
     return total
-
-
-@gluon.jit
-def join_parts(total, PARTS, ARRIVED, slot, part, SPLIT: gl.constexpr):
-    """Whether this part of K arrived last, and then the sum of all parts, in a fixed order."""
-    C: gl.constexpr = total.type.layout
-    BM: gl.constexpr = total.shape[1]
-    n = gl.arange(0, 64, gl.SliceLayout(1, C))[:, None]
-    m = gl.arange(0, BM, gl.SliceLayout(0, C))[None, :]
-    parts = PARTS + slot * (SPLIT * 64 * BM)
-    parts += (n // 8 * (BM // 8) + m // 8) * 64 + n % 8 * 8 + m % 8
-    gl.store(parts + part * (64 * BM), total)
-    barrier()
-    last = gl.atomic_add(ARRIVED + slot, 1, sem="acq_rel") == SPLIT - 1
-    if last:
-        total = gl.load(parts, cache_modifier=".cg")
-        for p in gl.static_range(1, SPLIT):
-            total += gl.load(parts + p * (64 * BM), cache_modifier=".cg")
-        gl.store(ARRIVED + slot, 0)
-    return last, total
 
 
 @gluon.jit
@@ -244,14 +224,14 @@ class ManyRows(Family):
             self.split = max(1, min(8, form.strips // 6, self.programs // tiles))
 
         self.block_rows, self.sorted_inputs = rows, bool(layout.experts)
-        self.gpu, self.nibbles = driver.open_gpu(problem.device), layout.bits == 4
+        self.device = problem.device
+        self.nibbles = layout.bits == 4
         self.words = STRIP if form.direct else STRIP * layout.bits // 16  # in a row of a strip
         codes = (operand, TILE, STRIP, 8) if form.direct else ("int16", TILE, self.words, 16)
         types = {
             "X": _tensor_map(operand, rows, 1024 // x_bits, x_bits),
             "W": _tensor_map(*codes),
-            "PARTS": "*fp32:16",
-            "ARRIVED": "*i32:16",
+            **split_k.TYPES,
         }
         registers, mean = (232, 168) if residents == 1 else (104, 80)
         constants = {"SPLIT": self.split, "STAGES": stages, "REGISTERS": registers}
@@ -270,8 +250,9 @@ class ManyRows(Family):
         shape = (rows * form.strips, 32, 32) if self.nibbles else (rows, width, width)
         tiles, scratch = blocks * ceil_div(n, self.block_outputs) * self.split, (0, 0)
         if self.split > 1:
-            parts = runtime.empty(like, (tiles, self.block_rows * self.block_outputs), "float32")
-            scratch = parts.data_ptr(), self.gpu.counters(stream)
+            sums = tiles * self.block_rows * self.block_outputs
+            parts, counters = split_k.workspace(runtime, like, self.device, stream, sums)
+            scratch = parts.data_ptr(), counters
         self.kernel(
             (min(tiles, self.programs), 1, 1),
             stream,
