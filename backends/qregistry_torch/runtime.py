@@ -1,6 +1,7 @@
 """torch's memory, streams and products, for the kernels."""
 
 import sys
+from contextlib import AbstractContextManager
 from functools import cache
 
 import ml_dtypes
@@ -105,6 +106,9 @@ class TorchRuntime(Runtime):
 
     def stream(self, device: Device) -> int:
         return torch._C._cuda_getCurrentRawStream(device.index)
+
+    def triton_device(self, tensor: torch.Tensor) -> AbstractContextManager:
+        return torch.cuda.device_of(tensor)
 
     def release_memory(self, device: Device) -> None:
         # Freeing memory would invalidate a capture.

@@ -57,6 +57,13 @@ KERNELS = [
         applies=_on_gpu,
     ),
     Kernel(
+        "plain",
+        "qregistry.kernels.plain:PlainProduct",
+        refusal=lambda problem: missing_package("triton"),
+        applies=lambda problem: problem.device.type in ("cuda", "rocm"),
+    ),
+    Kernel("dequantize", "qregistry.kernels.dequantize:DequantizingProduct", applies=_on_gpu),
+    Kernel(
         "cpu",
         "qregistry.kernels.cpu.product:CpuProduct",
         refusal=lambda problem: missing_package("numba"),

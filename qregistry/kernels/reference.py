@@ -50,7 +50,7 @@ class Product:
             y[tokens, rows] = part
         return runtime.tensor(y, x, self.problem.dtype)
 
-    def prepare(self, rows: int) -> None:
+    def prepare(self, like: Tensor, rows: int) -> None:
         """Build and check now what this many rows would at their first use."""
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
@@ -59,7 +59,13 @@ class Product:
         dx = _zeros(outputs, self.layout.k)
         for _, tokens, rows, weight in self._panels(buffers, experts):
             dx[tokens] += outputs[tokens, rows] @ weight
-        dx = rotate(dx, self.layout.scheme.hadamard)
+        return self.untransform(dx, dy, buffers, experts)
+
+    def untransform(
+        self, dx: Array, dy: Tensor, buffers: Buffers, experts: Tensor | None
+    ) -> Tensor:
+        """The gradient of the input, from the float32 one of `transform`'s result."""
+        dx = self.rotate(dx)
         if self.layout.scheme.column_scale:
             dx *= self.per_row("column_scale", buffers, experts)
         return self.runtime.tensor(dx, dy, self.problem.dtype)
@@ -72,13 +78,16 @@ class Product:
             inputs = namespace(inputs).repeat(inputs, experts.shape[0] // len(inputs), axis=0)
         if scheme.column_scale:
             inputs = inputs * self.per_row("column_scale", buffers, experts)
-        inputs = rotate(inputs, scheme.hadamard)
+        inputs = self.rotate(inputs)
         if self.problem.quantize_inputs and scheme.input:
             stored = (
                 self.per_row(name, buffers, experts) for name in ("input_scale", "input_zero")
             )
             inputs = fake_quantize(inputs, scheme.input, *stored)
         return inputs
+
+    def rotate(self, values: Array) -> Array:
+        return rotate(values, self.layout.scheme.hadamard)
 
     def per_row(self, name: str, buffers: Buffers, experts: Tensor | None) -> Array | None:
         """A buffer that acts on inputs; for a stack, the one of each row's expert."""

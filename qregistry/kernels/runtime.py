@@ -1,6 +1,7 @@
 """What a kernel needs from a framework: memory, a stream and the vendor's own product."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from ..arrays import Array, Tensor
@@ -66,6 +67,10 @@ class Runtime(ABC):
     @abstractmethod
     def stream(self, device: Device) -> int:
         """The handle of the current CUDA stream."""
+
+    def triton_device(self, tensor: Tensor) -> AbstractContextManager:
+        """While entered, Triton's own launcher runs kernels on this tensor's device."""
+        raise NotImplementedError("Triton's own launcher works only with torch")
 
     def release_memory(self, device: Device) -> None:  # noqa: B027
         """Return to the driver the memory that the framework keeps for later tensors."""

@@ -20,6 +20,11 @@ class Block:
     def data_ptr(self) -> int:
         return self.address
 
+    def __getitem__(self, rows: slice) -> "Block":
+        """Its first rows."""
+        assert not rows.start
+        return Block(self.address, (rows.stop, *self.shape[1:]), self.dtype)
+
 
 class Bare(Runtime):
     """The runtime of no framework: blocks for the kernels, and numpy arrays for the oracle."""
@@ -69,7 +74,11 @@ class Bare(Runtime):
         return array
 
     def matmul(self, x: Any, weight: Any, bias: Any, out: Any) -> None:
-        raise NotImplementedError("there is no vendor's library without a framework")
+        """On the host: there is no vendor's library without a framework."""
+        y = self.array(x).astype(np.float32) @ self.array(weight).astype(np.float32).T
+        if bias is not None:
+            y += self.array(bias).astype(np.float32)
+        self.gpu.write(out.address, y.astype(FLOATS[out.dtype]))
 
     def stream(self, device: Device) -> int:
         return self.gpu.stream

@@ -180,7 +180,8 @@ def load_groups(P, tile, strip, rows, WANTED: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
-def _of_plane(groups, J: tl.constexpr, k):
+def of_plane(groups, J: tl.constexpr, k):
+    """The results of `load_groups` that belong to the columns `k` of plane J."""
     if len(groups) == 8:
         picked = tl.where(k < 16, groups[2 * J], groups[2 * J + 1])
     else:
@@ -191,8 +192,8 @@ def _of_plane(groups, J: tl.constexpr, k):
 @triton.jit
 def plane(codes, J: tl.constexpr, zeros, scales, k, F: tl.constexpr):
     """`decode`, given the results of `load_groups` and the plane's column numbers `k`."""
-    zero = zero_term(_of_plane(zeros, J, k), F) if F.zero_point else None
-    scale = scale_term(_of_plane(scales, J, k), F) if F.prescale != 0 else None
+    zero = zero_term(of_plane(zeros, J, k), F) if F.zero_point else None
+    scale = scale_term(of_plane(scales, J, k), F) if F.prescale != 0 else None
     return decode(codes, J, zero, scale, F)
 
 

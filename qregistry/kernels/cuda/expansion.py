@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from ...arrays import Array, Tensor, ceil_div
-from ...hadamard import rotate
 from ...layout import STRIP, TILE, Layout
+from ..dequantize import DequantizingProduct
 from ..reference import Buffers, Problem, Product
 from ..runtime import Runtime
 from . import launch
@@ -78,14 +78,14 @@ def gradient(
             _store(OUT, columns, totals[j], rows, m < count, stored, K, GATHERED)
 
 
-def _build(problem: Problem, function: object, out: str) -> launch.Launcher:
+def _build(problem: Problem, function: object, out: str, k: int, gathered: bool) -> launch.Launcher:
     """`expand` or `gradient`, with results of type `out`."""
     layout = problem.layout
     exact = replace(problem, quantize_inputs=False)
     form = form_of(exact, "float32", "sorted" if layout.experts else "dense")
     types = parameter_types(exact, "float32") | {"START": "i32", "STOP": "i32", "COLUMNS": "*i32"}
     types |= {"OUT": launch.pointer(out), "DY": launch.pointer(problem.dtype, aligned=False)}
-    constants = {"F": form, "K": layout.k, "GATHERED": layout.gathered}
+    constants = {"F": form, "K": k, "GATHERED": gathered}
     constants |= {"BM": GRADIENT_ROWS} if function is gradient else {}
     program = launch.Program(function, types, constants, num_warps=4, num_stages=2)
     return launch.build(program, problem.device)
@@ -96,26 +96,44 @@ def _addresses(layout: Layout, buffers: Buffers) -> list[int]:
     return [buffers[name].data_ptr() if name in layout.buffers else 0 for name in names]
 
 
+def build_expand(problem: Problem, out: str, k: int, gathered: bool) -> launch.Launcher:
+    """Rows of `k` columns: in the input's order if `gathered`, and else as they are stored."""
+    return _build(problem, expand, out, k, gathered)
+
+
+def launch_expand(
+    kernel: launch.Launcher,
+    stream: int,
+    out: Tensor,
+    layout: Layout,
+    buffers: Buffers,
+    n: int,
+    rows: slice,
+) -> None:
+    grid = ceil_div(rows.stop - rows.start, TILE), layout.width // STRIP, 1
+    kernel(grid, stream, out.data_ptr(), *_addresses(layout, buffers), n, rows.start, rows.stop)
+
+
 class Expander(Product):
     def __init__(self, problem: Problem, runtime: Runtime) -> None:
         super().__init__(problem, runtime)
-        self.kernel = _build(problem, expand, "float32")
+        self.kernel = build_expand(problem, "float32", self.layout.k, self.layout.gathered)
 
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
         layout, runtime = self.layout, self.runtime
         out = runtime.empty(buffers["codes"], (stop - start, layout.k), "float32")
-        grid = ceil_div(stop - start, TILE), layout.width // STRIP, 1
-        arguments = out.data_ptr(), *_addresses(layout, buffers), layout.n, start, stop
-        self.kernel(grid, runtime.stream(self.problem.device), *arguments)
+        stream = runtime.stream(self.problem.device)
+        launch_expand(self.kernel, stream, out, layout, buffers, layout.n, slice(start, stop))
         return runtime.array(out)
 
 
-class Gradient(Product):
+class Gradient(DequantizingProduct):
     def __init__(self, problem: Problem, runtime: Runtime) -> None:
         super().__init__(problem, runtime)
         layout = problem.layout
         self.finished = not (layout.scheme.hadamard or layout.scheme.column_scale)
-        self.kernel = _build(problem, gradient, problem.dtype if self.finished else "float32")
+        out = problem.dtype if self.finished else "float32"
+        self.kernel = _build(problem, gradient, out, layout.k, layout.gathered)
         self.sorter = Sorter(layout.experts, problem.device) if layout.experts else None
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
@@ -132,7 +150,4 @@ class Gradient(Product):
         )  # fmt: skip
         if self.finished:
             return dx
-        values = rotate(runtime.array(dx), layout.scheme.hadamard)
-        if layout.scheme.column_scale:
-            values *= self.per_row("column_scale", buffers, experts)
-        return runtime.tensor(values, dy, self.problem.dtype)
+        return self.untransform(runtime.array(dx), dy, buffers, experts)

@@ -210,12 +210,14 @@ class FewRows(Family):
         layout, run = problem.layout, RUNS[problem.layout.bits]
         form = form_of(problem, problem.dtype, size.routing, 4 * run if size.rows <= 8 else STRIP)
         strips = layout.width // STRIP
-        if strips > 32:
-            outputs, warps, depth, registers = 32, 16, 2, 128
+        if strips > 32 and size.rows <= 8:
+            outputs, warps, depth, registers = (
+                (32, 16, 2, 128) if form.parts == 1 else (16, 16, 4, 128)
+            )
         elif size.rows <= 8:
             outputs, warps, depth, registers = 16, 8, 4, 80
         else:
-            wide = layout.n > 4096 and layout.bits == 4 and form.parts == 1
+            wide = layout.n > 4096 and strips <= 32 and layout.bits == 4 and form.parts == 1
             outputs, warps, depth, registers = (64, 8, 2, 255) if wide else (32, 8, 4, 255)
         while warps >= max(strips, 2):  # every warp has a second strip to wait for
             warps //= 2

@@ -8,7 +8,7 @@ import triton.language as tl
 from ...layout import STRIP
 from ..reference import Problem
 from . import support
-from .launch import TYPES, pointer
+from .support import TYPES, pointer
 
 # Each kernel's weight parameters, in order. A buffer that a layout lacks is passed as null.
 WEIGHTS = ("codes", "scales", "zeros", "second_scale", "code_map")

@@ -16,9 +16,8 @@ from ...elements import Element
 from ..reference import Buffers, Problem
 from ..runtime import Runtime
 from . import launch
-from .launch import pointer
 from .routing import admit_next, await_inputs
-from .support import input_group
+from .support import input_group, pointer
 
 BUFFERS = ("column_scale", "columns", "input_scale", "input_zero")
 

@@ -24,28 +24,13 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from ..runtime import Device
 from . import driver
 from .driver import checked
+from .support import pointer as pointer
 
-TYPES = {
-    "float32": "fp32",
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "e4m3": "fp8e4nv",
-    "int8": "i8",
-    "uint8": "u8",
-    "int16": "i16",
-    "int32": "i32",
-    "int64": "i64",
-}
 _SCALARS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _MAP = "128s2i2q"  # a matrix's tensor map, then its shape and strides
 _FIRST_DRIVERS = {12: 525, 13: 580}  # by the major version of CUDA
 
 Grid = tuple[int, int, int]
-
-
-def pointer(dtype: str, aligned: bool = True) -> str:
-    """The type of a pointer to a dtype, named as `Runtime` names it."""
-    return f"*{TYPES[dtype]}{':16' * aligned}"
 
 
 class Program:

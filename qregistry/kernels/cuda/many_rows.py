@@ -25,9 +25,9 @@ from . import split_k
 from .decoders import load_groups, plane, row_terms, span_scale
 from .family import Family, Size
 from .form import form_of, operand_of
-from .launch import TYPES
 from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
 from .split_k import join_parts
+from .support import TYPES
 
 # Renamed after Triton 3.6.
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from functools import partial
 
 from ...arrays import Array, Tensor
+from ..dequantize import DequantizingProduct
 from ..dispatch import Candidate, Dispatcher, warn_of_fallback
 from ..reference import Buffers, Problem, Product
 from ..runtime import Runtime
 from . import driver
 from .check import check_helper, check_pipeline
+from .expanded import Expanded, ExpandedPipeline
 from .expansion import Expander, Gradient
 from .family import Size
+from .form import form_of, operand_of
 from .pipeline import Pipeline
 
 Plan = Callable[[Tensor, Buffers, Tensor | None, Tensor | None], Tensor]
@@ -19,17 +22,17 @@ VENDOR_ROWS = 256  # from this size class on, cuBLAS has the faster FP8 product
 
 
 class TritonProduct(Product):
-    """The portable kernel alone."""
+    """The kernels that need no Gluon."""
 
     # By name, so that a release of Triton which cannot import one still leaves the others.
-    families: tuple[str, ...] = ("portable:Portable",)
+    families: tuple[str, ...] = ("expanded:Expanded", "portable:Portable")
 
     def __init__(self, problem: Problem, runtime: Runtime) -> None:
         super().__init__(problem, runtime)
         self.gpu = driver.open_gpu(problem.device)
         self.plans = Dispatcher[Plan]("matmul")  # by size class
         self.helpers = Dispatcher[Product]("matmul")
-        self.fallback = Product(problem, runtime)
+        self.fallback = DequantizingProduct(problem, runtime)
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
@@ -40,7 +43,7 @@ class TritonProduct(Product):
         plan = self.plans.chosen.get(rows) or self._plan(rows)
         return plan(x, buffers, bias, experts)
 
-    def prepare(self, rows: int) -> None:
+    def prepare(self, like: Tensor, rows: int) -> None:
         self._plan(1 << (rows - 1).bit_length())
         self._helper(Expander)
         self._helper(Gradient)
@@ -57,17 +60,19 @@ class TritonProduct(Product):
     def _build(self, name: str, rows: int) -> Plan | None:
         problem, size = self.problem, Size.of(self.layout, rows, self.gpu.processors)
         family = pkgutil.resolve_name(f"{__package__}.{name}")
-        if not family.takes(problem, size):
+        by_vendor = rows >= VENDOR_ROWS and self._suits_vendor()
+        if not family.takes(problem, size) or (by_vendor and family is Expanded):
             return None
-        pipeline = check_pipeline(Pipeline(problem, family, size), rows)
+        kind = ExpandedPipeline if family is Expanded else Pipeline
+        pipeline = check_pipeline(kind(problem, family, size), rows)
         own = partial(pipeline, self.runtime)
-        if rows >= VENDOR_ROWS and self._suits_vendor(pipeline):
-            return partial(self._by_vendor, pipeline, own)
-        return own
+        return partial(self._by_vendor, pipeline, own) if by_vendor else own
 
-    def _suits_vendor(self, pipeline: Pipeline) -> bool:
-        layout, form = self.layout, pipeline.product.form
-        if pipeline.product.operand != "e4m3" or not form.direct or layout.experts:
+    def _suits_vendor(self) -> bool:
+        """Whether the framework can lend its FP8 product."""
+        layout, operand = self.layout, operand_of(self.problem)
+        form = form_of(self.problem, operand, "dense")
+        if operand != "e4m3" or not form.direct or layout.experts:
             return False
         rows = not form.grouped and not form.input_group and layout.n % 16 == 0
         blocks = layout.scheme.weight.group == (128, 128) == (form.input_group, form.chunk)
@@ -118,4 +123,10 @@ class TritonProduct(Product):
 class GluonProduct(TritonProduct):
     """Kernels with explicit layouts, and the portable one for the sizes that they leave."""
 
-    families = ("few_rows:FewRows", "many_rows:ManyRows", *TritonProduct.families)
+    families = (
+        "few_rows:FewRows",
+        "many_rows:ManyRows",
+        "expanded:Expanded",
+        "tiled:Tiled",
+        "portable:Portable",
+    )

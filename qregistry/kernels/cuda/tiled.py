@@ -141,7 +141,7 @@ def tiled(
     WL: gl.constexpr = copy_layout(WORDS, CODE, WARPS)
     tile, n = outputs(own, tiles, BN, WL)
     codes = W + tile.to(gl.int64) * (F.strips * 64 * WORDS)
-    codes += n * (WORDS if CODE == gl.int16 else F.strips * WORDS)
+    codes += n * (WORDS if CODE.is_int16() else F.strips * WORDS)
     sources = inputs, k, codes + gl.arange(0, WORDS, gl.SliceLayout(0, WL))[None, :]
     CODE_RUN: gl.constexpr = 1 if F.element == "ccq" else RUN
     ring = (
