@@ -100,7 +100,7 @@ class DequantizingProduct(Product):
         inputs = self.transform(x, buffers, experts)
         if self.layout.gathered:
             xp, columns = namespace(inputs), self._columns(buffers, experts)
-            gathered = xp.take_along_axis(inputs, columns.clip(0, None), axis=1)
+            gathered = xp.take_along_axis(inputs, columns.clip(0, self.layout.k - 1), axis=1)
             inputs = xp.where(columns >= 0, gathered, xp.zeros_like(gathered[:1, :1]))
         return self.runtime.tensor(inputs, x, self.problem.dtype)
 

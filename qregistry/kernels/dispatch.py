@@ -56,7 +56,11 @@ class Dispatcher(Generic[T]):
         _dispatchers.add(self)
 
     def choose(
-        self, key: Hashable, candidates: Iterable[Candidate[T]], device: Device, runtime: Runtime
+        self,
+        key: Hashable,
+        candidates: Iterable[Candidate[T]],
+        device: Device,
+        runtime: Runtime | None,
     ) -> T:
         """The first candidate that works. The last is the last resort, whose errors are raised.
 
@@ -112,14 +116,15 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return said or is_out_of_memory(error.__cause__)
 
 
-def with_memory_retry(action: Callable[[], T], device: Device, runtime: Runtime) -> T:
+def with_memory_retry(action: Callable[[], T], device: Device, runtime: Runtime | None) -> T:
     """A framework keeps the memory that its tensors have freed, which may leave the driver none."""
     try:
         return action()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    runtime.release_memory(device)  # out here, where no traceback holds the first try's tensors
+    if runtime:  # out here, no traceback holds the first try's tensors
+        runtime.release_memory(device)
     return action()
 
 

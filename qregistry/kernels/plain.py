@@ -13,6 +13,7 @@ import triton.language as tl
 
 from ..arrays import Array, Tensor, ceil_div
 from ..layout import STRIP, TILE
+from . import triton_cache
 from .cuda.decoders import load_groups, of_plane, row_terms, scale_value
 from .cuda.form import WEIGHTS, form_of
 from .dequantize import DequantizingProduct
@@ -98,8 +99,11 @@ def matvec(Y, X, W, S, Z, SECOND, MAP, BIAS, EXPERTS, N, E, FAN,
             column = strip * 128 + j * 32 + k
             x = tl.load(inputs + column, mask=column < F.columns, other=0.0)
             sums += planes[j] * x.to(tl.float32)
-    factor, bias = row_terms(S, SECOND, BIAS, expert, n0 + n, N, F)
-    y = tl.where(asked == expert, tl.sum(sums, 1, keep_dims=True) * factor + bias, 0.0)
+    factor, _ = row_terms(S, SECOND, None, expert, n0 + n, N, F)
+    y = tl.sum(sums, 1, keep_dims=True) * factor
+    if BIAS is not None:
+        y += tl.load(BIAS + expert * N + n0 + n, mask=n0 + n < N, other=0.0).to(tl.float32)
+    y = tl.where(asked == expert, y, 0.0)
     tl.store(Y + row * N + n0 + n, y.to(Y.dtype.element_ty), mask=n0 + n < N)
 
 
@@ -162,9 +166,6 @@ class PlainProduct(Product):
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
         return self._checked(dy).input_gradient(dy, buffers, experts)
 
-    def prepare(self, like: Tensor, rows: int) -> None:
-        self._checked(like)
-
     def _checked(self, like: Tensor) -> Product:
         problem, runtime = self.problem, self.runtime
         each = (
@@ -174,6 +175,7 @@ class PlainProduct(Product):
         return self.kernels.choose((), each, problem.device, runtime)
 
     def _check(self, like: Tensor) -> Product:
+        triton_cache.ensure_writable()
         runtime, small = self.runtime, shrunk(self.problem)
 
         def placed(array: np.ndarray | None, like: Tensor) -> Tensor | None:

@@ -50,9 +50,6 @@ class Product:
             y[tokens, rows] = part
         return runtime.tensor(y, x, self.problem.dtype)
 
-    def prepare(self, like: Tensor, rows: int) -> None:
-        """Build and check now what this many rows would at their first use."""
-
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
         """`dy @ W`, a panel of W at a time. Gradients pass straight through input rounding."""
         outputs = cast(self.runtime.array(dy), "float32")

@@ -7,6 +7,7 @@ the caller captures a CUDA graph.
 import copy
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,8 @@ def _judge(problem: Problem, kernels: list[launch.Launcher], measure: Callable[[
         verdict = Path(path).read_text()
     else:
         verdict = mismatch(problem, measure()) or "passed"
-        store.put(verdict, "verdict", binary=False)
+        with suppress(OSError):  # a full disk only means checking again next time
+            store.put(verdict, "verdict", binary=False)
     if verdict != "passed":
         raise KernelFailure(verdict)
 

@@ -124,7 +124,7 @@ def transform(
     stored = (within < GROUP) & (column < WIDTH)
     if GATHERED:
         source = tl.load(COLUMNS + expert * WIDTH + column, mask=stored, other=-1)
-        live = source >= 0
+        live = (source >= 0) & (source < K)
     else:
         source, live = column, (within < GROUP) & (column < K)
     x = tl.load(X + row // FAN * K + source, mask=live, other=0.0).to(tl.float32)

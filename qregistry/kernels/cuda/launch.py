@@ -21,6 +21,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from .. import triton_cache
 from ..runtime import Device
 from . import driver
 from .driver import checked
@@ -62,6 +63,7 @@ class Program:
         promises = {(index,): [["tt.divisibility", 16]] for index in aligned}
         kind = GluonASTSource if self.function.is_gluon() else ASTSource
         source = kind(self.function, signature, self.constants, promises)
+        triton_cache.ensure_writable()
         return triton.compile(source, GPUTarget("cuda", capability, 32), self.options)
 
 

@@ -43,11 +43,6 @@ class TritonProduct(Product):
         plan = self.plans.chosen.get(rows) or self._plan(rows)
         return plan(x, buffers, bias, experts)
 
-    def prepare(self, like: Tensor, rows: int) -> None:
-        self._plan(1 << (rows - 1).bit_length())
-        self._helper(Expander)
-        self._helper(Gradient)
-
     def _plan(self, rows: int) -> Plan:
         """The first family that takes this size class, compiles, loads and passes the check."""
         each: list[Candidate[Plan]] = [
