@@ -16,7 +16,7 @@ from ..hadamard import rotate
 from ..scheme import Scheme
 from ..weight import QuantizedWeight
 from .grid import Fit, to_groups
-from .loops import PLAIN_LOOPS, Loops
+from .loops import PLAIN_LOOPS, Loops, Panel
 from .weights import assemble, choose_fit, weight_second_scale
 
 PANEL = 64  # columns that take in all earlier errors with one matrix product
@@ -87,11 +87,11 @@ def compensate(weight: Array, scheme: Scheme, factors: Factors, loops: Loops) ->
         for first in range(start, stop, PANEL):
             last = min(first + PANEL, stop)
             targets = carried[first - start : last - start]
-            panel = slice(first, last)
+            span = slice(first, last)
             if first > start:
-                targets += feedback[panel, start:first] @ errors[start:first]
-            inputs = columns[panel], targets, feedback[panel, panel]
-            loops.round_panel(*inputs, fit, grid, codes[panel], errors[panel])
+                targets += feedback[span, start:first] @ errors[start:first]
+            panel = Panel(columns[span], targets, feedback[span, span], codes[span], errors[span])
+            loops.round_panel(panel, fit, grid)
     scales, zeros, _ = zip(*(fits[column] for column in sorted(fits)), strict=True)
     fit = Fit(
         xp.concat(scales, axis=1), xp.concat(zeros, axis=1) if grid.zero_point else None, second

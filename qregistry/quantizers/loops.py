@@ -1,9 +1,24 @@
 """The two inner loops of the quantizers, which a device may replace with kernels of its own."""
 
+from typing import NamedTuple
+
 from ..arrays import Array
 from ..scheme import Grid
 from .grid import Fit, restore, snap
 from .search import search
+
+
+class Panel(NamedTuple):
+    """C columns of a weight under GPTQ. `feedback` is [C, C], and the others [C, N].
+
+    `targets` are the columns as the errors of earlier panels have moved them.
+    """
+
+    columns: Array
+    targets: Array
+    feedback: Array
+    codes: Array
+    errors: Array
 
 
 class Loops:
@@ -14,21 +29,9 @@ class Loops:
     ) -> Fit:
         return search(groups, grid, second, importance)
 
-    def round_panel(
-        self,
-        columns: Array,
-        targets: Array,
-        feedback: Array,
-        fit: Fit,
-        grid: Grid,
-        codes: Array,
-        errors: Array,
-    ) -> None:
-        """GPTQ on C columns: fill `codes` and `errors`, a column at a time.
-
-        `targets` are the columns as earlier panels have moved them. `feedback` is [C, C], the fit's
-        arrays are [N], and the others [C, N].
-        """
+    def round_panel(self, panel: Panel, fit: Fit, grid: Grid) -> None:
+        """Fill the panel's codes and errors, a column at a time. The fit's arrays are [N]."""
+        columns, targets, feedback, codes, errors = panel
         for j, target in enumerate(targets):
             codes[j] = snap(target + feedback[j, :j] @ errors[:j], fit, grid)
             errors[j] = columns[j] - restore(codes[j], fit)

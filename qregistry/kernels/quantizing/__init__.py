@@ -1,9 +1,71 @@
 """The quantizers' inner loops on a GPU. Choosing them imports no compiler."""
 
+import math
+from collections.abc import Callable
+
+from array_api_compat import is_cupy_array, is_torch_array
+
 from ...arrays import Array
-from ...quantizers.loops import PLAIN_LOOPS, Loops
+from ...errors import QuantizationError
+from ...quantizers.grid import Fit
+from ...quantizers.loops import PLAIN_LOOPS, Loops, Panel
+from ...quantizers.search import factors
+from ...scheme import Grid
+from ..cuda.support import cuda_refusal
+from ..devices import find_device
+from ..dispatch import Candidate, Dispatcher, KernelFailure
+from ..runtime import Device
+from .check import check_panel, check_search
+
+MIN_VALUES = 1 << 19  # a model of smaller weights is done before the kernels are compiled
+_chosen = Dispatcher[Loops]("quantizing")
 
 
 def loops_for(matrix: Array) -> Loops:
     """The fastest loops for quantizing a weight, or for the moments of its inputs."""
+    if math.prod(matrix.shape) < MIN_VALUES:
+        return PLAIN_LOOPS
+    if is_cupy_array(matrix):
+        return _gpu_loops(matrix.device.id)
+    if is_torch_array(matrix) and matrix.is_cuda:
+        return _gpu_loops(matrix.device.index)
     return PLAIN_LOOPS
+
+
+class CheckedLoops(Loops):
+    """Each loop is one launch if its kernel has passed a check on this GPU, and else is plain."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def search(
+        self, groups: Array, grid: Grid, second: Array | None, importance: Array | None
+    ) -> Fit:
+        loops = PLAIN_LOOPS
+        if factors(grid):
+            weighted = importance is not None
+            loops = self._choose("scale search", check_search, groups, grid, weighted)
+        return loops.search(groups, grid, second, importance)
+
+    def round_panel(self, panel: Panel, fit: Fit, grid: Grid) -> None:
+        self._choose("GPTQ", check_panel, panel.columns, grid).round_panel(panel, fit, grid)
+
+    def _choose(self, name: str, check: Callable[..., None], like: Array, *case: object) -> Loops:
+        def build() -> Loops:
+            if refusal := cuda_refusal(self.device):
+                raise KernelFailure(refusal)
+            from .fused import FusedLoops  # imports Triton
+
+            loops = FusedLoops(self.device)
+            check(loops, like, *case)
+            return loops
+
+        candidates = Candidate(name, build), Candidate("reference", lambda: PLAIN_LOOPS)
+        return _chosen.choose((name, self.device, type(like), *case), candidates, self.device, None)
+
+
+def _gpu_loops(index: int) -> Loops:
+    try:
+        return CheckedLoops(find_device(f"cuda:{index}"))
+    except QuantizationError:  # another maker's GPU, or no bindings to ask the driver with
+        return CheckedLoops(Device("cuda", index))

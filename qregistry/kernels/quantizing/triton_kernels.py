@@ -84,7 +84,7 @@ def search(
 
 @triton.jit
 def round_panel(
-    COLUMNS, TARGETS, FEEDBACK, STEPS, ZEROS, CODES, ERRORS, width, n,
+    COLUMNS, TARGETS, FEEDBACK, CODES, ERRORS, STEPS, ZEROS, width, n,
     F: tl.constexpr, PANEL: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program keeps the targets of BLOCK rows in registers, and adds each error to them."""

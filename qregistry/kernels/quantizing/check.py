@@ -1,0 +1,52 @@
+"""The first-use checks: a kernel must give numpy's bits on a small sample."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...arrays import Array, beside, to_numpy
+from ...quantizers.gptq import PANEL
+from ...quantizers.grid import Fit
+from ...quantizers.loops import PLAIN_LOOPS, Loops, Panel
+from ...scheme import Grid
+from ..dispatch import KernelFailure
+
+
+def check_search(loops: Loops, like: Array, grid: Grid, weighted: bool) -> None:
+    """Raise `KernelFailure` if the search is wrong on the device of `like`."""
+    rng = np.random.default_rng(0)
+    groups = rng.standard_t(4, (13, 3, 7)).astype(np.float32) / 50
+    groups[:, 0, 0] = 0
+    second = np.array([[2.0**-11], [3e-4], [1e-4]], np.float32) if grid.second_scale else None
+    importance = rng.uniform(0.1, 1, (13, 1, 7)).astype(np.float32) if weighted else None
+
+    def trial(way: Loops, place: Callable[[Array], Array]) -> list[Array]:
+        fit = way.search(place(groups), grid, place(second), place(importance))
+        return [fit.scale, fit.zero] if grid.zero_point else [fit.scale]
+
+    _compare(trial, loops, like)
+
+
+def check_panel(loops: Loops, like: Array, grid: Grid) -> None:
+    """The same for GPTQ's columns. The values have few bits, so sums are exact in any order."""
+    rng, shape = np.random.default_rng(0), (PANEL - 3, 11)
+    columns = (rng.integers(-100, 100, shape) / 16).astype(np.float32)
+    targets = columns + (rng.integers(-8, 8, shape) / 16).astype(np.float32)
+    feedback = (rng.integers(-2, 3, (shape[0], shape[0])) / 16).astype(np.float32)
+    steps = (2.0 ** rng.integers(-1, 2, shape[1])).astype(np.float32)
+    zeros = rng.integers(-2, 2, shape[1]).astype(np.float32) if grid.zero_point else None
+
+    def trial(way: Loops, place: Callable[[Array], Array]) -> list[Array]:
+        codes, errors = np.zeros((2, *shape), np.float32)
+        panel = Panel(*map(place, (columns, targets, feedback, codes, errors)))
+        way.round_panel(panel, Fit(place(steps), place(zeros)), grid)
+        return [panel.codes, panel.errors]
+
+    _compare(trial, loops, like)
+
+
+def _compare(trial: Callable[[Loops, Callable], list[Array]], loops: Loops, like: Array) -> None:
+    expected = trial(PLAIN_LOOPS, lambda array: array)
+    found = trial(loops, lambda array: None if array is None else beside(like, array))
+    if not all(map(np.array_equal, map(to_numpy, found), expected)):
+        raise KernelFailure("its results differ from the reference")

@@ -1,0 +1,117 @@
+"""Launching the quantizers' kernels on torch's or CuPy's arrays."""
+
+from typing import NamedTuple
+
+import triton
+from array_api_compat import is_torch_array
+
+from ...arrays import Array, ceil_div, namespace
+from ...quantizers.gptq import PANEL
+from ...quantizers.grid import Fit
+from ...quantizers.loops import Loops, Panel
+from ...quantizers.search import factors
+from ...scheme import Grid
+from ..cuda import launch
+from ..runtime import Device
+from . import triton_kernels
+
+SEARCH_THREADS = 128
+PANEL_ROWS = 8  # for each warp: few, so that 4,096 rows fill a GPU
+
+
+class Form(NamedTuple):
+    """A grid as the kernels see it."""
+
+    lowest: float
+    highest: float
+    is_float: bool
+    mantissa: int
+    min_exponent: int
+    zero_point: bool
+    scale: str
+    fit: str
+
+    @classmethod
+    def of(cls, grid: Grid) -> "Form":
+        number = grid.number
+        element = number.min, number.max, number.is_float, number.mantissa or 0, number.min_exponent
+        return cls(*element, grid.zero_point, grid.scale, grid.fit)
+
+
+class FusedLoops(Loops):
+    """One launch for each loop, unchecked. A search needs a grid that has `factors` to try."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def search(
+        self, groups: Array, grid: Grid, second: Array | None, importance: Array | None
+    ) -> Fit:
+        xp, (size, rows, columns) = namespace(groups), groups.shape
+        scales = _dense(xp.empty_like(groups[0]))
+        zeros = xp.empty_like(scales) if grid.zero_point else None
+        count, candidates = rows * columns, triton.next_power_of_2(1 + len(factors(grid)))
+        block = SEARCH_THREADS // candidates
+        per_second = count if second is None else count // len(second)
+        self._launch(
+            triton_kernels.search,
+            ceil_div(count, block),
+            [groups, second, importance, scales, zeros],
+            [size, count, per_second, 1 if importance is None else importance.shape[-1]],
+            {
+                "F": Form.of(grid),
+                "FACTORS": factors(grid),
+                "CANDIDATES": candidates,
+                "BLOCK": block,
+            },
+            SEARCH_THREADS // 32,
+        )
+        return Fit(scales, zeros, second)
+
+    def round_panel(self, panel: Panel, fit: Fit, grid: Grid) -> None:
+        width, n = panel.columns.shape
+        self._launch(
+            triton_kernels.round_panel,
+            ceil_div(n, PANEL_ROWS),
+            [*panel, fit.step, fit.zero],
+            [width, n],
+            {"F": Form.of(grid), "PANEL": PANEL, "BLOCK": PANEL_ROWS},
+            1,
+        )
+
+    def _launch(
+        self,
+        kernel: triton.JITFunction,
+        programs: int,
+        arrays: list[Array | None],
+        sizes: list[int],
+        constants: dict[str, object],
+        warps: int,
+    ) -> None:
+        """A kernel's parameters are its float32 arrays, then its sizes, then its constants."""
+        named = dict(zip(kernel.arg_names, arrays, strict=False))
+        given = {name: _dense(array) for name, array in named.items() if array is not None}
+        absent = {name: None for name in named if name not in given}
+        types = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(given, "*fp32")
+        options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
+        program = launch.Program(kernel, types, constants | absent, **options)
+        addresses = map(_address, given.values())
+        launch.build(program, self.device)((programs, 1, 1), _stream(arrays[0]), *addresses, *sizes)
+
+
+def _dense(array: Array) -> Array:
+    return (
+        array.contiguous() if is_torch_array(array) else namespace(array).ascontiguousarray(array)
+    )
+
+
+def _address(array: Array) -> int:
+    return array.data_ptr() if is_torch_array(array) else array.data.ptr
+
+
+def _stream(array: Array) -> int:
+    """The stream of the array's own library, which for CuPy is not Paddle's."""
+    cuda = namespace(array).cuda
+    if is_torch_array(array):
+        return cuda.current_stream(array.device).cuda_stream
+    return cuda.get_current_stream().ptr
