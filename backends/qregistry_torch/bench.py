@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from qregistry.backend import Backend
 from qregistry.bench import Contestant
 from qregistry.bench.layers import ROUNDING
 from qregistry.bench.peers import error_of, integer_bits, rounded
+from qregistry.bench.timing import Generate
 from qregistry.errors import QuantizationError
 from qregistry.scheme import ROW, TENSOR, Grid, Scheme
 
@@ -91,6 +93,23 @@ class Stage(bench.Stage):
         if importlib.util.find_spec("humming"):
             make = partial(humming_layer, scheme=scheme, dtype=self.like.dtype)
             yield _peer(f"humming {_words(scheme)}", make, weight, scheme, self.like.dtype)
+
+    def check_step(self, model: nn.Module) -> bool:
+        from .decoding import check_step  # imports transformers, which timing a layer does not need
+
+        check_step(model)
+        return True
+
+    def decoding_peers(self, model: nn.Module) -> dict[str, Generate]:
+        return {"transformers": partial(_library_generate, model)}
+
+
+def _library_generate(
+    model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+) -> None:
+    streamer = SimpleNamespace(put=lambda tokens: emit(int(tokens.flatten()[-1])), end=lambda: None)
+    ids = torch.tensor([prompt], device=model.device)
+    model.generate(ids, max_new_tokens=max_new_tokens, do_sample=False, streamer=streamer)
 
 
 def cpu_peers(weight: Array, scheme: Scheme) -> Iterator[Contestant]:

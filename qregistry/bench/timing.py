@@ -23,6 +23,7 @@ from ..scheme import Scheme
 from ..threads import thread_count
 
 Call = Callable[[], Any]
+Generate = Callable[[list[int], int, Callable[[int], None]], None]  # as `Backend.generate`
 
 ROUNDS = 9
 ROUND_SECONDS = 0.02  # a round leaves out copies that would take it beyond this
@@ -82,6 +83,14 @@ class Stage(ABC):
     def peers(self, weight: Array, scheme: Scheme) -> Iterable[Contestant]:
         """The kernels within this framework's reach that compete with a scheme."""
         return ()
+
+    def check_step(self, model: Any) -> bool:
+        """Whether the backend has a fused decoding step. Raises if it fails on this model."""
+        return False
+
+    def decoding_peers(self, model: Any) -> dict[str, Generate]:
+        """Other libraries' ways to decode a float model, by name."""
+        return {}
 
     def tensor(self, array: Array) -> Tensor:
         return self.backend.tensor(array, self.like, self.dtype)

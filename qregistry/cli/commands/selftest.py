@@ -1,0 +1,90 @@
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .. import options
+from ..output import note, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from ...selftest import Report, Verdict
+
+WORDS = {"passed": "passed", "failed": "FAILED", "unavailable": "not available"}
+
+
+def selftest(
+    backend: options.Backend = None,
+    device: options.Device = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="[default: float32 on a CPU, bfloat16 on a GPU]")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PART",
+            help="decoding, matmul, experts, cache, training, quantizing or speed. Repeatable.",
+        ),
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Parts at a time. [default: one per core, up to 6]")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Check every kernel on this device, and time a layer and a token. Under five minutes."""
+    from ...selftest import PARTS, Setup, run  # which other commands need not wait for
+
+    started: set[str] = set()
+
+    def progress(verdict: "Verdict") -> None:
+        if verdict.part not in started:
+            started.add(verdict.part)
+            note(f"checking {verdict.part}")
+
+    report = run(Setup(backend, device, dtype), only or PARTS, jobs, progress)
+    if json:
+        head = {"passed": report.passed, "versions": report.versions}
+        print_json(head | report.machine | {"checks": list(map(asdict, report.verdicts))})
+    else:
+        _print(report)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _print(report: "Report") -> None:
+    say(", ".join(f"{name} {version}" for name, version in report.versions.items()))
+    if report.machine:
+        say("{backend} on {device} ({hardware}), {dtype}".format(**report.machine))
+    say()
+    _print_verdicts(report.verdicts)
+    if times := [each for verdict in report.verdicts for each in verdict.found.get("times", ())]:
+        say()
+        _print_times(times, report.machine["dtype"])
+    counts = Counter(verdict.status for verdict in report.verdicts)
+    say("\n" + ", ".join(f"{counts[status]} {word.lower()}" for status, word in WORDS.items()))
+
+
+def _print_verdicts(verdicts: list["Verdict"]) -> None:
+    """A part's checks share a line where they came out alike."""
+    alike: dict[tuple[str, str, str], list[Verdict]] = defaultdict(list)
+    for verdict in verdicts:
+        alike[verdict.part, WORDS[verdict.status], verdict.reason].append(verdict)
+    lines = []
+    for (part, word, reason), each in alike.items():
+        kernels = dict.fromkeys(name for one in each for name in one.found.get("kernels", ()))
+        names = ", ".join(one.name for one in each).replace(", M=", ",")
+        lines.append((part, names, word, reason or ", ".join(kernels)))
+    print_table(("part", "checks", "verdict", "kernels, or the reason"), lines)
+
+
+def _print_times(times: list[dict], dtype: str) -> None:
+    floats = {each["what"]: each["us"] for each in times if each["name"] == dtype}
+    lines = []
+    for what in dict.fromkeys(each["what"] for each in times):
+        for each in (each for each in times if each["what"] == what):
+            if "us" not in each:
+                lines.append((what, each["name"], None, each["problem"]))
+                continue
+            speed = f"{floats[what] / each['us']:.2f}x" if what in floats else None
+            lines.append((what, each["name"], f"{each['us']:.1f}", speed))
+    print_table(("time of a", "by", "us", f"speed over {dtype}"), lines)

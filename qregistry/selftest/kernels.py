@@ -1,0 +1,211 @@
+"""The kernels, on the framework's own tensors and stream, against plain arrays on the host."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..api import quantize
+from ..arrays import Array, Tensor, beside, to_numpy
+from ..bench import Stage
+from ..cache import kernels as cache_kernels
+from ..cache.codec import Codec, dynamic_table
+from ..cache.store import Tokens
+from ..kernels import problem_for, product_for
+from ..kernels.dispatch import rechecking
+from ..kernels.quantizing import loops_for
+from ..kernels.reference import Buffers, Problem, Product
+from ..layout import Layout
+from ..quantizers import quantize_weight
+from ..quantizers.gptq import Compensator
+from ..resolution import resolve
+from ..scheme import CacheScheme, CacheType, Scheme
+from ..stacking import pack_stack
+from ..training import read_recipe
+from ..training.products import Products
+from .setup import random_model, refusal
+from .verdicts import Failure, Unavailable
+
+Found = dict[str, Any]
+
+SHAPE = 1024, 1024
+EXPERTS, EXPERTS_PER_TOKEN = 8, 2
+HEADS, QUERIES_PER_HEAD, HEAD_SIZE, CACHED_TOKENS = 2, 4, 128, 300
+TRAINING_ROWS = 160
+MODEL = {
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 1024,
+}
+TOLERANCE = 0.03  # of a row's length: 16-bit rounding, and inputs that round to another code
+FALLBACKS = ("reference", "dequantize")
+
+
+def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:
+    problem, buffers = _weight(stage, method, experts)
+    n, k = SHAPE
+    x = stage.tensor(stage.random(rows, k))
+    bias = stage.tensor(stage.random(experts, n) if experts else stage.random(n))
+    owners = None
+    if experts:
+        numbers = np.random.default_rng(0).integers(0, experts, rows * EXPERTS_PER_TOKEN, np.int32)
+        owners = stage.backend.tensor(numbers, stage.like)
+    expected = Product(problem, stage.backend)(*map(_on_host, (x, buffers, bias, owners)))
+    with _fast_kernels(stage) as found:
+        y = product_for(problem, stage.backend)(x, buffers, bias, owners)
+        _compare(stage, [y], [expected])
+    return found
+
+
+def input_gradient(stage: Stage, method: str) -> Found:
+    problem, buffers = _weight(stage, method, 0)
+    dy = stage.tensor(stage.random(TRAINING_ROWS, SHAPE[0]))
+    expected = Product(problem, stage.backend).input_gradient(dy.cpu(), _on_host(buffers))
+    with _fast_kernels(stage) as found:
+        dx = product_for(problem, stage.backend).input_gradient(dy, buffers)
+        _compare(stage, [dx], [expected])
+    return found
+
+
+def kv_cache(stage: Stage, kind: CacheType) -> Found:
+    """Appending, reading and attending."""
+    scheme = CacheScheme(kind)
+    codec = Codec(scheme, HEAD_SIZE, 1 + scheme.zero_point)
+    problem = cache_kernels.Problem((codec, codec), QUERIES_PER_HEAD, stage.device, stage.dtype)
+    floats = np.random.default_rng(0).normal(size=(2, 1, HEADS, CACHED_TOKENS, HEAD_SIZE))
+    tables = tuple(dynamic_table(side[0]) for side in floats)
+    keys, values = (stage.tensor(side.astype(np.float32)) for side in floats)
+    query = stage.tensor(stage.random(1, HEADS * QUERIES_PER_HEAD, 1, HEAD_SIZE))
+
+    def run(kernel: cache_kernels.Kernel, keys: Tensor, values: Tensor, query: Tensor) -> list:
+        tokens = Tokens.empty(kernel, tables, keys).extended(keys, values)
+        # One value that rounds the other way is much of a token's error, so heads count whole.
+        read = kernel.read(tokens, tokens.keys).reshape([HEADS, -1])
+        return [read, kernel.attend(tokens, query, None, HEAD_SIZE**-0.5)]
+
+    plain = cache_kernels.Kernel(problem, stage.backend, keys.cpu())
+    expected = run(plain, keys.cpu(), values.cpu(), query.cpu())
+    with _fast_kernels(stage) as found:
+        kernel = cache_kernels.kernel_for(problem, stage.backend, keys)
+        _compare(stage, run(kernel, keys, values, query), expected)
+    return found
+
+
+def decoding(stage: Stage) -> Found:
+    model = quantize(random_model(stage, MODEL), "wint4")
+    with _fast_kernels(stage) as found:
+        if refusal(stage) or not stage.check_step(model):
+            raise Unavailable(
+                refusal(stage) or f"the {stage.backend.name} backend has no such step"
+            )
+    return found
+
+
+def training(stage: Stage, recipe: str) -> Found:
+    """The three products of a trainable layer."""
+    _need_gpu(stage)
+    params, (n, k) = read_recipe(recipe), SHAPE
+    assert params is not None
+    shapes = (TRAINING_ROWS, k), (n, k), (TRAINING_ROWS, n)
+    # Values of few bits, whose transforms are exact in any order, and so round alike everywhere.
+    tensors = [stage.tensor((stage.random(*shape) * 8 // 1) / 8) for shape in shapes]
+
+    def run(x: Tensor, weight: Tensor, dy: Tensor) -> list[Tensor]:
+        products = Products(params, stage.backend, SHAPE, False, (0,))
+        call = products.call(x, weight, True, True)
+        y, saved = products.forward(call, x, weight, None)
+        return [y, *products.backward(call, dy, saved)]
+
+    expected = run(*map(_on_host, tensors))
+    with _fast_kernels(stage) as found:
+        _compare(stage, run(*tensors), expected)
+    return found
+
+
+def scale_search(stage: Stage, method: str) -> Found:
+    _need_gpu(stage)
+    weight, scheme = stage.random(*SHAPE), _scheme(method)
+    expected = quantize_weight(to_numpy(weight), scheme).values()
+    with _fast_kernels(stage) as found:
+        values = quantize_weight(weight, scheme, loops=loops_for(weight)).values()
+        _compare_arrays(to_numpy(values), expected)
+    return found
+
+
+def gptq(stage: Stage, method: str) -> Found:
+    """One near tie changes the rest of a row, so the outputs' error is compared, not the codes."""
+    _need_gpu(stage)
+    weight, scheme, k = stage.random(*SHAPE), _scheme(method), SHAPE[1]
+    x = to_numpy(stage.random(2 * k, k)).cumsum(axis=1)  # neighbours are much alike
+    moments = x.T @ x / len(x) + np.eye(k, dtype=np.float32)
+
+    def error(values: Array) -> np.ndarray:
+        return np.linalg.norm(x @ (to_numpy(values) - to_numpy(weight)).T).reshape(1, 1)
+
+    expected = error(Compensator(moments)(to_numpy(weight), scheme).values())
+    with _fast_kernels(stage) as found:
+        values = Compensator(beside(weight, moments), loops_for(weight))(weight, scheme).values()
+        _compare_arrays(error(values), expected)
+    return found
+
+
+@contextmanager
+def _fast_kernels(stage: Stage) -> Iterator[Found]:
+    """Check afresh each kernel that is used inside, and name them. Any fallback is no pass."""
+    found: Found = {}
+    with rechecking() as verdicts:
+        yield found
+    if reason := refusal(stage):
+        raise Unavailable(reason)
+    for verdict in verdicts:
+        if verdict.reason:
+            raise Failure(f"the {verdict.kernel} kernel failed: {verdict.reason}")
+    found["kernels"] = list(dict.fromkeys(verdict.kernel for verdict in verdicts))
+    if not verdicts or any(name in FALLBACKS for name in found["kernels"]):
+        raise Unavailable("no fast kernel takes this case")
+
+
+def _need_gpu(stage: Stage) -> None:
+    if stage.device.type == "cpu":
+        raise Unavailable("it has kernels only for GPUs")
+
+
+def _scheme(method: str) -> Scheme:
+    config = resolve(method)
+    scheme = config and config.scheme_for("proj", SHAPE)
+    assert scheme is not None
+    return scheme.for_dtype("bfloat16")
+
+
+@cache
+def _weight(stage: Stage, method: str, experts: int) -> tuple[Problem, Buffers]:
+    """It is quantized on the host, so that no other kernel's fault is laid to this one."""
+    floats = np.random.default_rng(0).standard_normal((experts or 1, *SHAPE), np.float32)
+    weights = [quantize_weight(each / SHAPE[1] ** 0.5, _scheme(method)) for each in floats]
+    layout = Layout.of(weights[0]).stacked(experts)
+    arrays = pack_stack(layout, weights) if experts else layout.pack(weights[0])
+    buffers = {name: stage.backend.tensor(array, stage.like) for name, array in arrays.items()}
+    return problem_for(layout, stage.device, stage.dtype, "auto"), buffers
+
+
+def _on_host(value: Buffers | Tensor | None) -> Buffers | Tensor | None:
+    if isinstance(value, dict):
+        return {name: tensor.cpu() for name, tensor in value.items()}
+    return None if value is None else value.cpu()
+
+
+def _compare(stage: Stage, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for pair in zip(found, expected, strict=True):
+        _compare_arrays(*(np.array(stage.backend.array(each.cpu()), np.float32) for each in pair))
+
+
+def _compare_arrays(found: np.ndarray, expected: np.ndarray) -> None:
+    errors, sizes = (np.linalg.norm(rows, axis=-1) for rows in (found - expected, expected))
+    worst = np.max(errors / sizes)
+    if not worst <= TOLERANCE:
+        raise Failure(f"its results differ from the reference (by {worst:.2g})")

@@ -1,0 +1,87 @@
+"""A layer and a decoding step, timed beside the float ones and the installed peers."""
+
+import statistics
+import time
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from ..api import quantize
+from ..bench import Stage, cases_for, measure
+from ..bench.layers import FLOAT
+from ..bench.timing import Generate
+from .setup import random_model, refusal
+from .verdicts import Failure, Unavailable
+
+METHOD = "wint4"
+SHAPES = {"cpu": (4096, 4096), "cuda": (14336, 4096)}
+ROWS = 1, 16, 256
+MODELS = {
+    "cpu": {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "vocab_size": 1024,
+    },
+    "cuda": {  # a quarter of Llama-3-8B's layers, which takes 3.5 GB
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 1024,
+    },
+}
+PROMPT, TOKENS = [3, 4, 5, 6], 32
+
+
+def layer(stage: Stage, peers: bool) -> dict[str, Any]:
+    """Our layer and the float one, or else the peers."""
+    (case,) = cases_for(None, [METHOD], [SHAPES[stage.device.type]], stage.device.type)
+    records = measure(stage, case, ROWS, peers=("",) if peers else ())
+    times = []
+    for record in records:
+        if record["peer"] != peers:
+            continue
+        if "problem" in record and not peers:
+            raise Failure(f"{record['name']} at {record['rows']} rows is {record['problem']}")
+        what = "layer {}x{}, M={}".format(*case.shape, record["rows"])
+        result = {key: record[key] for key in ("us", "problem") if key in record}
+        times.append({"what": what, "name": _label(stage, record["name"])} | result)
+    if not times:
+        raise Unavailable("no peer is installed")
+    return {"times": times}
+
+
+def decoding(stage: Stage, peers: bool) -> dict[str, Any]:
+    """`qregistry.generate` on the float model and the quantized one, or else the peers."""
+    sizes = MODELS[stage.device.type]
+    model = random_model(stage, sizes)
+    if peers:
+        found = {name: _per_token(way) for name, way in stage.decoding_peers(model).items()}
+    else:
+        generate = partial(stage.backend.generate, model)
+        found = {FLOAT: _per_token(generate)}
+        quantize(model, METHOD)
+        found[METHOD] = _per_token(generate)
+    if not found:
+        raise Unavailable("no peer is installed")
+    what = "token, {num_hidden_layers} layers of width {hidden_size}".format(**sizes)
+    return {
+        "times": [{"what": what, "name": _label(stage, n), "us": us} for n, us in found.items()]
+    }
+
+
+def _per_token(generate: Generate) -> float:
+    """The median leaves out the prompt, compiling and capturing."""
+    arrivals: list[float] = []
+    generate(PROMPT, TOKENS, lambda token: arrivals.append(time.perf_counter()))
+    return 1e6 * statistics.median(later - earlier for earlier, later in pairwise(arrivals))
+
+
+def _label(stage: Stage, name: str) -> str:
+    if name == METHOD and refusal(stage):
+        return f"{name} (fallback)"
+    return stage.dtype if name == FLOAT else name

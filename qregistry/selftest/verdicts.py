@@ -1,0 +1,67 @@
+"""A check, and what came of it."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..errors import QuantizationWarning
+
+Status = Literal["passed", "failed", "unavailable"]
+
+
+class Unavailable(Exception):
+    """What a check is about does not run here by design. The message says why."""
+
+
+class Failure(Exception):
+    """A kernel gave a wrong result, or another ran in its place."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`reason` says why a check did not pass, and `found` holds what one that passed found."""
+
+    part: str
+    name: str
+    status: Status
+    reason: str = ""
+    found: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Check:
+    """The checks of one part share a process, so `run` must be picklable.
+
+    Attributes:
+        run: Returns what it found, as JSON can hold it, or raises.
+        peer: It runs another library's code, whose faults are no failure of ours.
+    """
+
+    part: str
+    name: str
+    run: Callable[[], dict[str, Any] | None]
+    peer: bool = False
+
+    def judge(self) -> Verdict:
+        """Run it in this process. Every fallback warns, so with a warning it has not passed."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", QuantizationWarning)
+            try:
+                verdict = Verdict(self.part, self.name, "passed", found=self.run() or {})
+            except Unavailable as reason:
+                return Verdict(self.part, self.name, "unavailable", _line(reason))
+            except Failure as reason:
+                verdict = self.failed(_line(reason))
+            except Exception as error:  # compilers, drivers and frameworks raise many types
+                return self.failed(f"{type(error).__name__}: {_line(error)}")
+        fallbacks = [each.message for each in caught if each.category is QuantizationWarning]
+        return self.failed(_line(fallbacks[0])) if fallbacks else verdict
+
+    def failed(self, reason: str) -> Verdict:
+        return Verdict(self.part, self.name, "unavailable" if self.peer else "failed", reason)
+
+
+def _line(message: object) -> str:
+    return " ".join(str(message).split())[:400]

@@ -1,0 +1,27 @@
+"""A part's process: `python -m qregistry.selftest.worker CHECKS VERDICTS SECONDS`."""
+
+import json
+import os
+import pickle
+import resource
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+
+def work(checks: str, verdicts: str, seconds: str) -> None:
+    """Append a line of JSON for each check."""
+    signal.alarm(int(seconds))  # ends a hang even if the command itself has been killed
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with open(verdicts, "a") as out:
+        for check in pickle.loads(Path(checks).read_bytes()):
+            verdict = check.judge()
+            print(json.dumps(asdict(verdict)), file=out, flush=True)
+            if verdict.status == "failed":  # after a device fault, all else would fail too
+                return
+
+
+if __name__ == "__main__":
+    work(*sys.argv[1:])
+    os._exit(0)  # tearing down a framework takes a while, and on a broken device may never end
