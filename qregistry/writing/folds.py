@@ -36,6 +36,7 @@ def model_folds(
 
 def write_folds(folder: Path, contents: Contents) -> None:
     """Add the factors to a folder that holds the finished weights."""
+    (folder / FOLDS_FILE).unlink(missing_ok=True)  # the source's, if it came with its other files
     arrays: dict[str, Any] = {
         f"{name}.{side}": factors
         for name, fold in contents.folds.items()

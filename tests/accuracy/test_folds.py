@@ -272,7 +272,8 @@ def test_the_factors_are_kept_by_convert_and_by_saving_again(saved, adapter, cli
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "phi3"])
 def test_a_float_export_has_the_float_models_own_channels(kind, cli, tmp_path):
     qr.save(calibrated(float_model(kind)), tmp_path / "quantized", "qregistry")
-    assert cli("convert", tmp_path / "quantized", "--format", "float", "-o", tmp_path / "f")[0] == 0
+    options = ("--format", "float", "--dtype", "float32", "-o", tmp_path / "f")
+    assert cli("convert", tmp_path / "quantized", *options)[0] == 0
     found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "f").state_dict()
     for name, tensor in float_model(kind).state_dict().items():
         assert error(found[name], tensor) < (0.05 if tensor.dim() == 2 else 1e-6), name

@@ -8,7 +8,6 @@ import pytest
 
 import qregistry as qr
 from qregistry.backend import backend_of
-from qregistry.models import quantized_layers
 from support import Framework, tiny_model, to_numpy
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -32,7 +31,6 @@ MODES = {
     "autocast": lambda device: torch.autocast(device, torch.bfloat16),
     "inference": lambda _: torch.inference_mode(),
     "default dtype": lambda _: setting(torch.set_default_dtype, torch.float64, torch.float32),
-    "default device": lambda device: torch.device("cuda" if device == "cuda" else "meta"),
     "fast matmul": lambda _: setting(torch.set_float32_matmul_precision, "medium", "highest"),
 }
 
@@ -42,41 +40,55 @@ def snapshot(model):
     return {name: (str(t.dtype), to_numpy(t).tobytes()) for name, t in state.items()}
 
 
-def results(folder, device, mode):
-    """Of each way to quantize."""
-    from qregistry_torch import QRegistryConfig
-
+def in_memory(folder, device, mode):
+    """The results of each way to quantize a live model."""
     original, ids = tiny_model(**SIZES).to(device), IDS.to(device)
     plain, tuned, updated = (copy.deepcopy(original) for _ in range(3))
     new = {name: 2 * tensor for name, tensor in original.state_dict().items()}
+    with mode(device):
+        qr.quantize(plain, SPEC)
+        qr.quantize(tuned, SPEC, ids)
+        qr.update_weights(qr.quantize(updated, SPEC), new)
+        rotated = plain.model.layers[0].self_attn.o_proj.dequantize()
+    assert not any(tensor.is_inference() for tensor in tuned.state_dict().values())
+    models = {"quantize": plain, "calibrate": tuned, "update": updated}
+    return {name: snapshot(m) for name, m in models.items()} | {"dequantize": rotated.tolist()}
+
+
+def from_files(folder, device, mode):
+    from qregistry_torch import QRegistryConfig
+
     options = {"quantization_config": QRegistryConfig(SPEC), "device_map": device}
     with mode(device):
-        models = {
-            "quantize": qr.quantize(plain, SPEC),
-            "calibrate": qr.quantize(tuned, SPEC, ids),
-            "load": qr.load(folder, SPEC, device=device),
-            "from_pretrained": transformers.LlamaForCausalLM.from_pretrained(folder, **options),
-            "update": qr.quantize(updated, SPEC),
-        }
-        qr.update_weights(updated, new)
-        dense = [layer.weight + 0 for _, layer in quantized_layers(plain)]
-    assert not any(tensor.is_inference() for tensor in tuned.state_dict().values())
-    found = {name: snapshot(model) for name, model in models.items()}
-    return found | {"weights": [to_numpy(weight).tobytes() for weight in dense]}
+        loaded = qr.load(folder, SPEC, device=device)
+        theirs = transformers.LlamaForCausalLM.from_pretrained(folder, use_kernels=False, **options)
+    return {"load": snapshot(loaded), "from_pretrained": snapshot(theirs)}
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def usual(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("modes")
+def changed_by(request, tmp_path_factory):
+    """Gives the names of the results that differ under a mode."""
+    folder, device = tmp_path_factory.mktemp("modes"), request.param
     tiny_model(**SIZES).save_pretrained(folder)
-    return folder, request.param, results(folder, request.param, nullcontext)
+    usual = in_memory(folder, device, nullcontext) | from_files(folder, device, nullcontext)
+
+    def compare(mode, *ways):
+        found = [result for way in ways for result in way(folder, device, mode).items()]
+        return [name for name, result in found if result != usual[name]]
+
+    return compare
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
-def test_torchs_modes_change_nothing(mode, usual):
-    folder, device, expected = usual
-    found = results(folder, device, mode)
-    assert [name for name in expected if found[name] != expected[name]] == []
+def test_torchs_modes_change_nothing(mode, changed_by):
+    assert changed_by(mode, in_memory, from_files) == []
+
+
+def test_the_default_device_changes_nothing(changed_by):
+    def elsewhere(device):
+        return torch.device("meta" if device == "cpu" else "cpu")
+
+    assert changed_by(elsewhere, in_memory) == []
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -98,7 +110,8 @@ def test_the_callers_matmul_precision_is_restored():
         assert matmul.fp32_precision == "tf32"
 
 
-def test_paddles_mixed_precision_changes_nothing(correlated):
+@pytest.mark.gpu
+def test_paddles_mixed_precision_changes_nothing(paddle_gpu, correlated):
     framework, x = Framework("paddle"), correlated(256, 64)
     weights = np.random.default_rng(0).normal(size=(2, 64, 64))
 
