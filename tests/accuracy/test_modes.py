@@ -111,14 +111,17 @@ def test_the_callers_matmul_precision_is_restored():
 
 
 @pytest.mark.gpu
-def test_paddles_mixed_precision_changes_nothing(paddle_gpu, correlated):
+def test_paddles_mixed_precision_changes_nothing(correlated):
     framework, x = Framework("paddle"), correlated(256, 64)
+    paddle = framework.lib
     weights = np.random.default_rng(0).normal(size=(2, 64, 64))
 
     def calibrated():
         model = framework.nn.Sequential(*map(framework.linear, weights))
         return snapshot(qr.quantize(model, "nvfp4", x))
 
-    with framework.lib.amp.auto_cast(dtype="bfloat16", level="O2"):
-        found = calibrated()
-    assert found == calibrated()
+    with setting(paddle.set_device, "gpu", paddle.get_device()):
+        with paddle.amp.auto_cast(dtype="float16"):
+            assert framework.linear(weights[0])(framework.tensor(x)).dtype == paddle.float16
+            found = calibrated()
+        assert found == calibrated()

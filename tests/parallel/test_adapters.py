@@ -1,9 +1,9 @@
 """Adapters and new weights on a calibrated model that is divided among processes."""
 
 import pytest
-from test_parallel import HERE, saved, torchrun
 
 import qregistry as qr
+from parallel.test_parallel import HERE, saved, torchrun
 from support import tiny_model
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
