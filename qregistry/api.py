@@ -4,7 +4,6 @@ import pkgutil
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from . import models
 from .backend import Backend, backend_of, get_backend
 from .checkpoint import Checkpoint
+from .checkpoint.folder import FILE_OPTIONS
 from .checkpoint.hub import HUB_OPTIONS
 from .components.policy import flag_for
 from .errors import QuantizationError, some, unknown, warn
@@ -22,6 +22,8 @@ from .loading import Loader, Plan
 from .loading.sources import Sources
 from .names import family
 from .resolution import resolve
+from .writing.pretrained import intercept_saves
+from .writing.source import origin
 
 
 def load(
@@ -52,16 +54,19 @@ def load(
     """
     check_activations(activations)
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-    checkpoint = Checkpoint.of(path, **hub_options)
+    file_options = {key: options[key] for key in FILE_OPTIONS if key in options}
+    checkpoint = Checkpoint.of(path, **hub_options, **file_options)
     if checkpoint.is_diffusers:
         if backend not in (None, "torch") or tensor_parallel_size != 1 or dynamic_load_weight:
             raise QuantizationError("a diffusers model loads on torch, whole and with its weights")
+        if kv_cache not in ("auto", None):
+            raise QuantizationError("a diffusers model has no KV cache; leave out kv_cache")
         diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:load")
         return diffusion(path, quantization, device, dtype, activations, **hub_options, **options)
     if checkpoint.remote and not dynamic_load_weight:
         with warnings.catch_warnings(action="ignore"):
             resolve(quantization, checkpoint)  # a broken flag should not wait for a download
-        checkpoint = Checkpoint.of(path, weights=True, **hub_options)
+        checkpoint = Checkpoint.of(path, weights=True, **hub_options, **file_options)
     config = resolve(quantization, checkpoint, tensor_parallel_size, dynamic_load_weight)
     if dynamic_load_weight:
         checkpoint.tensors = {}
@@ -103,23 +108,32 @@ def quantize(
     if any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__):
         diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:quantize")
         return diffusion(model, quantization, calibration, activations)
-    backend, settings, calibrated = backend_of(model), settings_of(model), calibration is not None
+    backend = backend_of(model)
+    with backend.full_precision(), backend.without_adapters(model) as base:
+        _quantize(base, backend, quantization, calibration, activations)
+    return model
+
+
+def _quantize(
+    model: Any, backend: Backend, quantization: Spec, calibration: Any, activations: str
+) -> None:
+    settings, calibrated = settings_of(model), calibration is not None
     flag = flag_for(quantization, settings, lambda: dict(backend.modules(model)), calibrated)
     config = resolve(flag, settings)
     if config is None:
-        return model
+        return
     slots = list(backend.slots(model))
     chosen = models.select(slots, config)
     done = [name for name, _ in models.quantized_layers(model)]
     if not chosen and not config.kv_cache:
         state = "is already quantized" if done else "has no layer that this method quantizes"
         warn(f"the model {state}; {config.name()} changes nothing")
-        return model
+        return
     names = done + [layer.name for slot in slots for layer in slot.layers()]
     has_experts = any(slot.kind == "expert" for slot in slots)
     models.warn_of_idle_options(config, config.unused_rules(names), has_experts)
     models.check_weights(model, chosen, backend)
-    applied = getattr(model, "qregistry", None) or models.Applied(config)
+    applied = getattr(model, "qregistry", None) or models.Applied(config, origin(model))
     applied = replace(applied, config=applied.config or config)
     if config.kv_cache and config.kv_cache != applied.cache:
         applied = replace(applied, cache=config.kv_cache, cache_scales={})
@@ -131,7 +145,6 @@ def quantize(
         calibrate = pkgutil.resolve_name("qregistry.calibration:calibrate")
         calibrate(model, chosen, applied, calibration, activations)
     _finish(model, applied, backend)
-    return model
 
 
 def read_weight(path: str | PathLike, module_name: str, quantization: Spec = None) -> np.ndarray:
@@ -171,23 +184,16 @@ def finish_loading(model: Any, loader: Loader, kv_cache: str | None = "auto") ->
 def _finish(model: Any, applied: models.Applied, backend: Backend) -> None:
     model.qregistry = applied
     backend.finish(model)
-    if applied.config and hasattr(model, "save_pretrained"):
-        model.save_pretrained = partial(_save_pretrained, model)
+    intercept_saves()
     if applied.cache:
         backend.attach_cache(model)
     if applied.runtime or (applied.config and applied.config.runtime is not None):
         pkgutil.resolve_name("qregistry.steps:attach_stored")(model)
 
 
-def _save_pretrained(model: Any, save_directory: Any, **_: Any) -> None:
-    """Model libraries would write the packed buffers with nothing to say what they are."""
-    pkgutil.resolve_name("qregistry.writing:save")(model, save_directory)
-
-
 def _plan(path: str | PathLike, quantization: Spec, ranks: int = 1) -> Plan:
     checkpoint = Checkpoint.of(path, weights=True)
-    if not checkpoint.tensors:
-        raise QuantizationError(f"{path} holds no .safetensors or .pdparams weights")
+    checkpoint.require_weights()
     return Plan(checkpoint, resolve(quantization, checkpoint, ranks))
 
 

@@ -2,6 +2,8 @@
 
 import importlib.util
 
+from qregistry.writing.pretrained import intercept_saves
+
 from .layers import QuantEmbedding, QuantLinear, QuantStack
 
 __all__ = ["QuantEmbedding", "QuantLinear", "QuantStack"]
@@ -10,3 +12,5 @@ if importlib.util.find_spec("transformers"):
     from .quantizer import QRegistryConfig
 
     __all__ += ["QRegistryConfig"]
+
+intercept_saves()  # for models that are unpickled, or quantized layer by layer

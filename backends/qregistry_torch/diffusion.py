@@ -16,15 +16,20 @@ from qregistry.api import finish_loading
 from qregistry.backend import get_backend
 from qregistry.calibration import Calibration
 from qregistry.checkpoint import Checkpoint
+from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.checkpoint.hub import HUB_OPTIONS
-from qregistry.documents import read_document
+from qregistry.documents import read_document, utf8_folder
 from qregistry.errors import QuantizationError, about, require, some
 from qregistry.flags import Spec, read_flag
 from qregistry.loading import Loader, Plan
 from qregistry.models import quantized_layers
 from qregistry.resolution import resolve
-from qregistry.staging import staged
+from qregistry.staging import Staging
 from qregistry.steps.policy import STORED, no_eligible_layer, requested
+from qregistry.writing.destination import Destination
+from qregistry.writing.from_model import protect_original, source_folder, write_model
+from qregistry.writing.pretrained import is_quantized
+from qregistry.writing.source import companions
 
 from .denoising import follow
 from .pretrained import materialize, parse_device, parse_dtype
@@ -44,19 +49,21 @@ def load(
     """A model or a pipeline. `additional_config` may override the stored step policy."""
     diffusers = require("diffusers", "diffusers")
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    file_options = {key: options[key] for key in FILE_OPTIONS if key in options}
     load_model = partial(
         _load_model, quantization, parse_device(device), activations, additional_config
     )
     if not Checkpoint.of(path, **hub_options).is_pipeline:
-        return load_model(Checkpoint.of(path, True, **hub_options), parse_dtype(dtype), **options)
-    folder = Path(path).expanduser()
+        checkpoint = Checkpoint.of(path, True, **hub_options, **file_options)
+        return load_model(checkpoint, parse_dtype(dtype), **options)
+    folder = Path(path, hub_options.get("subfolder") or "").expanduser().resolve()
     if not folder.is_dir():
         which = {key: options[key] for key in ("variant", "trust_remote_code") if key in options}
         folder = Path(diffusers.DiffusionPipeline.download(path, **hub_options, **which))
     index = read_document(folder / "model_index.json")
     options = {name: None for name, entry in index.items() if entry == [None, None]} | options
     parts = {
-        name: Checkpoint.of(folder / name)
+        name: _part(folder / name, file_options)
         for name in index
         if name.isidentifier() and name not in options and (folder / name / "config.json").exists()
     }
@@ -71,7 +78,9 @@ def load(
         elif part.quantization_block():
             options[name] = qregistry.load(folder / name, None, "torch", device, dtype, activations)
     try:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **options)
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            utf8_folder(folder), dtype=dtype, **options
+        )
     except (OSError, ValueError) as error:
         raise QuantizationError(f"{folder}: {error}") from error
     follow(pipeline)
@@ -100,15 +109,35 @@ def attach(
     follow(pipeline)
 
 
-def save(pipeline: Any, folder: str | PathLike, format: str | None = None) -> None:
+def save(pipeline: Any, to: Destination, format: str | None = None) -> None:
     """diffusers writes the index and the float parts; each quantized part is saved as usual."""
-    twin = copy.copy(pipeline)
+
+    def save_part(part: Any, folder: str) -> None:
+        write_model(part, Destination.at(folder, shard_size=to.shard_bytes), format)
+
+    twin, source = copy.copy(pipeline), source_folder(pipeline)
     for name, part in pipeline.components.items():
-        if hasattr(part := _uncompiled(part), "qregistry"):
+        part = _uncompiled(part)
+        if isinstance(part, torch.nn.Module) and is_quantized(part):
+            protect_original(source_folder(part), to)
             vars(twin)[name] = stand_in = copy.copy(part)
-            stand_in.save_pretrained = partial(qregistry.save, part, format=format)
-    with staged(folder) as stage:
-        twin.save_pretrained(stage)
+            stand_in.save_pretrained = partial(save_part, part)
+    # A file of weights at the top is the whole pipeline again, for other programs.
+    others = {
+        name: path
+        for name, path in companions(source, to.folder, with_adapter=False).items()
+        if name.partition("/")[0] not in pipeline.config
+        and path.suffix not in (".safetensors", ".ckpt")
+    }
+    with to.reporting(), Staging(to.folder) as staging:
+        twin.save_pretrained(staging.new, max_shard_size=to.shard_bytes)
+        to.publish(staging, others)
+
+
+def _part(folder: Path, file_options: Mapping[str, Any]) -> Checkpoint:
+    """As in diffusers, a part that lacks the variant is read from its plain files."""
+    part = Checkpoint.of(folder, **file_options)
+    return part if part.weights else Checkpoint.of(folder)
 
 
 def _uncompiled(model: Any) -> Any:
@@ -184,11 +213,12 @@ def _load_model(
         config = resolve(quantization, checkpoint)
         plan = Plan(checkpoint, config)
         if config is None:
+            assert folder is not None
             if policy:
                 raise no_eligible_layer()
-            return cls.from_pretrained(folder, dtype=dtype, **options).to(device)
-        if options:
-            raise QuantizationError(f"a quantized diffusers model takes no {some(options)}")
+            return cls.from_pretrained(utf8_folder(folder), dtype=dtype, **options).to(device)
+        if others := options.keys() - FILE_OPTIONS:
+            raise QuantizationError(f"a quantized diffusers model takes no {some(sorted(others))}")
         if source.startswith("additional_config"):  # the stored policy is not even validated
             others = config.runtime if isinstance(config.runtime, Mapping) else {}
             config.runtime = {key: value for key, value in others.items() if key != STORED}

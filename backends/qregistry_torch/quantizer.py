@@ -60,7 +60,7 @@ class QRegistryQuantizer(HfQuantizer):
     loader: Loader | None = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return False  # qregistry replaces `save_pretrained` with its own writer
+        return False  # qregistry's own writer takes over `save_pretrained`
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
@@ -71,10 +71,9 @@ class QRegistryQuantizer(HfQuantizer):
             checkpoint = _checkpoint(model, checkpoint_files)
             plan = Plan(checkpoint, resolve(config.flag, checkpoint))
             self.loader = Loader(plan, get_backend("torch"), config.activations)
-        ours = {str(header.source) for header in self.loader.plan.checkpoint.tensors.values()}
-        if ours and {Path(file).name for file in checkpoint_files or ()} != {
-            Path(f).name for f in ours
-        }:
+        ours = {file.name for file in self.loader.plan.checkpoint.weight_files}
+        has_tensors = bool(self.loader.plan.checkpoint.tensors)
+        if has_tensors and {Path(file).name for file in checkpoint_files or ()} != ours:
             raise QuantizationError(
                 f"qregistry reads {some(sorted(ours), 1)}, and transformers was told to read other "
                 "files; leave out variant and use_safetensors"
@@ -144,6 +143,7 @@ def _prepare(model: Any, loader: Loader) -> dict[str, str]:
     patterns = {re.escape(name).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
     patterns.add(r"\.[kv]_proj\.output_scale$")
+    patterns.add(r"\.(act|act_fn|activation_fn|gelu_impl)\.scales$")
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
     return orphans

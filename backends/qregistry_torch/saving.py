@@ -1,11 +1,18 @@
 """The names that a transformers model's tensors have in a checkpoint."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 from qregistry.names import canonical, parts_of
 
@@ -17,12 +24,14 @@ class OnDisk(NamedTuple):
         names: Each quantized layer's. A stack's have no expert number, and gate and up are two.
         tied: The layers that are left out because they share another's weight.
         stacked: Whether its checkpoints keep a layer's experts in one tensor.
+        is_loaded: Whether the model has a place for the tensor that is stored under a name.
     """
 
     floats: dict[str, Tensor]
     names: dict[str, list[str]]
     tied: list[str]
     stacked: bool
+    is_loaded: Callable[[str], bool]
 
 
 def on_disk(model: Any, floats: dict[str, Tensor], layers: dict[str, Any]) -> OnDisk:
@@ -44,7 +53,17 @@ def on_disk(model: Any, floats: dict[str, Tensor], layers: dict[str, Any]) -> On
     uses = Counter(each for found in names.values() for each in found)
     names = {name: found if uses[found[0]] == 1 else [name] for name, found in names.items()}
     heads = [key.removesuffix(".weight") for key in tied if key.endswith(".weight")]
-    return OnDisk(revert_weight_conversion(model, kept), names, heads, stacked)
+    live = dict.fromkeys([*floats, *layers, *(f"{name}.weight" for name in layers)], True)
+    is_loaded = _loads_into(model, live)
+    return OnDisk(revert_weight_conversion(model, kept), names, heads, stacked, is_loaded)
+
+
+def _loads_into(model: Any, live: dict[str, bool]) -> Callable[[str], bool]:
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    prefix = model.base_model_prefix
+    return lambda name: rename_source_key(name, renamings, converters, prefix, live)[0] in live
 
 
 def _names(model: Any, name: str, layer: Any) -> list[str]:

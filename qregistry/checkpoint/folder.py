@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..documents import read_document
 from ..errors import QuantizationError, some
 from ..options import tidy
+from ..staging import recover
 from . import hub
 from .headers import Header
 from .weights import (
@@ -83,6 +84,7 @@ class Checkpoint:
             raise QuantizationError(f"{folder} is a file; pass the folder that holds the model")
         if folder.is_dir():
             folder = (folder / (options.get("subfolder") or "")).resolve()
+            recover(folder)
         elif not isinstance(model, str) or not hub.is_hub_id(model):
             raise QuantizationError(f"the folder {folder} does not exist")
         else:

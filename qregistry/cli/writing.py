@@ -1,6 +1,5 @@
 """What `quantize` and `convert` share: their options, progress and report."""
 
-import re
 import sys
 import time
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import QuantizationError
 from .output import note, print_json, say, size
 
 if TYPE_CHECKING:
@@ -22,14 +20,6 @@ Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the checkpoint in that folder.")
 ]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The size of each file of weights.")]
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)b?", text.strip().lower())
-    count = match and int(float(match[1]) * 1000 ** " kmgt".index(match[2] or " "))
-    if not count:
-        raise QuantizationError(f"a size such as 500MB or 5GB is expected, not {text!r:.40}")
-    return count
 
 
 class Progress:
@@ -53,12 +43,13 @@ class Progress:
 def write_and_report(draft: "Draft", to: "Destination", json: bool) -> None:
     from ..writing.output import write
 
-    progress, who = Progress(shared=to.ranks > 1), f"rank {to.rank}: " * (to.ranks > 1)
+    progress = Progress(shared=to.ranks > 1)
+    who = f"rank {to.rank}: " if to.ranks > 1 else ""
 
     def show(done: int, total: int) -> None:
         progress.show(f"{who}{size(done)} of {size(total)} written", done == total)
 
-    write(draft, to, show)
+    write(draft, to, show, lambda message: note(who + message))
     count = sum(header.nbytes for item in draft.items for header in item.headers)
     layers = len(draft.contents.matrices)
     if to.rank == 0 and json:

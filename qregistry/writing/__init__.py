@@ -4,10 +4,8 @@ import pkgutil
 from os import PathLike
 from typing import Any
 
-from .choice import choose
 from .destination import SHARD_BYTES, Destination
-from .from_model import is_a, read_model
-from .output import write
+from .from_model import is_a, write_model
 
 __all__ = ["save"]
 
@@ -20,7 +18,7 @@ def save(
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Write a torch Module or a Paddle Layer as a checkpoint, with its tokenizer files.
+    """Write a torch Module or a Paddle Layer as a checkpoint, with its source's other files.
 
     Args:
         format: `compressed-tensors`, `modelopt`, `fp8`, `mxfp4`, `gptq`, `awq`, `fastdeploy`,
@@ -28,8 +26,8 @@ def save(
         overwrite: Replace the checkpoint in a folder that is not empty.
         shard_bytes: The size at which the weights are split into several files.
     """
-    if is_a(model, "DiffusionPipeline"):
-        pkgutil.resolve_name("qregistry_torch.diffusion:save")(model, folder, format)
-        return
     to = Destination.at(folder, overwrite, shard_bytes)
-    write(choose(read_model(getattr(model, "_orig_mod", model)), format), to)
+    if is_a(model, "DiffusionPipeline"):
+        pkgutil.resolve_name("qregistry_torch.diffusion:save")(model, to, format)
+    else:
+        write_model(getattr(model, "_orig_mod", model), to, format)

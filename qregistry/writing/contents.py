@@ -57,6 +57,8 @@ class Contents:
         stacked: Its model class keeps experts stacked on disk.
         folder: Where its tokenizer and other files lie.
         documents: JSON files that replace those of `folder`.
+        stored_adapter: An adapter that lies in `folder` comes along.
+        save_adapter: Writes the adapter of a live model to a folder.
         stamp: Whatever changes when the source does; None if that cannot be known.
     """
 
@@ -71,6 +73,8 @@ class Contents:
     stacked: bool = False
     folder: Path | None = None
     documents: dict[str, Any] = field(default_factory=dict)
+    stored_adapter: bool = False
+    save_adapter: Callable[[str], object] | None = None
     stamp: object = None
     # Parts of one weight are written one after the other, and it is read once for all of them.
     once: Callable = field(default_factory=lambda: lru_cache(1)(lambda read: read()))
@@ -169,7 +173,8 @@ def _joined(pieces: list[Lazy]) -> Lazy:
 
 
 def _without_block(settings: Mapping[str, Any]) -> dict[str, Any]:
-    stale = ("quantization_config", "compression_config", "is_quantized", "expert_dtype")
+    stale = {"quantization_config", "compression_config", "is_quantized", "expert_dtype"}
+    stale.add("transformers_weights")  # it names the source's file
     return {
         key: _without_block(value) if key == "text_config" and value else value
         for key, value in settings.items()

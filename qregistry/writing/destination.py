@@ -1,37 +1,38 @@
-"""The folder to write: what may be replaced, where work is staged, and how ranks meet there."""
+"""The folder to write: whether it may be written, and how."""
 
 import os
-import shutil
-import time
-import uuid
-from contextlib import suppress
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from ..checkpoint.folder import SIDE_FILES, WEIGHT_FILES
 from ..errors import QuantizationError
+from ..staging import Staging, is_empty, recover
+from . import replacement
 
 SHARD_BYTES = 10**9
-PATIENCE = 30  # seconds for a rank to start, and so clear the mark of an earlier failure
-_STAGED = ("*.part", "*.shard", "*.done", "*.failed", "ready")
 
 
-def place_among_ranks() -> tuple[int, int]:
-    """(rank, ranks), as torchrun and other launchers give them."""
-    rank, ranks = os.environ.get("RANK", "0").strip(), os.environ.get("WORLD_SIZE", "1").strip()
-    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)):
-        raise QuantizationError(f"RANK={rank} is not one of WORLD_SIZE={ranks} processes")
-    return int(rank), int(ranks)
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as 500MB or 2GiB."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)(ib|b?)", str(size).strip().lower())
+    base = 1024 if match and match[3] == "ib" else 1000
+    count = match and int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+    if not count:
+        raise QuantizationError(f"a size such as 500MB or 5GB is expected, not {size!r:.40}")
+    return count
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Made by `at`. Work is done in `staging`, and a checkpoint is assembled in `ready`.
+    """Made by `at`.
 
     Attributes:
         overwrite: Replace the checkpoint in a folder that is not empty. Other files stay.
         rank, ranks: This process's place among those that share the job.
+        keep_unrecorded: Tokenizers and the like stay, unless an earlier save brought them.
     """
 
     folder: Path
@@ -39,101 +40,70 @@ class Destination:
     shard_bytes: int
     rank: int = 0
     ranks: int = 1
-    started: float = field(default_factory=time.time)
+    keep_unrecorded: bool = False
 
     @classmethod
     def at(
         cls,
         folder: str | PathLike,
         overwrite: bool = False,
-        shard_bytes: int = SHARD_BYTES,
+        shard_size: int | str = SHARD_BYTES,
         place: tuple[int, int] = (0, 1),
+        keep_unrecorded: bool = False,
     ) -> "Destination":
-        self = cls(Path(folder).expanduser().resolve(), overwrite, shard_bytes, *place)
-        self.check()
+        if not isinstance(folder, str | PathLike) or folder == "":
+            raise QuantizationError(f"name a folder to write, not {folder!r:.60}")
+        folder = Path(folder).expanduser().resolve()
+        self = cls(folder, overwrite, parse_size(shard_size), *place, keep_unrecorded)
+        with self.reporting():
+            self.check()
         return self
 
-    @property
-    def staging(self) -> Path:
-        return self.folder.parent / f"{self.folder.name}.partial"
-
-    @property
-    def ready(self) -> Path:
-        return self.staging / "ready"
-
     def check(self) -> None:
-        if self.folder.exists() and not self.folder.is_dir():
-            raise QuantizationError(f"{self.folder} is a file; name a folder to write")
-        if self.folder.exists() and any(self.folder.iterdir()) and not self.overwrite:
+        recover(self.folder)
+        Staging(self.folder).check()
+        if not (self.overwrite or is_empty(self.folder)):
             raise QuantizationError(
                 f"{self.folder} is not empty; name another folder, or replace the checkpoint there "
                 "with --overwrite (overwrite=True)"
             )
-        if self.staging.is_file() or not all(
-            any(map(path.match, _STAGED)) for path in self.staging.glob("*")
-        ):
-            raise QuantizationError(f"{self.staging} is in the way; rename it")
+        replacement.check_replaceable(self.folder, self.keep_unrecorded)
 
-    def begin(self, job: str) -> None:
-        """Make the staging folder, and clear it of all but this job's files."""
-        self.staging.mkdir(parents=True, exist_ok=True)
-        self._mark(job, self.rank, "failed").unlink(missing_ok=True)
-        for path in self.staging.iterdir():
-            if path.is_file() and not path.name.startswith(job):
-                path.unlink(missing_ok=True)
+    def protect(self, source: Path) -> None:
+        """Refuse to replace the source's files, be they in this folder or links that lead here."""
+        with self.reporting():
+            replaced = {_entry(self.folder / name) for name in replacement.model_files(self.folder)}
+            paths = [source / name for name in replacement.model_files(source)]
+            hops = (hop for path in paths for hop in _hops(path))
+            if source == self.folder or any(_entry(hop) in replaced for hop in hops):
+                raise QuantizationError(
+                    f"{source} is the source, which is never changed, and its files lie in "
+                    f"{self.folder}; name another folder"
+                )
 
-    def give_up(self, job: str, keep: bool) -> None:
-        if self.ranks > 1:
-            with suppress(OSError):
-                self._mark(job, self.rank, "failed").touch()
-        else:
-            shutil.rmtree(self.ready if keep else self.staging, ignore_errors=True)
+    def publish(self, staging: Staging, companions: Mapping[str, Path]) -> None:
+        self.check()  # hours may have passed
+        replacement.publish(staging, companions, self.keep_unrecorded)
 
-    def gather(self, job: str) -> None:
-        """Rank 0 returns once every rank has finished, and the others once it has published.
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
+            raise QuantizationError(f"{self.folder} was not written: {error}{notes}") from error
 
-        Rank 0 first clears the marks, and living ranks put theirs back.
-        """
-        marks = [self._mark(job, rank, "done") for rank in range(1, self.ranks)]
-        for mark in marks if self.rank == 0 else ():
-            mark.unlink(missing_ok=True)
-        while self.rank or not all(mark.exists() for mark in marks):
-            with suppress(FileNotFoundError):
-                for failed in self.staging.glob("*.failed"):
-                    if (
-                        failed.stat().st_mtime > self.started
-                        or time.time() > self.started + PATIENCE
-                    ):
-                        raise QuantizationError("another rank failed; its message says why")
-            try:
-                if self.rank and not marks[self.rank - 1].exists():
-                    marks[self.rank - 1].touch()
-            except FileNotFoundError:  # the staging folder is removed last of all
-                return
-            time.sleep(0.05)
 
-    def publish(self) -> None:
-        """Turn `ready` into the folder."""
-        if self.folder.exists():
-            self._move_in()
-        else:
-            self.ready.rename(self.folder)
-        # In one step, since waiting ranks would put their marks back.
-        shutil.rmtree(self.staging.rename(self.staging.with_suffix(f".{uuid.uuid4().hex}")))
+def _hops(path: Path) -> Iterator[Path]:
+    """A path, and each that its chain of links goes through."""
+    while path.exists():
+        yield path
+        if not path.is_symlink():
+            return
+        path = path.parent / os.readlink(path)
 
-    def _mark(self, job: str, rank: int, state: str) -> Path:
-        return self.staging / f"{job}-{rank}.{state}"
 
-    def _move_in(self) -> None:
-        """config.json goes first and comes last, so the folder is never a mix that would load."""
-        weights = [name.replace(".", glob) for name in WEIGHT_FILES for glob in (".", "-*-of-*.")]
-        indexes = [f"{name}.index.json" for name in WEIGHT_FILES]
-        for pattern in ("config.json", *SIDE_FILES, *indexes, *weights):
-            for path in self.folder.glob(pattern):
-                path.unlink()
-        files = [path for path in self.ready.rglob("*") if path.is_file()]
-        for path in sorted(files, key=lambda path: path.name == "config.json"):
-            new = self.folder / path.relative_to(self.ready)
-            new.parent.mkdir(parents=True, exist_ok=True)
-            new.unlink(missing_ok=True)  # it may be a link into a cache
-            shutil.move(path, new)
+def _entry(path: Path) -> tuple[int, int, str]:
+    """A folder's entry, the same by whatever link or mount the folder is reached."""
+    folder = path.parent.stat()
+    return folder.st_dev, folder.st_ino, path.name

@@ -17,6 +17,7 @@ from ..formats.target import Block
 from ..kernels.devices import find_device
 from ..loading import Plan
 from ..loading.cache_scales import CacheScales
+from ..loading.completeness import check_complete
 from ..resolution import resolve
 from .choice import TARGETS, choose, format_named, insist
 from .contents import Contents
@@ -33,6 +34,7 @@ def converted(
     format = format_named(format)
     checkpoint = _source(path, to)
     plan = Plan(checkpoint, _resolve(flag, checkpoint))
+    check_complete(plan)
     if floats := [name for name, e in plan.entries.items() if e.scheme and not e.format]:
         raise QuantizationError(
             f"{some(floats, 2)} would have to be quantized first; use qregistry quantize"
@@ -45,6 +47,7 @@ def quantized(
 ) -> Draft:
     plan = _plan(_source(path, to), format, flag, calibrated=False)
     assert plan.config is not None
+    check_complete(plan)
     if odd := [name for name, e in plan.entries.items() if e.decision.reason == UNCLASSIFIED]:
         warn(
             f"these matrices are of no known kind and stay float: {some(odd)}. "
@@ -69,7 +72,7 @@ def calibrated(
     path: str, to: Destination, format: str | None, flag: Spec, calibration: Block, **options: Any
 ) -> Draft:
     """`options` are those of `load`. The model stays on the host; its blocks visit the device."""
-    checkpoint = _source(path, to)
+    checkpoint = _source(path, to, trust_remote_code=options.get("trust_remote_code", False))
     if checkpoint.quantization_block():
         raise QuantizationError(f"calibration starts from a float model, and {path} is not one")
     flag = flag_for(flag, checkpoint.config, lambda: checkpoint.tensors, calibrated=True)
@@ -96,14 +99,11 @@ def _as_calibrated(plan: Plan) -> Contents:
     return contents
 
 
-def _source(path: str, to: Destination) -> Checkpoint:
-    checkpoint = Checkpoint.of(path, weights=True)
-    if not checkpoint.tensors:
-        raise QuantizationError(f"{path} holds no .safetensors or .pdparams weights")
-    if checkpoint.folder and checkpoint.folder.resolve() in (to.folder, to.staging):
-        raise QuantizationError(
-            f"{path} is the source, which is never changed; name another folder"
-        )
+def _source(path: str, to: Destination, **options: Any) -> Checkpoint:
+    checkpoint = Checkpoint.of(path, weights=True, **options)
+    checkpoint.require_weights()
+    assert checkpoint.folder is not None
+    to.protect(checkpoint.folder)
     return checkpoint
 
 

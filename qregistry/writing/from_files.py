@@ -1,5 +1,6 @@
 """The contents of a checkpoint, with what its plan quantizes."""
 
+import json
 import os
 import pkgutil
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ..arrays import Array
 from ..checkpoint import Header
 from ..errors import QuantizationError, about, require
 from ..kernels.devices import find_device
+from ..kernels.quantizing import loops_for
 from ..loading import Plan
 from ..loading.plan import Entry
 from ..names import parts_of
@@ -25,18 +27,20 @@ Place = Callable[[np.ndarray], Array]
 
 
 def placer(device: str | None) -> Place:
-    """Moves arrays to the GPU that is to work on them, if there is one: by CuPy, or else torch."""
+    """Moves arrays to the GPU that is to work on them, if there is one: by torch, or else CuPy."""
     found = find_device(device)
-    library = next((name for name in ("cupy", "torch") if find_spec(name)), None)
-    if found.type != "cuda" or (library is None and device in (None, "auto")):
+    if found.type != "cuda":
         return np.asarray
     index = found.index if ":" in (device or "") else int(os.environ.get("LOCAL_RANK", 0))
-    if library == "torch":
+    if find_spec("torch") and require("torch", "torch").cuda.is_available():
         from_array = pkgutil.resolve_name("qregistry_torch.runtime:from_array")
-        has_gpu = require("torch", "torch").cuda.is_available()
-        if not has_gpu and device not in (None, "auto"):
-            raise QuantizationError(f"this build of torch cannot use {device}; pass --device cpu")
-        return (lambda array: from_array(array).to(f"cuda:{index}")) if has_gpu else np.asarray
+        return lambda array: from_array(array).to(f"cuda:{index}")
+    if not find_spec("cupy"):
+        if device in (None, "auto"):
+            return np.asarray
+        raise QuantizationError(
+            f"quantizing on {device} needs a CUDA build of torch, or CuPy; or pass --device cpu"
+        )
     cupy = require("cupy", "cuda")
     cupy.cuda.Device(index).use()
     return lambda a: cupy.asarray(a.astype(np.float32) if a.dtype.name == "bfloat16" else a)
@@ -46,7 +50,6 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
     checkpoint, config = plan.checkpoint, plan.config
     entries = {name: entry for name, entry in plan.entries.items() if entry.scheme}
     stored = next((entry.format.name for entry in entries.values() if entry.format), None)
-    files = sorted({h.source for h in checkpoint.tensors.values() if isinstance(h.source, Path)})
     contents = Contents(
         dict(checkpoint.config),
         cache=plan.cache,
@@ -54,7 +57,8 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
         runtime=config and config.runtime,
         preferred=stored or (config.name() if config else None),
         folder=checkpoint.folder,
-        stamp=[_identity(path) for path in files] or None,
+        stored_adapter=True,
+        stamp=_stamp(plan),
     )
     for name, entry in entries.items():
         assert entry.scheme is not None
@@ -68,6 +72,15 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
             unfuse(contents, name)
             contents.stacked = True
     return contents
+
+
+def _stamp(plan: Plan) -> object:
+    """The files, and all that says how to read them: their own block, and the flag."""
+    checkpoint, config = plan.checkpoint, plan.config
+    configs = [each.to_dict() for each in (config, config and config._flag) if each]
+    options = json.dumps([checkpoint.quantization_block(), configs], sort_keys=True, default=str)
+    files = [_identity(path) for path in checkpoint.weight_files]
+    return (files, options) if files else None
 
 
 def _identity(path: Path) -> tuple:
@@ -121,7 +134,8 @@ def _share_amax(contents: Contents, entries: dict[str, Entry], place: Place) -> 
         assert members[0].scheme is not None
         with about(", ".join(entry.name for entry in members)):
             whole = np.concatenate([entry.module.read_weight() for entry in members])
-            return quantize_weight(place(whole), members[0].scheme)
+            weight = place(whole)
+            return quantize_weight(weight, members[0].scheme, loops=loops_for(weight))
 
     def part(read: Callable[[], QuantizedWeight], rows: slice) -> QuantizedWeight:
         return contents.once(read).rows(rows)

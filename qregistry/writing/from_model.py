@@ -3,7 +3,7 @@
 import json
 import pkgutil
 import re
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,27 +14,61 @@ import numpy as np
 from .. import models
 from ..arrays import Tensor, to_numpy
 from ..backend import Backend, backend_of
-from ..checkpoint import hub
-from ..errors import QuantizationError
+from ..errors import QuantizationError, some
 from ..linear import LinearMethod, PackedLinearMethod
 from ..names import Layer, classify, parts_of
 from ..scheme import TENSOR, Shape
 from ..training.saving import snapshots
 from ..weight import QuantizedWeight
+from . import source
+from .choice import choose
 from .contents import Contents, Lazy, Matrix
+from .destination import Destination
 from .fusion import layer_names, unfuse
+from .output import write
 
 _PADDLE_STACK = re.compile(r"\.0(\.\w+)\.stack$")
 _FUSED_ON_DISK = ("phi3", "glm", "glm4")
+_LIBRARY_MODELS = ("PreTrainedModel", "PretrainedModel", "ModelMixin")
+
+State = Mapping[str, Tensor]
 
 
 def is_a(model: Any, class_name: str) -> bool:
     return any(cls.__name__ == class_name for cls in type(model).__mro__)
 
 
-def read_model(model: Any) -> Contents:
+def write_model(
+    model: Any, to: Destination, format: str | None = None, state: State | None = None
+) -> None:
+    contents = read_model(model, state)
+    if contents.matrices:
+        protect_original(contents.folder, to)
+    write(choose(contents, format), to)
+
+
+def protect_original(folder: Path | None, to: Destination) -> None:
+    """A quantized checkpoint may be saved over itself, but never over its float original."""
+    if folder and not source.is_quantized(folder):
+        to.protect(folder)
+
+
+def source_folder(model: Any) -> Path | None:
+    return getattr(getattr(model, "qregistry", None), "folder", None) or source.origin(model)
+
+
+def read_model(model: Any, state: State | None = None) -> Contents:
+    """`state` has the values to save, if they are not the model's own."""
     backend = backend_of(model)
-    applied = getattr(model, "qregistry", None) or models.Applied(None)
+    is_adapted = getattr(model, "_hf_peft_config_loaded", False)
+    if is_a(model, "PeftModel") or (is_adapted and is_a(model, "PreTrainedModel")):
+        with backend.without_adapters(model) as base:
+            return replace(_read_model(base, backend, state), save_adapter=model.save_pretrained)
+    return _read_model(model, backend, state)
+
+
+def _read_model(model: Any, backend: Backend, state: State | None) -> Contents:
+    applied = _applied(model, backend)
     if applied.shards:
         raise QuantizationError(
             "each rank holds only slices of this model; write it with qregistry quantize instead"
@@ -46,11 +80,14 @@ def read_model(model: Any) -> Contents:
         cache_scales=applied.cache_scales,
         runtime=config and config.runtime if applied.runtime is None else applied.runtime,
         preferred=config.name() if config else None,
-        folder=applied.folder or _origin(model),
+        folder=source_folder(model),
     )
     modules = dict(backend.modules(model))
     layers = {_PADDLE_STACK.sub(r"\1", name): m for name, m in models.quantized_layers(model)}
-    floats = _floats(model, backend, modules, layers)
+    _check_modules(model, modules)
+    floats = _floats(model, backend, layers, state)
+    live = [*floats, *(f"{name}.weight" for name in layers)]
+    is_loaded: Callable[[str], bool] = set(live).__contains__
     for name, snapshot in snapshots(model).items():  # layers that train under a recipe
         del floats[f"{name}.weight".lstrip(".")]
         layers[name], contents.preferred = snapshot, "modelopt"
@@ -59,7 +96,7 @@ def read_model(model: Any) -> Contents:
     names = {name: [name] for name in layers}
     if is_transformers := is_a(model, "PreTrainedModel"):
         on_disk = pkgutil.resolve_name("qregistry_torch.saving:on_disk")
-        floats, names, contents.tied, contents.stacked = on_disk(model, floats, layers)
+        floats, names, contents.tied, contents.stacked, is_loaded = on_disk(model, floats, layers)
     else:  # of tied tensors, the first stands for all
         firsts = {id(tensor): name for name, tensor in reversed(floats.items())}
         floats = {name: tensor for name, tensor in floats.items() if firsts[id(tensor)] == name}
@@ -76,7 +113,19 @@ def read_model(model: Any) -> Contents:
         _describe(contents, model)
     for name, matrix in contents.matrices.items():
         contents.matrices[name] = _coarsest(matrix)
+    source.add_unbuilt(contents, config, live, is_loaded)
     return contents
+
+
+def _applied(model: Any, backend: Backend) -> models.Applied:
+    """The model's record, or else that of the first part of it that was quantized by itself."""
+    for prefix, module in backend.modules(model):
+        if applied := vars(module).get("qregistry"):
+            scales = applied.cache_scales.items()
+            return replace(
+                applied, cache_scales={f"{prefix}.{n}".lstrip("."): s for n, s in scales}
+            )
+    return models.Applied(None)
 
 
 def _settings(model: Any) -> dict[str, Any]:
@@ -97,21 +146,8 @@ def _describe(contents: Contents, model: Any) -> None:
         contents.documents["generation_config.json"] = json.loads(generation.to_json_string())
 
 
-def _origin(model: Any) -> Path | None:
-    """The folder of a model that its own library loaded."""
-    name = str(getattr(model, "name_or_path", None) or "")
-    if name and Path(name).is_dir():
-        return Path(name)
-    with suppress(QuantizationError):
-        revision = getattr(getattr(model, "config", None), "_commit_hash", None)
-        if hub.is_hub_id(name):
-            return hub.download(name, False, revision=revision, local_files_only=True)
-    return None
-
-
-def _floats(
-    model: Any, backend: Backend, modules: dict[str, Any], layers: dict[str, Any]
-) -> dict[str, Tensor]:
+def _check_modules(model: Any, modules: dict[str, Any]) -> None:
+    is_library_model = any(is_a(model, name) for name in _LIBRARY_MODELS)
     for name, module in modules.items():
         method = getattr(module, "quant_method", None)
         if isinstance(method, LinearMethod) and not isinstance(method, PackedLinearMethod):
@@ -119,11 +155,45 @@ def _floats(
                 f"{name} runs {type(method).__name__}, whose buffers no format describes; "
                 "save the model's state dict instead"
             )
+        if is_library_model and is_a(module, "BaseTunerLayer"):
+            raise QuantizationError(
+                f"{name} holds an adapter, which {type(model).__name__} cannot load from a "
+                "checkpoint; save the adapter by itself, and unload it to save the model"
+            )
+
+
+def _floats(
+    model: Any, backend: Backend, layers: dict[str, Any], given: State | None
+) -> dict[str, Tensor]:
     state = backend.state(model)
-    if absent := [name for name, t in state.items() if backend.device(t).type == "meta"]:
-        raise QuantizationError(f"{absent[0]} is offloaded or has no values; load the whole model")
     packed = {id(buffer) for layer in layers.values() for buffer in layer._buffers.values()}
-    return {name: tensor for name, tensor in state.items() if id(tensor) not in packed}
+    floats = {name: tensor for name, tensor in state.items() if id(tensor) not in packed}
+    if given is not None:
+        floats = _given_floats(backend, state, floats, given)
+    if absent := [name for name, t in {**state, **floats}.items() if _is_meta(backend, t)]:
+        raise QuantizationError(f"{absent[0]} is offloaded or has no values; load the whole model")
+    return floats
+
+
+def _given_floats(backend: Backend, state: State, floats: State, given: State) -> dict[str, Tensor]:
+    """Tensors that are tied in the model stay so. Packed buffers must be the model's own."""
+    values = {id(state[name]): tensor for name, tensor in given.items() if name in floats}
+    missing = [name for name in state if name not in given and id(state[name]) not in values]
+    if missing:
+        raise QuantizationError(
+            f"state_dict lacks {some(missing)}; a quantized checkpoint holds the whole model"
+        )
+    for name in state.keys() - floats.keys():
+        if _read(backend, given[name]).tobytes() != _read(backend, state[name]).tobytes():
+            raise QuantizationError(
+                f"state_dict has another {name} than the model; call load_state_dict, then save"
+            )
+    extra = {name: tensor for name, tensor in given.items() if name not in state}
+    return {name: values[id(tensor)] for name, tensor in floats.items()} | extra
+
+
+def _is_meta(backend: Backend, tensor: Tensor) -> bool:
+    return backend.device(tensor).type == "meta"
 
 
 def _read(backend: Backend, tensor: Tensor) -> np.ndarray:

@@ -1,13 +1,12 @@
 """From a draft to a folder, a tensor at a time.
 
-Shards are made in `<folder>.partial`, under names that no reader takes for a checkpoint's. A name
+Shards are made in the staging folder, under names that no reader takes for a checkpoint's. A name
 starts with a digest of the job, so a later run reuses exactly the shards that it would make itself.
 """
 
 import hashlib
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Callable
 from importlib.metadata import version
@@ -22,21 +21,24 @@ from .contents import natural
 from .destination import Destination
 from .draft import Draft
 from .items import Item
+from .ranks import Job
+from .source import companions
 
-COMPANIONS = (
-    *("tokenizer*", "vocab*", "merges*", "*tokens*.json", "*.model", "*.tiktoken", "tekken.json"),
-    *("*.jinja", "chat_template*", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
-    *("generation_config.json", "*processor_config.json"),
-)
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 Progress = Callable[[int, int], None]  # bytes written and bytes in all, by this process
 
 
-def write(draft: Draft, to: Destination, progress: Progress | None = None) -> None:
-    shards = _shards(draft.items, to.shard_bytes)
-    job, resumable = _digest(draft, shards), draft.contents.stamp is not None
-    paths = [to.staging / f"{job}-{number}.shard" for number in range(len(shards))]
+def write(
+    draft: Draft,
+    to: Destination,
+    progress: Progress | None = None,
+    notify: Callable[[str], None] = lambda message: None,
+) -> None:
+    contents, shards = draft.contents, _shards(draft.items, to.shard_bytes)
+    job = Job(to, _digest(draft, shards))
+    staging = job.staging
+    paths = [staging.scratch / f"{job.digest}-{number}.shard" for number in range(len(shards))]
     own = list(zip(paths, shards, strict=True))[to.rank :: to.ranks]
     total, done = sum(_size(items) for _, items in own), 0
 
@@ -46,24 +48,22 @@ def write(draft: Draft, to: Destination, progress: Progress | None = None) -> No
         if progress:
             progress(done, total)
 
-    try:
-        to.begin(job)
-        for path, items in own:
-            if path.exists():
-                advance(_size(items))
-            else:
-                _write_shard(path, items, advance)
-        to.gather(job)
-        if to.rank == 0:
-            _assemble(draft, to, dict(zip(paths, shards, strict=True)))
-            to.publish()
-    except BaseException as error:
-        kept = resumable and any(path.exists() for path in paths)
-        to.give_up(job, kept)
-        if isinstance(error, OSError):
-            again = "; run the same command again to go on from the finished shards" * kept
-            raise QuantizationError(f"{to.folder} was not written: {error}{again}") from error
-        raise
+    with to.reporting(), job.running():
+        try:
+            for path, items in own:
+                if path.exists():
+                    advance(_size(items))
+                else:
+                    _write_shard(path, items, advance)
+            job.gather(notify)
+            if to.rank == 0:
+                _assemble(draft, staging.new, dict(zip(paths, shards, strict=True)))
+                to.publish(staging, companions(contents.folder, to.folder, contents.stored_adapter))
+        except BaseException as error:
+            staging.keep_scratch = contents.stamp is not None and any(map(Path.exists, paths))
+            if staging.keep_scratch and isinstance(error, OSError):
+                error.add_note("run the same command again to go on from the finished shards")
+            raise
 
 
 def _size(items: list[Item]) -> int:
@@ -136,13 +136,10 @@ def _bytes(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
         raise QuantizationError(f"{name} is too large for {dtype}; use bfloat16") from None
 
 
-def _assemble(draft: Draft, to: Destination, shards: dict[Path, list[Item]]) -> None:
-    """All that needs space is written first; after that, files are only renamed."""
-    ready = to.ready
-    shutil.rmtree(ready, ignore_errors=True)
-    ready.mkdir()
-    if source := draft.contents.folder:
-        _copy_companions(source, ready, has_code="auto_map" in draft.contents.settings)
+def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[Item]]) -> None:
+    if draft.contents.save_adapter:
+        draft.contents.save_adapter(str(folder))
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card would hide the source's
     documents = draft.contents.documents | draft.documents
     stem = (
         "diffusion_pytorch_model" if "_diffusers_version" in documents["config.json"] else "model"
@@ -160,18 +157,9 @@ def _assemble(draft: Draft, to: Destination, shards: dict[Path, list[Item]]) -> 
             },
         }
     for name, document in documents.items():
-        (ready / name).write_text(json.dumps(document, indent=2) + "\n")
-    to.check()
+        (folder / name).write_text(json.dumps(document, indent=2) + "\n")
     for path, name in zip(shards, names, strict=True):
-        path.rename(ready / name)
-
-
-def _copy_companions(source: Path, folder: Path, has_code: bool) -> None:
-    """Python files come along only if the model, its tokenizer or its processor names one."""
-    paths = [path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()]
-    configs = [path for path in paths if path.name.endswith("_config.json")]
-    if has_code or any(b'"auto_map"' in path.read_bytes() for path in configs):
-        paths += source.glob("*.py")
-    for path in paths:
-        (folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / path.relative_to(source))
+        try:
+            os.link(path, folder / name)  # the shard can then be reused if publishing fails
+        except OSError:
+            path.rename(folder / name)

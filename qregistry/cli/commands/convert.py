@@ -26,14 +26,14 @@ def convert(
 ) -> None:
     """Write a quantized checkpoint in another format, with the same codes."""
     from ...writing import files
-    from ...writing.destination import Destination, place_among_ranks
+    from ...writing.destination import Destination
+    from ...writing.ranks import place_among_ranks
 
     if dtype and fold(format) != "float":
         raise QuantizationError("--dtype needs --format float; other formats keep the types")
     dtype = fold(dtype or "bfloat16").replace("fp", "float").replace("bf16", "bfloat16")
     if dtype not in FLOATS:
         raise unknown("dtype", dtype, FLOATS)
-    shard_bytes = writing.parse_size(shard_size)
-    to = Destination.at(output, overwrite, shard_bytes, place_among_ranks())
+    to = Destination.at(output, overwrite, shard_size, place_among_ranks())
     draft = files.converted(checkpoint, to, format, quantization, dtype, device)
     writing.write_and_report(draft, to, json)

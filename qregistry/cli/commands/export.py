@@ -38,7 +38,7 @@ def export(
 ) -> None:
     """Calibrate and quantize under a component policy, and write an ONNX graph per component."""
     Policy.read(quantization)  # these two fail before the model is loaded
-    check_free(output.expanduser() / FOLDERS["onnx"])
+    check_free(output / FOLDERS["onnx"])
     exporting = require("qregistry_torch.export", "torch,onnx")
     loaded, supplied = exporting.open_model(model, device)
     samples, dataset = exporting.samples_for(loaded, supplied, calibration, calib_size)

@@ -34,7 +34,8 @@ def quantize(
 ) -> None:
     """Quantize a float checkpoint and write it. An interrupted run resumes."""
     from ...writing import files
-    from ...writing.destination import Destination, place_among_ranks
+    from ...writing.destination import Destination
+    from ...writing.ranks import place_among_ranks
 
     given = options.settle(
         config, quantization=quantization, backend=backend, device=device, dtype=dtype
@@ -46,7 +47,7 @@ def quantize(
         if place[0]:
             return
         place = 0, 1
-    to = Destination.at(output, overwrite, writing.parse_size(shard_size), place)
+    to = Destination.at(output, overwrite, shard_size, place)
     if calibration is None:
         draft = files.quantized(model, to, format, flag, given.get("device"))
     else:
