@@ -130,6 +130,13 @@ class Backend(Runtime):
     ) -> Tensor:
         """`method.run` for any leading dimensions, with gradients and the framework's compiler."""
 
+    def has_memory(self, tensor: Tensor) -> bool:
+        """Whether there is memory behind all of a tensor's elements."""
+        return bool(tensor.data_ptr())
+
+    def assert_in_range(self, ids: Tensor, count: int) -> None:
+        """Have a GPU fail, without waiting for it, if an id is not one of `count` rows."""
+
     def finish(self, model: Any) -> None:
         """Called once a model's layers have been replaced."""
 

@@ -164,7 +164,7 @@ class Layout:
         }
         for name in out.keys() & {"second_scale", "code_map"}:
             out[name] = out[name][rows]
-        codes = self._unpack_codes(codes, rows)
+        codes = self.unpack_codes(codes, rows)
         if self.gathered:
             stored, groups = to_numpy(buffers["columns"]), to_numpy(buffers["groups"])
             place = np.argsort(stored, kind="stable")[-self.k :]
@@ -209,7 +209,8 @@ class Layout:
         octets = xp.stack(halves, axis=-1).reshape(-1)
         return bitcast(octets, "int16").reshape(halves[0].shape)
 
-    def _unpack_codes(self, codes: Array, rows: Array) -> Array:
+    def unpack_codes(self, codes: Array, rows: Array) -> Array:
+        """Some rows' stored columns, one code per byte."""
         signed = self.bits > 2 and not self.scheme.weight.number.is_float
         if self.bits != 4:
             return bitcast(codes[rows], "int8" if signed else "uint8")

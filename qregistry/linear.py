@@ -2,22 +2,25 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .arrays import FLOATS, Array, Tensor, beside, cast, namespace, to_numpy
+from .arrays import FLOATS, Array, Tensor, namespace, to_numpy
 from .backend import Backend
 from .errors import QuantizationError
 from .kernels import problem_for, product_for
+from .kernels.quantizing import loops_for
 from .kernels.reference import Buffers, Product
 from .kernels.runtime import Runtime
 from .layout import Layout
-from .quantizers import quantize_weight
+from .operands import check_buffers
+from .quantizers import expert_batches, quantize_stack, quantize_weight
 from .scheme import Scheme, Shape
+from .stacking import pack_stack
 from .weight import QuantizedWeight
 
 if TYPE_CHECKING:
@@ -75,13 +78,22 @@ class PackedLinearMethod(LinearMethod):
         self.allocate(layer, Layout.plan(scheme, slot.shape).stacked(slot.experts))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        for expert in range(self.layout.experts) or [None]:
-            weight = self.backend.array(self.backend.float_weight(layer, expert))
-            self.store(layer, quantize_weight(weight, self.scheme), expert)
-        self.backend.drop_weight(layer)
+        backend, layout = self.backend, self.layout
+        if layout.experts:
+            on_cpu = backend.device(layer._buffers["codes"]).type == "cpu"
+            for batch in expert_batches(layout.experts, (layout.n, layout.k), on_cpu):
+                floats = [backend.array(backend.float_weight(layer, expert)) for expert in batch]
+                weights = quantize_stack(floats, self.scheme, loops_for(floats[0]))
+                self.store_stack(layer, weights, batch.start)
+        else:
+            weight = backend.array(backend.float_weight(layer))
+            self.store(layer, quantize_weight(weight, self.scheme, loops=loops_for(weight)))
+        backend.drop_weight(layer)
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
-        return self.backend.multiply(self, layer, x, layer._parameters.get("bias"), None)
+        parameters = layer._parameters  # quicker, but a bias may be parametrized or a plain tensor
+        bias = parameters["bias"] if "bias" in parameters else getattr(layer, "bias", None)
+        return self.backend.multiply(self, layer, x, bias, None)
 
     def apply_experts(self, layer: Any, x: Tensor, experts: Tensor, bias: Tensor = None) -> Tensor:
         """A stack's product; `Product.__call__` says what the arguments mean."""
@@ -106,8 +118,22 @@ class PackedLinearMethod(LinearMethod):
                 )
             self.allocate(layer, layout)
         for name, array in layout.pack(weight).items():
-            buffer = layer._buffers[name]
-            self.backend.write(buffer if expert is None else buffer[expert], array)
+            self._write(layer, name, expert, array)
+
+    def store_stack(self, layer: Any, weights: Sequence[QuantizedWeight], first: int) -> None:
+        """`store` consecutive experts, with the launches of one."""
+        if any(Layout.of(weight).stacked(self.layout.experts) != self.layout for weight in weights):
+            for expert, weight in enumerate(weights, first):
+                self.store(layer, weight, expert)
+            return
+        for name, array in pack_stack(self.layout, weights).items():
+            self._write(layer, name, slice(first, first + len(weights)), array)
+
+    def _write(self, layer: Any, name: str, experts: int | slice | None, array: Array) -> None:
+        buffer = layer._buffers[name]
+        if self.backend.device(buffer).type != "meta":  # for which the backend has better advice
+            check_buffers(self.layout, layer._buffers, self.backend)
+        self.backend.write(buffer if experts is None else buffer[experts], array)
 
     def store_shard(
         self, layer: Any, weight: QuantizedWeight, shard: "Shard | None", expert: int | None = None
@@ -121,6 +147,7 @@ class PackedLinearMethod(LinearMethod):
 
     def weight(self, layer: Any, expert: int | None = None, rows: Array = None) -> QuantizedWeight:
         """The layer's weight, in arrays on its device; given `rows`, only those."""
+        check_buffers(self.layout, layer._buffers, self.backend)
         arrays = {name: self.backend.array(layer._buffers[name]) for name in self.layout.buffers}
         if expert is not None:
             arrays = {name: array[expert] for name, array in arrays.items()}
@@ -148,21 +175,15 @@ class PackedLinearMethod(LinearMethod):
     def run(
         self, x: Tensor, buffers: Buffers, bias: Tensor, experts: Tensor, key: Hashable
     ) -> Tensor:
-        """The product for a contiguous x [M, K]. `key` stands for x's dtype and device."""
+        """The product for a contiguous x [M, K] and operands that have been checked.
+
+        `key` stands for x's dtype and device.
+        """
         mode = self.activations if self.switch is None else self.mode()
         product = self._products.get((key, mode))
         if product is None:
             product = self._products[key, mode] = product_of(self.spec, mode, self.backend, x)
         return product(x, buffers, bias, experts)
-
-    def checked_experts(self, experts: Tensor, x: Tensor) -> Tensor:
-        """Kernels trust these sizes, and would read out of bounds."""
-        tokens, rows = x.shape[0], experts.shape[0]
-        if len(experts.shape) != 1 or (rows % tokens or not rows if tokens else rows):
-            raise QuantizationError(
-                f"{list(experts.shape)} expert numbers do not fit {tokens} tokens"
-            )
-        return experts
 
     def wrong_width(self, x: Tensor) -> QuantizationError:
         return QuantizationError(
@@ -182,14 +203,3 @@ def product_of(spec: str, mode: str, runtime: Runtime, x: Tensor) -> Product:
     if dtype not in FLOATS:
         raise QuantizationError(f"a quantized layer takes {', '.join(FLOATS)} inputs, not {dtype}")
     return product_for(problem_for(layout_of(spec), runtime.device(x), dtype, mode), runtime)
-
-
-def look_up(layout: Layout, buffers: Buffers, ids: Tensor, runtime: Runtime) -> Tensor:
-    """An embedding's rows, [len(ids), K], in the type of its tag."""
-    arrays = {name: runtime.array(buffers[name]) for name in layout.buffers}
-    rows = cast(runtime.array(ids), "int64")
-    if len(rows) and not 0 <= int(to_numpy(rows.min())) <= int(to_numpy(rows.max())) < layout.n:
-        raise QuantizationError(f"an embedding of {layout.n} rows got an id outside that range")
-    values = layout.unpack(arrays, rows).effective() if len(rows) else beside(rows, [], "float32")
-    tag = buffers[layout.tag]
-    return runtime.tensor(values.reshape(-1, layout.k), tag, runtime.dtype(tag))

@@ -15,6 +15,7 @@ from qregistry.linear import LinearMethod, PackedLinearMethod, product_of
 from qregistry.loading import Loader
 from qregistry.models import Applied
 from qregistry.names import classify
+from qregistry.operands import check_bias, check_buffers, check_experts
 
 from . import precision
 from .distributed import Distributed
@@ -28,6 +29,15 @@ _reshape = paddle._C_ops.reshape  # half the host time of the public one
 def _is_head(layer: nn.Layer) -> bool:
     """paddleformers' head: a linear layer whose weight is [out, in]."""
     return type(layer).__name__ == "LMHead" and "weight" in layer._parameters
+
+
+def _beside(tensor: Tensor, x: Tensor, dtype: paddle.dtype) -> Tensor:
+    """A contiguous tensor of this type, on the device of `x`."""
+    if not tensor.place._equals(x.place):
+        tensor = tensor._copy_to(x.place, True)
+    if tensor.dtype != dtype:
+        tensor = tensor.astype(dtype)
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
 class QuantHead(QuantLinear):
@@ -170,18 +180,22 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         shape, place, buffers, layout = x.shape, x.place, layer._buffers, method.layout
         if not shape or shape[-1] != layout.k:
             raise method.wrong_width(x)
+        check_buffers(layout, buffers, self)  # an emptied tensor does not even have a place
         if not place._equals(buffers["codes"].place):
             raise QuantizationError(
                 f"the input is on {place}, but the layer on {buffers['codes'].place}"
             )
         count = math.prod(shape[:-1])
         rows = x if len(shape) == 2 else _reshape(x, [count, layout.k])
-        if experts is not None:
-            experts = method.checked_experts(experts.astype("int32").contiguous(), rows)
+        if experts is not None or layout.experts:
+            check_experts(layout, experts, count)
+            experts = _beside(experts, x, paddle.int32)
         if 0 in shape:
             y = paddle.matmul(x.astype("float32"), paddle.zeros([layout.k, 1]))  # keeps the graph
             return y.astype(x.dtype).expand([*shape[:-1], layout.n])
-        offsets = bias if bias is None or bias.dtype == x.dtype else bias.astype(x.dtype)
+        if bias is not None:
+            check_bias(layout, bias, self)
+        offsets = None if bias is None else _beside(bias, x, x.dtype)
         key = x.dtype, place.is_gpu_place() and (place.gpu_device_id(),)
 
         def run(rows: Tensor) -> Tensor:
@@ -189,6 +203,7 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
             return method.run(rows, buffers, offsets, experts, key)
 
         def gradient(dy: Tensor) -> Tensor:
+            check_buffers(layout, buffers, self)
             return product_of(method.spec, "a16", self, dy).input_gradient(dy, buffers, experts)
 
         learning = paddle.is_grad_enabled()
@@ -196,6 +211,14 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         if learning and bias is not None and not bias.stop_gradient:
             y = _BiasGradient.apply(y, bias)
         return y if len(shape) == 2 or experts is not None else _reshape(y, [*shape[:-1], layout.n])
+
+    def has_memory(self, tensor: Tensor) -> bool:
+        return bool(tensor.data_ptr()) and (
+            not tensor.is_contiguous() or tensor._holder_size() >= tensor.size * tensor.itemsize
+        )
+
+    def assert_in_range(self, ids: Tensor, count: int) -> None:
+        nn.functional.embedding(ids.astype("int64"), self.empty(ids, (count, 1), "float32"))
 
     def attach_cache(self, model: nn.Layer, trial: Applied | None = None) -> None:
         require("qregistry_paddle.cache", "paddle").attach(model, trial)

@@ -4,9 +4,8 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from qregistry.linear import PackedLinearMethod, look_up
-
-from .runtime import RUNTIME
+from qregistry.embedding import look_up
+from qregistry.linear import PackedLinearMethod
 
 
 class Quantized(nn.Layer):
@@ -49,9 +48,8 @@ class QuantLinear(Quantized, nn.Linear):
 class QuantEmbedding(Quantized, nn.Embedding):
     def forward(self, x: Tensor) -> Tensor:
         layout = self.quant_method.layout
-        rows = look_up(layout, self._buffers, x.reshape([-1]), RUNTIME).reshape(
-            [*x.shape, layout.k]
-        )
+        rows = look_up(layout, self._buffers, x.reshape([-1]), self.quant_method.backend)
+        rows = rows.reshape([*x.shape, layout.k])
         if self._padding_idx in (None, -1):
             return rows
         return rows * (x != self._padding_idx % layout.n).unsqueeze(-1).astype(rows.dtype)

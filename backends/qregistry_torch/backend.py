@@ -13,12 +13,15 @@ from qregistry.linear import LinearMethod, PackedLinearMethod
 from qregistry.loading import Loader
 from qregistry.models import Applied
 from qregistry.names import classify
+from qregistry.operands import check_bias, check_buffers, check_experts
 
 from . import adapters, fold_state, ops, precision
 from .distributed import Distributed
 from .experts import FloatStack, stack_slots
 from .fusion import arrange
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
+from .memory import has_memory, settle
+from .offloading import keep_offloaded, upload
 from .runtime import TorchRuntime, from_array
 
 # Subclasses whose own forward pass is the plain product.
@@ -91,6 +94,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         layer._buffers.clear()
         for name, (shape, dtype) in buffers.items():
             layer._buffers[name] = like.new_zeros(shape, dtype=dtype and getattr(torch, dtype))
+        keep_offloaded(layer)
 
     def write(self, tensor: Tensor, array: Array) -> None:
         if tensor.is_meta:
@@ -99,8 +103,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             )
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(from_array(array))
-        if tensor.is_cuda:
-            torch.cuda.current_stream(tensor.device).synchronize()
+        settle(tensor)
 
     def resize(self, tensor: Tensor, shape: tuple[int, ...]) -> None:
         if tensor.shape != shape:
@@ -126,18 +129,17 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         shape, device, buffers, layout = x.shape, x.device, layer._buffers, method.layout
         if not shape or shape[-1] != layout.k:
             raise method.wrong_width(x)
-        if buffers["codes"].device != device:
-            raise QuantizationError(
-                f"the input is on {device}, but the layer is on {buffers['codes'].device}"
-            )
+        if (codes := buffers.get("codes")) is None:
+            check_buffers(layout, buffers, self)
+        elif codes.device != device:
+            buffers = upload(layer, device)
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
             x = x.to(torch.get_autocast_dtype(device.type))
-        if bias is not None:
-            bias = bias.to(device, x.dtype).contiguous()
-        rows = x.reshape(-1, layout.k)
-        if experts is not None:
-            experts = method.checked_experts(experts.to(device, torch.int32).contiguous(), rows)
-        if (
+        rows = x if len(shape) == 2 else x.reshape(-1, layout.k)
+        if experts is not None or layout.experts:
+            check_experts(layout, experts, rows.shape[0])
+            experts = experts.to(device, torch.int32).contiguous()
+        by_operator = (
             torch.compiler.is_compiling()
             or (
                 torch.is_grad_enabled()
@@ -147,12 +149,26 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             or x.is_meta
             or not x.numel()
             or torch._C._get_tracing_state()
-        ):
+        )
+        if bias is not None:
+            if not by_operator:  # which checks for itself, when its tensors are real
+                check_bias(layout, bias, self)
+            if bias.dtype != x.dtype or bias.device != device:
+                bias = bias.to(device, x.dtype)
+            bias = bias.contiguous()
+        if by_operator:
             packed = [buffers[name] for name in method.buffer_names]
             y = ops.linear(rows, packed, bias, experts, method.spec, method.mode())
         else:
+            check_buffers(layout, buffers, self)
             y = method.run(rows.contiguous(), buffers, bias, experts, (x.dtype, device))
         return y if len(shape) == 2 or experts is not None else y.view(*shape[:-1], layout.n)
+
+    has_memory = staticmethod(has_memory)
+
+    def assert_in_range(self, ids: Tensor, count: int) -> None:
+        inside = ((ids >= 0) & (ids < count)).all()
+        torch._assert_async(inside, f"an embedding of {count} rows got an id outside that range")
 
     def finish(self, model: nn.Module) -> None:
         if hasattr(model, "all_tied_weights_keys"):

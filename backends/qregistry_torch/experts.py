@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qregistry.backend import Slot
+from qregistry.binding import WeaklyBound
 from qregistry.names import Kind, classify
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
@@ -43,7 +44,7 @@ def _open(module: Any, leaf: str) -> nn.Module:
     setattr(
         module,
         "_old_forward" if hasattr(module, "_hf_hook") else "forward",
-        partial(forward, module),
+        WeaklyBound(forward, module),
     )
     module._is_hf_initialized = True
     return module._modules[leaf]

@@ -1,27 +1,29 @@
 """The classes that torch layers turn into. They keep their identity, hooks and bias."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qregistry.errors import QuantizationError
+from qregistry.layout import Layout
 from qregistry.linear import PackedLinearMethod
+from qregistry.operands import content_fault
 
 from . import ops
 from .lazy_weight import LazyWeight
-
-
-def _settle(tensor: Tensor) -> None:
-    """GPU kernels start reading weights before earlier work has ended, so wait for a write."""
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
+from .memory import settle
+from .offloading import offloading_hook, take_over_buffers
+from .siblings import Siblings
 
 
 class Quantized(nn.Module):
     """A layer whose weight lives in packed buffers, and whose `quant_method` multiplies."""
 
     quant_method: Any
+    siblings: Siblings | None = None
+    position = 0  # among its siblings
     _is_hf_initialized = True  # transformers must not try to initialize the weight
 
     def dequantize(self) -> Tensor:
@@ -49,27 +51,93 @@ class Quantized(nn.Module):
         experts = f"{method.layout.experts} x " if method.layout.experts else ""
         return f"{experts}{method.layout.k} -> {method.layout.n}, {method.scheme}"
 
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*arguments, **options)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_hf_hook" and isinstance(self.quant_method, PackedLinearMethod):
+            take_over_buffers(self, self.quant_method.buffer_names)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.siblings:
+            self.siblings.join(self.position, self)
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """torch would cast packed bits as if they were numbers, and load any part that fits."""
+        if isinstance(self.quant_method, PackedLinearMethod):
+            if mismatch := _other_layout(self.quant_method.layout, state, prefix):
+                errors.append(mismatch)
+                return
+            state = state | _checked_buffers(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
         for buffer in self.buffers(recurse=False):
-            _settle(buffer)
+            settle(buffer)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Packed buffers move between devices, but keep their type and their memory order."""
+        """Packed buffers move between devices, but keep their type, order and neighbours."""
         packed = {
             id(b) for b in self._buffers.values() if b is not None and not b.is_floating_point()
         }
+        indices = {id(self._buffers.get(name)) for name in ("columns", "groups")}
+        moved = False
 
         def careful(tensor: Tensor) -> Tensor:
+            nonlocal moved
             if id(tensor) not in packed:
                 return fn(tensor)
-            moved = fn(tensor.view(-1))
-            _settle(moved)
-            return (
-                moved.view(tensor.shape) if moved.dtype == tensor.dtype else tensor.to(moved.device)
-            )
+            flat = fn(tensor.reshape(-1))
+            if flat.dtype != tensor.dtype:
+                flat = tensor.reshape(-1).to(flat.device)
+            if flat.data_ptr() != tensor.data_ptr():
+                moved = True
+                if id(tensor) in indices:  # `to_empty` would leave ones that point anywhere
+                    flat = flat.zero_() if tensor.is_meta else flat.copy_(tensor.reshape(-1))
+            settle(flat)
+            return flat.view(tensor.shape)
 
-        return super()._apply(careful, recurse)
+        super()._apply(careful, recurse)
+        if moved and self.siblings:
+            self.siblings.line_up()
+        return self
+
+
+def _other_layout(layout: Layout, state: Mapping[str, Any], prefix: str) -> str | None:
+    """How a state dict's layer differs from this one, in torch's way of reporting it."""
+    tags = [key for key in state if key.startswith(f"{prefix}holds_")]
+    if tags and prefix + layout.tag not in tags:
+        return f"scheme mismatch: the state dict has {tags[0]}, and the model {prefix}{layout.tag}"
+    for name, (shape, _) in layout.buffers.items():
+        found = tuple(getattr(state.get(prefix + name), "shape", shape))
+        if found != shape:
+            return f"size mismatch for {prefix}{name}: {list(found)}, not {list(shape)}"
+    return None
+
+
+def _checked_buffers(layer: Quantized, state: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
+    """A state dict's packed buffers for a layer, made contiguous in case they are assigned."""
+    layout, checked = layer.quant_method.layout, {}
+    for name in layout.buffers:
+        key = prefix + name
+        if not isinstance(tensor := state.get(key), Tensor):
+            continue
+        fault = content_fault(layout, name, tensor, layer.quant_method.backend)
+        if not fault and name == "columns" and ((tensor < -1) | (tensor >= layout.k)).any():
+            fault = f"names columns outside the layer's {layout.k}"
+        if fault:
+            raise QuantizationError(
+                f"{key} {fault}. It holds packed bits: load the state dict as it was saved, and "
+                "cast only its floating-point tensors"
+            )
+        checked[key] = tensor.contiguous()
+    return checked
 
 
 class QuantLinear(Quantized, nn.Linear):
@@ -79,7 +147,11 @@ class QuantLinear(Quantized, nn.Linear):
 
 class QuantEmbedding(Quantized, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        rows = ops.rows(input.reshape(-1), self.packed(), self.quant_method.spec)
+        ids = input.reshape(-1)
+        if offloading_hook(self):  # the rows are less to upload than the table
+            rows = ops.rows(ids.cpu(), self.packed(), self.quant_method.spec).to(ids.device)
+        else:
+            rows = ops.rows(ids, self.packed(), self.quant_method.spec)
         return rows.view(*input.shape, self.embedding_dim)
 
 

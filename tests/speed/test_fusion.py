@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import pickle
 
 import pytest
 
@@ -72,7 +73,6 @@ def test_there_is_one_copy_and_writes_reach_it():
 
 def test_separated_buffers_are_noticed():
     model = attention("wint4")
-    launches(copy.deepcopy(model))
     model.k_proj.codes = model.k_proj.codes ^ 0x1234
     assert launches(model) == 3
 
@@ -82,3 +82,26 @@ def test_savers_see_ordinary_tensors(tmp_path):
     pytest.importorskip("safetensors.torch").save_model(model, tmp_path / "model.safetensors")
     torch.save(model.k_proj.codes, file)
     assert file.tell() < 1.5 * model.k_proj.codes.nbytes
+
+
+def test_copies_and_moves_stay_fused():
+    model = attention("wint4")
+    assert launches(copy.deepcopy(model)) == 1
+    assert launches(copy.deepcopy(model).to(torch.bfloat16).float()) == 1
+    state, other = model.state_dict(), pickle.loads(pickle.dumps(model))
+    other.to("meta").to_empty(device="cpu").load_state_dict(state)
+    assert launches(other) == 1
+
+
+def test_a_copy_of_one_layer_leaves_its_siblings_alone():
+    model, x = attention("wint4"), torch.randn(1, 160)
+    addresses = [buffer.data_ptr() for buffer in model.buffers()]
+    for clone in (copy.copy, copy.deepcopy):
+        assert torch.equal(clone(model.k_proj)(x), model.k_proj(x))
+    assert [buffer.data_ptr() for buffer in model.to("cpu").buffers()] == addresses
+
+
+def test_shared_memory_stays_shared():
+    model = attention("wint4").share_memory()
+    assert all(buffer.is_shared() for buffer in model.buffers())
+    launches(model)
