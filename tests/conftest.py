@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from gpu_fixtures import gpu, launches, plant  # noqa: F401
 from qregistry.cli import main
 from simulator import process
 from support import Framework, run_python

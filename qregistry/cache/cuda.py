@@ -75,25 +75,25 @@ def programs(problem: Problem) -> dict[str, launch.Program]:
 
 class CudaKernel(Kernel):
     attends = True
+    needs = (
+        "keys and values of one type and size, heads of at most 256, "
+        "and at most 64 query heads to each"
+    )
 
     @staticmethod
     def accepts(problem: Problem) -> bool:
         keys, values = problem.codecs
-        fits = keys == values and keys.size <= 256 and problem.group <= 64
-        return fits and problem.device.capability >= 80
+        return keys == values and keys.size <= 256 and problem.group <= 64
 
     def __init__(self, problem: Problem, runtime: Runtime, like: Tensor) -> None:
         super().__init__(problem, runtime, like)
-        try:
-            self.processors = driver.open_gpu(problem.device).processors
-            self.launch = {
-                name: launch.build(program, problem.device)
-                for name, program in programs(problem).items()
-                if problem.group or name in ("append", "read")
-            }
-            self._check()
-        except Exception as error:  # compilers and drivers raise many kinds
-            raise KernelFailure(f"{error!s:.300}") from error
+        self.processors = driver.open_gpu(problem.device).processors
+        self.launch = {
+            name: launch.build(program, problem.device)
+            for name, program in programs(problem).items()
+            if problem.group or name in ("append", "read")
+        }
+        self._check()
 
     def append(self, tokens: Tokens, keys: Tensor, values: Tensor) -> None:
         batch, heads, count, _ = keys.shape

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from contextlib import contextmanager
 from typing import get_args
 
 import ml_dtypes
@@ -10,12 +9,11 @@ import numpy as np
 import pytest
 
 import qregistry as qr
+from gpu_fixtures import sized
 from qregistry.backend import get_backend
-from qregistry.cache import kernels
 from qregistry.cache.codec import Codec, dynamic_table, static_table
 from qregistry.cache.kernels import Kernel, Problem, kernel_for
 from qregistry.cache.store import Tokens
-from qregistry.kernels.runtime import Device
 from qregistry.scheme import CacheScheme, CacheType
 from support import error, to_numpy
 
@@ -28,13 +26,12 @@ HEADS, GROUP = 2, 3
 class Engine:
     """Makes tokens with one kind of kernel."""
 
-    def __init__(self, name, backend, dtype="float32", capability=90):
+    def __init__(self, name, backend, dtype="float32"):
         pytest.importorskip(backend)
         self.name, self.runtime, self.dtype = name, get_backend(backend), dtype
         library = __import__(backend)
         self.like = library.zeros([1]).cuda() if name == "gpu" else library.zeros([1]).cpu()
-        emulated = Device("cuda", 0, capability)
-        self.device = emulated if name == "triton" else self.runtime.device(self.like)
+        self.device = self.runtime.device(self.like)
 
     def tensor(self, array):
         return self.runtime.tensor(array, self.like, None if array.dtype == bool else self.dtype)
@@ -52,25 +49,11 @@ class Engine:
         return tokens.extended(self.tensor(keys), self.tensor(keys if values is None else values))
 
 
-@contextmanager
-def interpreting(monkeypatch):
-    pytest.importorskip("triton")
-    from cuda.interpreter import interpreted
-
-    monkeypatch.setattr(kernels, "_chosen", {})
-    monkeypatch.setattr(type(get_backend("torch")), "stream", lambda self, device: 0)
-    with interpreted(processors=4) as gpu:
-        yield gpu
+ON_CPU = [("plain", "torch"), ("cpu", "torch"), ("cpu", "paddle")]
 
 
 @pytest.fixture(
-    params=[
-        ("plain", "torch"),
-        ("cpu", "torch"),
-        ("cpu", "paddle"),
-        pytest.param(("gpu", "torch"), marks=pytest.mark.gpu),
-    ],
-    ids="-".join,
+    params=[*ON_CPU, pytest.param(("gpu", "torch"), marks=pytest.mark.gpu)], ids="-".join
 )
 def engine(request):
     return Engine(*request.param)
@@ -186,10 +169,20 @@ def check_attention(engine, rng, kind, static, size, count, tolerance):
         assert error(tokens.kernel.attend(tokens, query, given, 0.3), expected) < tolerance
 
 
-@pytest.mark.parametrize(("size", "count"), [(64, 1100), (24, 1), (80, 37)])
-@pytest.mark.parametrize(("kind", "static"), FORMS)
+SHAPES = [(64, 1100), (24, 1), (80, 37)]
+ATTENTION = [(*form, *shape) for form in FORMS for shape in SHAPES]
+
+
+@pytest.mark.parametrize("engine", ON_CPU, indirect=True, ids="-".join)
+@pytest.mark.parametrize(("kind", "static", "size", "count"), ATTENTION)
 def test_attention_over_packed_tokens(engine, rng, kind, static, size, count):
-    check_attention(engine, rng, kind, static, size, count, 3e-3 if engine.name == "gpu" else 1e-5)
+    check_attention(engine, rng, kind, static, size, count, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "static", "size", "count"), sized(ATTENTION, ATTENTION[::2]))
+def test_attention_on_a_gpu(rng, kind, static, size, count):
+    check_attention(Engine("gpu", "torch"), rng, kind, static, size, count, 3e-3)
 
 
 @pytest.mark.parametrize("name", ["plain", "cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -232,42 +225,42 @@ def test_rows_windows_and_copies(engine, rng):
     np.testing.assert_array_equal(floats(tokens)[0], whole)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "static", "size", "dtype", "capability"),
+    ("gpu", "kind", "static", "size", "dtype"),
     [
-        ("int8", False, 128, "bfloat16", 90),
-        ("int4_zp", False, 48, "float32", 90),
-        ("float8_e4m3fn", True, 16, "float16", 90),
-        ("float8_e4m3fn_zp", True, 32, "float32", 80),
+        (90, "int8", False, 128, "bfloat16"),
+        (80, "float8_e4m3fn_zp", True, 32, "float32"),
+        (89, "float8_e4m3fn", True, 16, "float16"),
+        (100, "block_wise_fp8", False, 32, "bfloat16"),
+        (120, "int4_zp", False, 48, "float16"),
     ],
+    indirect=["gpu"],
 )
-def test_triton_kernels(monkeypatch, rng, kind, static, size, dtype, capability):
-    engine = Engine("triton", "torch", dtype, capability)
-    with interpreting(monkeypatch) as gpu:
-        check_attention(engine, rng, kind, static, size, 67, 0.015 if dtype[0] == "b" else 3e-3)
-        if static and dtype == "float32":
-            check_static(engine, rng, kind, HEADS * 16)
-    programs = {program.function.__name__: program for program, _ in gpu.launches}
-    assert max(grid[1] for program, grid in gpu.launches if program is programs["attend"]) > 1
-    for program in programs.values():
-        assert program.compile(capability).metadata.shared < 100_000
+def test_a_program_attends_to_several_tiles(
+    monkeypatch, gpu, launches, rng, kind, static, size, dtype
+):
+    engine = Engine("gpu", "torch", dtype)
+    monkeypatch.setattr(pytest.importorskip("qregistry.cache.cuda"), "PROGRAMS_PER_PROCESSOR", 0)
+    check_attention(engine, rng, kind, static, size, 270, 0.015 if dtype == "bfloat16" else 3e-3)
+    assert dict(launches)["attend"] == (2 * HEADS, 1, 1)
+    if static and dtype == "float32":
+        check_static(engine, rng, kind, HEADS * 16)
 
 
-def test_triton_appends_in_one_launch_with_exact_codes(monkeypatch, rng):
-    engine = Engine("triton", "torch")
-    with interpreting(monkeypatch) as gpu:
-        check_static(engine, rng, "int8", HEADS)
-    names = [program.function.__name__ for program, _ in gpu.launches]
+@pytest.mark.gpu
+def test_a_gpu_appends_in_one_launch(gpu, launches, rng):
+    check_static(Engine("gpu", "torch"), rng, "int8", HEADS)
+    names = [name for name, _ in launches]
     assert names[-4:] == ["merge", "append", "read", "read"]  # the first-use check ends in a merge
 
 
-def test_a_wrong_gpu_kernel_gives_way(monkeypatch):
-    engine, codec = Engine("triton", "torch"), Codec(CacheScheme("int8"), 16, 0)
-    with interpreting(monkeypatch):
-        from qregistry.cache.cuda import Form
+@pytest.mark.gpu
+def test_a_wrong_gpu_kernel_is_replaced(gpu, monkeypatch):
+    from qregistry.cache.cuda import Form
 
-        right = Form.of
-        monkeypatch.setattr(Form, "of", lambda problem: right(problem)._replace(highest=50.0))
-        with pytest.warns(qr.QuantizationWarning, match="gives way.*keys differ"):
-            problem = Problem((codec, codec), 1, engine.device, "float32")
-            assert type(kernel_for(problem, engine.runtime, engine.like)) is Kernel
+    engine, codec, right = Engine("gpu", "torch"), Codec(CacheScheme("int8"), 16, 0), Form.of
+    monkeypatch.setattr(Form, "of", lambda problem: right(problem)._replace(highest=50.0))
+    with pytest.warns(qr.QuantizationWarning, match="keys differ.*falling back"):
+        problem = Problem((codec, codec), 1, gpu, "float32")
+        assert type(kernel_for(problem, engine.runtime, engine.like)) is Kernel

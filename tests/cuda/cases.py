@@ -4,8 +4,12 @@ from dataclasses import replace
 
 from qregistry.kernels.cuda.check import sample
 from qregistry.kernels.reference import Problem
+from qregistry.kernels.runtime import Device
 from qregistry.layout import Layout
 from qregistry.scheme import MXFP4, NVFP4, ROW, TENSOR, Grid, Scheme
+from simulator.process import is_simulated
+
+H100, ADA, A100 = Device("cuda", 0, 90), Device("cuda", 0, 89), Device("cuda", 0, 80)
 
 INT4 = Grid("int4", (1, 128), "bfloat16", zero_point=True)
 INT8, FP8, FP8_BLOCK = Grid("int8"), Grid("e4m3"), Grid("e4m3", (128, 128))
@@ -55,6 +59,13 @@ SCHEMES = WEIGHT_ONLY | EIGHT_BIT | EMULATED
 
 # Inputs, weights and results are each rounded once, by at most 2^-8 or 2^-11.
 ROUNDING = {"bfloat16": 6e-3, "float16": 8e-4, "float32": 1e-5}
+
+
+def tolerance(problem):
+    """Hopper's FP8 sums keep about 13 bits between two promotions."""
+    inputs = problem.layout.scheme.input
+    short_sums = problem.quantize_inputs and inputs.element == "e4m3" and not is_simulated()
+    return max(ROUNDING[problem.dtype], 2e-3 if short_sums else 0)
 
 
 def case(name, device, dtype, rows, shape=(72, 328), experts=0, fan=2):

@@ -1,160 +1,161 @@
-"""Choosing, checking and falling back, through real layers whose CPU memory passes for a GPU's."""
+"""Choosing, checking and running the matrix kernels, with no framework."""
 
+from itertools import cycle
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import qregistry as qr
-from cuda import ptx
-from cuda.cases import SCHEMES, case
-from cuda.interpreter import A100, H100
-from qregistry.backend import backend_of
-from qregistry.kernels import candidates, product_for
-from qregistry.kernels.cuda import check
+from cuda.cases import A100, ADA, EIGHT_BIT, H100, SCHEMES, case, tolerance
+from gpu_fixtures import on, sized
+from qregistry.kernels import candidates, dispatch, has_product
+from qregistry.kernels.cuda import launch
 from qregistry.kernels.cuda.bare import Bare
-from qregistry.kernels.cuda.many_rows import ManyRows
-from qregistry.kernels.cuda.product import GluonProduct
+from qregistry.kernels.cuda.check import distance, reference
+from qregistry.kernels.cuda.few_rows import FewRows
+from qregistry.kernels.cuda.product import GluonProduct, TritonProduct
 from qregistry.kernels.reference import Problem
-from qregistry.kernels.runtime import Device, Runtime
+from qregistry.kernels.runtime import Device
 from qregistry.layout import Layout
-from support import Framework, error, run_python
+from simulator import driver as simulated_driver
+from simulator.machine import machine
+from support import ROOT, run_python
+
+SIZE_CLASSES = [1, 13, 17, 60, 100, 250]
 
 
-@pytest.fixture
-def pretend(gpu, monkeypatch):
-    """Makes a framework's tensors report that they are on a device."""
-
-    def on(device, tensor):
-        for kind in type(backend_of(tensor)).__mro__:
-            if kind is not Runtime and "stream" in vars(kind):
-                monkeypatch.setattr(kind, "device", lambda self, tensor: device)
-                monkeypatch.setattr(kind, "stream", lambda self, device: 0)
-
-    gpu.strict = False
-    product_for.cache_clear()
-    yield on
-    product_for.cache_clear()
+def assert_right(device, name, dtype, rows, shape, experts=0):
+    problem, x, buffers, bias, owners = case(name, device, dtype, rows, shape, experts)
+    with Bare(device) as bare:
+        arguments = bare.upload(x), bare.upload_all(buffers), bare.upload(bias), bare.upload(owners)
+        product = (TritonProduct if dtype == "float32" else GluonProduct)(problem, bare)
+        first, again = (bare.array(product(*arguments)).astype(np.float32) for _ in range(2))
+    assert distance(first, reference(problem, x, buffers, bias, owners)) < tolerance(problem)
+    assert np.array_equal(first, again)
 
 
-def layer_of(framework, rng, method, shape=(80, 256), dtype="bfloat16"):
-    """A quantized layer, and its float32 product for numpy inputs."""
-    bias = rng.integers(-4, 4, shape[0]) / 4
-    linear = framework.linear(rng.normal(size=shape) / shape[1] ** 0.5, bias, dtype)
-    layer = qr.quantize(framework.tree({"proj": linear}), method).proj
-    weight = np.array(backend_of(layer).array(layer.dequantize()))
-    return layer, lambda x: x @ weight.T + bias
+def every_scheme():
+    """A real GPU takes every combination. On the simulator, sizes and types take turns."""
+    halves = ["bfloat16", "float16"]
+    every = [(name, dtype, rows) for name in SCHEMES for dtype in halves for rows in SIZE_CLASSES]
+    turns = zip(SCHEMES, cycle(halves), cycle([13, 60, 100]))
+    return sized(every, list(turns))
 
 
-def unchecked():
-    return mock.patch("qregistry.kernels.cuda.product.check_pipeline", lambda built, _: built)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "dtype", "rows"), every_scheme())
+def test_every_scheme(gpu, name, dtype, rows):
+    assert_right(gpu, name, dtype, rows, sized((1000, 2600), (136, 328)))
 
 
-def kernels_run(gpu):
-    return {program.function.__name__ for program, _ in gpu.launches}
-
-
+@pytest.mark.gpu
+@on(80, 89, 100, 120)
 @pytest.mark.parametrize(
-    ("device", "dtype", "rows", "kernel"),
+    ("name", "dtype", "rows", "experts"),
     [
-        (H100, "bfloat16", 1, "few_rows"),
-        (H100, "float16", 17, "many_rows"),
-        (H100, "float32", 1, "portable"),
-        (A100, "bfloat16", 17, "portable"),
+        ("int4", "bfloat16", 1, 0),
+        ("nvfp4", "float16", 13, 0),
+        ("int4", "bfloat16", 60, 0),
+        ("fp8 block a8", "bfloat16", 100, 0),
+        ("w8a8", "float16", 17, 0),
+        ("mxfp4", "bfloat16", 40, 4),
+        ("int8", "float32", 60, 0),
     ],
 )
-def test_a_layer_reaches_its_kernel(gpu, pretend, framework, rng, device, dtype, rows, kernel):
-    layer, exact = layer_of(framework, rng, "wint4", dtype=dtype)
-    x = rng.normal(size=(rows, 256))
-    pretend(device, layer.bias)
-    assert error(layer(framework.tensor(x, dtype)), exact(x)) < 6e-3
-    assert kernels_run(gpu) == {kernel}
-    assert list(layer(framework.tensor(x[:0], dtype)).shape) == [0, 80]
+def test_other_architectures(gpu, name, dtype, rows, experts):
+    assert_right(gpu, name, dtype, rows, (136, 384), experts)
 
 
-def test_unaligned_inputs_and_gradients(gpu, pretend, rng):
-    torch = Framework("torch")
-    layer, exact = layer_of(torch, rng, "wint8")
-    pretend(H100, layer.bias)
-    x = torch.tensor(rng.normal(size=513), "bfloat16")[1:].view(2, 256).requires_grad_()
-    y = layer(x)
-    assert error(y, exact(x.detach().float().numpy())) < 6e-3
-    y.sum().backward()
-    assert error(x.grad[0], layer.dequantize().sum(0)) < 6e-3
-    assert kernels_run(gpu) == {"transform", "few_rows", "gradient"}
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [*SIZE_CLASSES, sized(4096, 600)])
+@pytest.mark.parametrize("shape", sized([(6144, 4096), (4096, 14336)], [(256, 4096)]))
+def test_full_size_layers(gpu, shape, rows):
+    assert_right(gpu, "int4", "bfloat16", rows, shape)
 
 
-def scaled_mm(a, b, scale_a, scale_b, out_dtype):
-    """torch's operator on a GPU, with the shapes and strides that it demands there."""
-    (m, k), n = a.shape, b.shape[1]
-    assert a.stride() == (k, 1) and b.stride() == (1, k) and n % 16 == 0
-    if scale_a.shape == (m, 1):
-        assert scale_b.shape == (1, n) and scale_a.is_contiguous() and scale_b.is_contiguous()
-    else:
-        assert scale_a.stride() == (1, m) and scale_b.stride() == (1, k // 128) and m % 4 == 0
-        scale_a = scale_a.repeat_interleave(128, 1)
-        scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    return ((a.float() * scale_a) @ (b.float() * scale_b)).to(out_dtype)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [("int4", 1), ("int4", 20), ("int4", sized(2000, 300)), ("mxfp4", 100), ("w4afp8", 300)],
+)
+def test_many_experts(gpu, name, tokens):
+    assert_right(gpu, name, "bfloat16", tokens, sized((200, 704), (72, 256)), experts=32)
 
 
-@pytest.mark.parametrize(("method", "n"), [("wfp8afp8", 80), ("block_wise_fp8", 256)])
-def test_many_rows_of_fp8_go_to_the_vendor_if_it_takes_them(gpu, pretend, rng, method, n):
-    torch = Framework("torch")
-    layer, _ = layer_of(torch, rng, method, (n, 512))
-    pretend(H100, layer.bias)
-    x = torch.tensor(rng.normal(size=(129, 512)), "bfloat16")
-    with mock.patch("torch._scaled_mm", side_effect=scaled_mm) as vendor, torch.lib.no_grad():
-        with unchecked():
-            lent = layer(x)
-        assert vendor.call_count == 1 and kernels_run(gpu) == {"transform"}
-        vendor.side_effect = RuntimeError("this cuBLAS is too old")
-        assert error(lent, layer(x)) < 4e-3 and "many_rows" in kernels_run(gpu)
-        assert vendor.call_count == 2
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "experts"), [(1, 0), (60, 0), (1, 4), (60, 4)])
+@pytest.mark.parametrize("name", ["int4", "fp8 block a8"])
+def test_only_weights_are_read_before_the_previous_kernel_ends(gpu, name, rows, experts):
+    problem, x, buffers, bias, owners = case(name, gpu, "bfloat16", rows, (136, 328), experts)
+    with Bare(gpu) as bare:
+        product, blocks = GluonProduct(problem, bare), bare.upload_all(buffers)
+        arguments = bare.upload(x), blocks, bare.upload(bias), bare.upload(owners)
+        product(*arguments)
+        with simulated_driver.recording() as made:
+            y = bare.array(product(*arguments)).astype(np.float32)
+    early = {allocation.address for each in made for allocation in each.early_reads}
+    assert early <= {block.address for block in blocks.values()}
+    assert distance(y, reference(problem, x, buffers, bias, owners)) < tolerance(problem)
 
 
-def test_a_wrong_kernel_gives_way_and_the_verdict_is_kept(gpu):
-    problem, *_ = case("int4", H100, "float16", 1)
-    with Bare(H100) as bare:
-        wrong = mock.patch.dict(ptx.INSTRUCTIONS, {"shr.b32": np.left_shift})
-        with wrong, pytest.warns(qr.QuantizationWarning, match="away from the reference") as said:
+@pytest.mark.gpu
+def test_a_wrong_kernel_is_replaced_and_the_verdict_is_kept(gpu, plant, launches):
+    problem, *_ = case("int4", gpu, "float16", 1)
+    plant(lambda text: text.replace("mul.f32", "add.f32").replace("fma.rn.f32", "max.f32"))
+    with Bare(gpu) as bare:
+        with pytest.warns(qr.QuantizationWarning, match="few_rows .*differ from the reference"):
             product = GluonProduct(problem, bare)
-            assert product._plan(1) is product.reference
-        assert ["few_rows" in str(warning.message) for warning in said] == [True, False]
-        gpu.launches.clear()
+            assert product._plan(1) is product.fallback
+        launches.clear()
+        dispatch.forget()
         with pytest.warns(qr.QuantizationWarning):
             GluonProduct(problem, bare)._plan(1)
-        assert not gpu.launches
+    assert not launches and not machine.faults
 
 
-def test_a_kernel_that_does_not_compile_gives_way_to_the_next(gpu):
-    problem, *arguments = case("mxfp4", H100, "bfloat16", 20, experts=2, shape=(8, 128))
-    broken = mock.patch.object(ManyRows, "build", side_effect=AttributeError("a name has moved"))
-    with broken, pytest.warns(qr.QuantizationWarning, match="many_rows .*sm_90.*has moved"):
-        plan = GluonProduct(problem, Bare(H100))._plan(64)
-    assert plan.func.product.name == "portable"
-    found = check.run(plan.func, *arguments)
-    assert check.distance(found, check.reference(problem, *arguments)) < 6e-3
+@pytest.mark.gpu
+def test_a_kernel_that_does_not_compile_is_replaced_by_the_next(gpu, launches):
+    broken = mock.patch.object(FewRows, "build", side_effect=AttributeError("a name has moved"))
+    with broken, pytest.warns(qr.QuantizationWarning, match="few_rows .*sm_.*has moved"):
+        assert_right(gpu, "mxfp4", "bfloat16", 3, (8, 128), experts=2)
+    assert launches and "few_rows" not in dict(launches)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("experts", [0, 2])
-def test_expand_passes_its_check(gpu, experts):
-    problem, _, buffers, _, _ = case("int4 ordered", H100, "float16", 1, experts=experts)
-    with Bare(H100) as bare:
-        assert GluonProduct(problem, bare).expand(bare.upload_all(buffers), 0, 72).shape == (
-            72,
-            328,
-        )
-    assert kernels_run(gpu) == {"expand"}
+def test_expand_passes_its_check(gpu, launches, experts):
+    problem, _, buffers, _, _ = case("int4 ordered", gpu, "float16", 1, experts=experts)
+    with Bare(gpu) as bare:
+        values = GluonProduct(problem, bare).expand(bare.upload_all(buffers), 0, 72)
+    assert values.shape == (72, 328) and set(dict(launches)) == {"expand"}
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(4096, 4096), (28672, 4096), (576, 1536), (8192, 28672)])
-def test_any_batch_needs_only_a_handful_of_binaries(gpu, shape):
-    gpu.processors = 132
-    problem = Problem(Layout.plan(SCHEMES["int4"], shape), H100, "bfloat16", False)
-    with unchecked():
-        for exponent in range(20):
-            GluonProduct(problem, Bare(H100))._plan(1 << exponent)
-    assert len(gpu.kernels) <= 10
+def test_any_batch_needs_only_a_handful_of_binaries(gpu, monkeypatch, shape):
+    problem, binaries = Problem(Layout.plan(SCHEMES["int4"], shape), gpu, "bfloat16", False), set()
+    monkeypatch.setattr("qregistry.kernels.cuda.product.check_pipeline", lambda built, _: built)
+    monkeypatch.setattr(launch, "build", lambda program, _: binaries.add(repr(vars(program))))
+    for exponent in range(20):
+        GluonProduct(problem, Bare(gpu))._plan(1 << exponent)
+    assert 2 <= len(binaries) <= 10
+
+
+@pytest.mark.gpu
+def test_the_kernels_run_with_no_framework():
+    code = """if True:
+        import sys
+        import qregistry.kernels
+        assert "triton" not in sys.modules
+        sys.modules.update(torch=None, paddle=None)
+        sys.path.append(sys.argv[1])
+        from cuda.test_product import assert_right
+        from qregistry.kernels.devices import find_device
+        for rows in (1, 60):
+            assert_right(find_device("cuda"), "int4", "bfloat16", rows, (136, 328))
+    """
+    run_python("-c", code, ROOT / "tests")
 
 
 def test_the_order_of_kernels():
@@ -162,17 +163,15 @@ def test_the_order_of_kernels():
         problem = Problem(Layout.plan(SCHEMES["int4"], (64, 128)), device, dtype, False)
         return [kernel.name for kernel in candidates(problem)]
 
-    assert names(H100, "bfloat16") == ["gluon", "triton", "reference"]
-    assert names(A100, "float32") == ["triton", "reference"]
-    assert names(Device("cuda", 0, 75), "float16") == ["reference"]
+    assert names(H100, "bfloat16")[:2] == ["gluon", "triton"]
+    assert names(A100, "float32")[0] == "triton"
+    assert not {"gluon", "triton"} & set(names(Device("cuda", 0, 75), "float16"))
 
 
-def test_the_kernels_need_no_framework():
-    code = """if True:
-        import sys
-        import qregistry.kernels
-        assert "triton" not in sys.modules
-        from qregistry.kernels.cuda import few_rows, many_rows, portable, product
-        assert not {"torch", "paddle"} & set(sys.modules)
-    """
-    run_python("-c", code)
+def test_which_schemes_are_multiplied_in_8_bits():
+    def real(device):
+        return {n for n, s in SCHEMES.items() if has_product(Layout.plan(s, (64, 512)), device)}
+
+    assert real(H100) == real(ADA) == set(EIGHT_BIT)
+    assert real(A100) == {"w8a8", "w8a8 static", "w4a8", "w4a8 channel"}
+    assert real(Device()) == real(Device("cuda", 0, 75)) == set()

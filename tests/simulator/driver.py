@@ -4,6 +4,7 @@ Call `install` before asking cuda-bindings for a device.
 """
 
 import ctypes
+import mmap
 import os
 import threading
 import uuid
@@ -24,6 +25,7 @@ from .ptx.parser import Kernel
 
 INVALID_VALUE, NO_DEVICE, INVALID_DEVICE, NO_BINARY_FOR_GPU = 1, 100, 101, 209
 _FIRST_CONTEXT = 0x100
+_MAP_NORESERVE = 0x4000
 _MAX_DYNAMIC_SHARED_SIZE, _STREAM_SERIALIZATION = 8, 6  # attributes of a function and of a launch
 # Verdicts of first-use checks are kept under the device's name, so each process makes its own.
 _NAME = f"Simulated GPU {uuid.uuid4().hex[:8]}"
@@ -209,9 +211,10 @@ def cuMemGetInfo(free, total):
 
 @export(Handle, c_uint64, c_uint64)
 def cuMemAllocAsync(address, size, stream):
-    buffer = np.empty(size + 512, np.uint8)
-    address[0] = buffer.ctypes.data // 256 * 256 + 256
-    _buffers[address[0]] = buffer, machine.register(address[0], size, _current_device())
+    # Untouched pages cost nothing, and the spare byte keeps the next allocation apart.
+    pages = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    address[0] = np.frombuffer(pages, np.uint8).ctypes.data
+    _buffers[address[0]] = pages, machine.register(address[0], size, _current_device())
 
 
 @export(c_uint64, c_uint64)

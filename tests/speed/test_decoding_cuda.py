@@ -1,30 +1,17 @@
-"""The step's GPU kernels: compiled for their targets, and interpreted on the CPU."""
-
-from dataclasses import replace
+"""The fused step's GPU kernels."""
 
 import pytest
 
 import qregistry as qr
-from qregistry.kernels import product_for
 from support import error, tiny_model
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("triton")
 
-from cuda.interpreter import A100, interpreted  # noqa: E402
 from qregistry_torch import decoding, fusion  # noqa: E402
 from qregistry_torch.decoding import cuda, step  # noqa: E402
 from qregistry_torch.decoding.blocks import Sizes  # noqa: E402
-from qregistry_torch.runtime import TorchRuntime  # noqa: E402
-
-
-class Pretending(TorchRuntime):
-    def device(self, tensor):
-        return A100
-
-    def stream(self, device):
-        return 0
 
 
 @pytest.mark.parametrize(
@@ -41,50 +28,49 @@ def test_they_compile(capability, sizes):
         assert ("griddepcontrol.wait" in compiled.asm["ptx"]) == (capability == 90)
 
 
+SMALL_HEADS = {"head_dim": 24, "hidden_size": 96, "intermediate_size": 600}
+LLAMA_HEADS = {"head_dim": 128, "hidden_size": 4096, "num_attention_heads": 8}
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "settings", "dtype", "length", "bound"),
+    ("gpu", "kind", "settings", "dtype", "length", "bound"),
     [
-        (
-            "qwen3",
-            {"head_dim": 24, "hidden_size": 96, "intermediate_size": 600},
-            "float32",
-            47,
-            1e-5,
-        ),
-        ("ernie4_5", {"num_key_value_heads": 4}, "float32", 1, 1e-5),
-        ("llama", {"num_key_value_heads": 1}, "bfloat16", 191, 0.03),
+        (80, "qwen3", SMALL_HEADS, "float32", 47, 1e-5),
+        (90, "ernie4_5", {"num_key_value_heads": 4}, "float32", 1, 1e-5),
+        (90, "llama", {"num_key_value_heads": 1}, "bfloat16", 191, 0.03),
+        (90, "llama", LLAMA_HEADS | {"initializer_range": 0.02}, "float16", 63, 0.004),
+        (89, "qwen3", SMALL_HEADS, "float16", 127, 0.004),
+        (100, "qwen3", {}, "bfloat16", 63, 0.03),
+        (120, "llama", {}, "bfloat16", 63, 0.03),
     ],
+    indirect=["gpu"],
 )
-def test_a_step_matches_the_model(monkeypatch, kind, settings, dtype, length, bound):
+def test_a_step_matches_the_model(monkeypatch, gpu, launches, kind, settings, dtype, length, bound):
     """The longer texts give a program two blocks, and then cross into the next program's."""
-    model = tiny_model(kind, initializer_range=0.1, **settings).requires_grad_(False)
+    model = tiny_model(kind, **{"initializer_range": 0.1} | settings).requires_grad_(False)
     for parameter in model.parameters():
         parameter += 0.3 * torch.randn_like(parameter) * (parameter.dim() == 1)
-    model, ids = model.to(getattr(torch, dtype)), torch.randint(160, (1, length + 2))
+    model = model.to("cuda", getattr(torch, dtype))
+    ids = torch.randint(160, (1, length + 2)).cuda()
     monkeypatch.setattr(cuda, "SPLITS", 2)
     monkeypatch.setattr(cuda, "_launchers", cuda._launchers.__wrapped__)
-    monkeypatch.setattr(step, "RUNTIME", Pretending())
-    decoder = replace(decoding.recognize(model, 0), kernels=cuda)
-    with interpreted() as gpu:
-        one = step.Step(decoder, step.prefill(model, ids[:, :-2])[1], length + 2)
-        one.cache[:, :, :, length:] = torch.nan
-        found = torch.cat([one(ids[:, i : i + 1]).clone() for i in (length, length + 1)])
+    one = step.Step(decoding.recognize(model, 0), step.prefill(model, ids[:, :-2])[1], length + 2)
+    one.cache[:, :, :, length:] = torch.nan
+    found = torch.cat([one(ids[:, i : i + 1]).clone() for i in (length, length + 1)])
     assert error(found, model(ids).logits[0, -2:]) < bound
-    assert len(gpu.launches) == 2 * (2 * 5 + 1)
+    assert len(launches) == 2 * (2 * 5 + 1)  # run once, and captured once
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("spec", ["wint4", "tensor_wise_fp8", "block_wise_fp8"])
-def test_the_gpus_products_take_fused_layers(monkeypatch, spec):
-    names, x = ("q_proj", "k_proj", "v_proj"), torch.randn(1, 256).half()
+def test_the_gpus_products_take_fused_layers(gpu, launches, spec):
+    names, x = ("q_proj", "k_proj", "v_proj"), torch.randn(1, 256).half().cuda()
     model = torch.nn.ModuleDict({name: torch.nn.Linear(256, 64).half() for name in names})
     model.requires_grad_(False).k_proj.weight *= 8
-    fusion.arrange(qr.quantize(model, spec, activations="a16"))
+    fusion.arrange(qr.quantize(model.cuda(), spec, activations="a16"))
     expected = torch.cat(
         [x.float() @ each.dequantize().T + each.bias for each in model.values()], 1
     )
-    monkeypatch.setattr(fusion, "RUNTIME", Pretending())
-    build = product_for.__wrapped__
-    monkeypatch.setattr(fusion, "product_for", lambda problem, _: build(problem, Pretending()))
-    with interpreted() as gpu:
-        (found,), _ = fusion.Projections(list(model.values()), x)(x)
-    assert error(found, expected) < 2e-3 and gpu.launches
+    (found,), _ = fusion.Projections(list(model.values()), x)(x)
+    assert error(found, expected) < 2e-3 and "few_rows" in dict(launches)

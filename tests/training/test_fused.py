@@ -1,18 +1,20 @@
-"""The fused kernels: in Triton's interpreter, compiled for their targets, and on a GPU."""
+"""The fused kernels of quantized training, against reference vectors and the plain path."""
 
 import numpy as np
 import pytest
 
 import qregistry as qr
+from gpu_fixtures import on
 from qregistry.backend import backend_of
+from qregistry.kernels.runtime import Device
 from qregistry.training import Quantizer, codec, operands, prepare, products
 from support import DATA, Framework, error, read_tensors, to_numpy
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
-from cuda.interpreter import A100, H100, interpreted
-from qregistry.kernels.cuda import launch
 from qregistry.training.fused import FusedOperands, Launches
+
+pytestmark = pytest.mark.gpu
 
 VECTORS = read_tensors(DATA / "vectors" / "nvfp4_training.safetensors")
 CASES = sorted(key.removesuffix("/row_amax") for key in VECTORS if key.endswith("/row_amax"))
@@ -29,40 +31,22 @@ SETTINGS = {
 
 
 class Place:
-    """Where kernels run: in the interpreter, which checks every access, or on a GPU."""
+    """A framework's tensors, on the GPU or on the CPU."""
 
     def __init__(self, framework, on_gpu):
         self.framework, self.on_gpu = framework, on_gpu
-        self.runtime = backend_of(self.tensor(np.ones(1, "f4")))
-        self.device = self.runtime.device(self.tensor(np.ones(1, "f4"))) if on_gpu else H100
+        sample = self.tensor(np.ones(1, "f4"))
+        self.runtime = backend_of(sample)
+        self.device = self.runtime.device(sample)
 
     def tensor(self, array, dtype="float32"):
         tensor = self.framework.tensor(array, dtype)
         return tensor.cuda() if self.on_gpu else tensor.cpu()
 
 
-@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
-def place_for(request, monkeypatch):
-    if request.param == "gpu":
-        yield lambda framework: Place(framework, True)
-        return
-    real = Launches._launch
-
-    def tracked(self, kernel, matrix, *arguments):
-        gpu.spans.clear()
-        for tensor in (each for each in arguments if hasattr(each, "data_ptr")):
-            gpu.track(tensor.data_ptr(), self.runtime.array(tensor).nbytes)
-        monkeypatch.setattr(type(self.runtime), "stream", lambda *_: 0)
-        real(self, kernel, matrix, *arguments)
-
-    monkeypatch.setattr(Launches, "_launch", tracked)
-    with interpreted() as gpu:
-        yield lambda framework: Place(framework, False)
-
-
 @pytest.fixture
-def place(place_for):
-    return place_for(Framework("torch"))
+def place(gpu):
+    return Place(Framework("torch"), on_gpu=True)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -114,7 +98,12 @@ def fuse(monkeypatch, place, carrier):
 def run(place, recipe, dtype="float32"):
     x, w, g = (VECTORS[f"linear/{name}"] for name in "xwg")
     layer = place.framework.linear(w, w[:, 0], dtype)
-    layer, x = prepare(layer.cuda() if place.on_gpu else layer, recipe), place.tensor(x, dtype)
+    layer, x = (
+        prepare(
+            layer.cuda() if place.on_gpu and place.framework.name == "torch" else layer, recipe
+        ),
+        place.tensor(x, dtype),
+    )
     x.requires_grad = True
     y = layer(x)
     y.backward(place.tensor(g, dtype))
@@ -122,14 +111,17 @@ def run(place, recipe, dtype="float32"):
     return to_numpy(y) - w[:, 0], to_numpy(x.grad), dw.T if layer.products.transposed else dw
 
 
-def test_a_layer_passes_its_checks_and_matches_the_reference(framework, place_for, monkeypatch):
-    place, recipe = place_for(framework), "nvfp4_ref_rht_and_2d_quantization"
+def test_a_layer_passes_its_checks_and_matches_the_reference(framework, gpu, request, monkeypatch):
+    if framework.name == "paddle":
+        request.getfixturevalue("paddle_gpu")
+    place, recipe = Place(framework, on_gpu=True), "nvfp4_ref_rht_and_2d_quantization"
     fused = fuse(monkeypatch, place, "float32")
     for name, found in zip(("y", "dx", "dw"), run(place, recipe), strict=True):
         assert error(found, VECTORS[f"linear/{recipe}/{name}"]) < 1e-5
-    assert set(fused.verdicts.values()) == {fused.fused}
+    assert set(fused.steps.chosen.values()) == {fused.fused}
 
 
+@on(90, 80, 100, 120)
 def test_bfloat16_differs_by_rounding_alone(place, monkeypatch):
     expected = run(Place(place.framework, False), "nvfp4", "bfloat16")
     fuse(monkeypatch, place, "bfloat16")
@@ -137,8 +129,8 @@ def test_bfloat16_differs_by_rounding_alone(place, monkeypatch):
         assert error(found, wanted) < 2**-7
 
 
-@pytest.mark.parametrize("fault", ["results are wrong", "RuntimeError: no compiler"])
-def test_a_faulty_kernel_gives_way(fault, place, monkeypatch):
+@pytest.mark.parametrize("fault", ["results differ", "no compiler"])
+def test_a_faulty_kernel_is_replaced(fault, place, monkeypatch):
     def faulty(self, sums, *_):
         if "compiler" in fault:
             raise RuntimeError("no compiler")
@@ -146,29 +138,13 @@ def test_a_faulty_kernel_gives_way(fault, place, monkeypatch):
 
     fuse(monkeypatch, place, "float32")
     monkeypatch.setattr(Launches, "finish", faulty)
-    with pytest.warns(qr.QuantizationWarning, match=f"finish kernel gives way.*{fault}"):
+    with pytest.warns(qr.QuantizationWarning, match=f"finish kernel .*{fault}"):
         y, _, _ = run(place, 6010)
     assert error(y, VECTORS["linear/nvfp4_ref/y"]) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("device", "recipe", "dtype"), [(H100, "nvfp4", "bfloat16"), (A100, "mxfp4", "float32")]
-)
-def test_kernels_compile(device, recipe, dtype, monkeypatch):
-    place, names = Place(Framework("torch"), False), set()
-
-    def build(program, device):
-        names.add(program.compile(device.capability).name)
-        return lambda *_: None
-
-    monkeypatch.setattr(launch, "build", build)
-    monkeypatch.setattr(type(place.runtime), "stream", lambda *_: 0)
-    monkeypatch.setattr(products, "operands_for", lambda *_: Launches(place.runtime, dtype, device))
-    run(place, recipe, dtype)
-    assert names >= {"quantize", "expand", "finish"}
-
-
-def test_only_gpus_from_ampere_on_are_fused():
-    runtime, older = Place(Framework("torch"), False).runtime, type(H100)("cuda", 0, 75)
-    assert isinstance(operands.operands_for(runtime, A100, "float16"), FusedOperands)
-    assert type(operands.operands_for(runtime, older, "float16")) is operands.Operands
+def test_only_gpus_from_ampere_on_are_fused(place):
+    assert isinstance(operands.operands_for(place.runtime, place.device, "float16"), FusedOperands)
+    with pytest.warns(qr.QuantizationWarning, match="sm_80"):
+        older = operands.operands_for(place.runtime, Device("cuda", 0, 75), "float16")
+    assert type(older) is operands.Operands
