@@ -18,7 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed after Triton 3.6
+# Renamed after Triton 3.6.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @triton.constexpr_function
@@ -152,14 +154,10 @@ def produce(
             ready = full.index(stage)
             mbarrier.expect(ready, BM * 256 + 8192)
             for h in gl.static_range(2):
-                tma.async_copy_global_to_shared(
-                    WD, [((pn * 2 + h) * G + g) * 64, 0], ready, ws.index(stage * 2 + h)
-                )
+                async_load(WD, [((pn * 2 + h) * G + g) * 64, 0], ready, ws.index(stage * 2 + h))
             grid_dependency("wait")
             for h in gl.static_range(2):
-                tma.async_copy_global_to_shared(
-                    XD, [pm * BM, g * 128 + h * 64], ready, xs.index(stage * 2 + h)
-                )
+                async_load(XD, [pm * BM, g * 128 + h * 64], ready, xs.index(stage * 2 + h))
             stage += 1
             if stage == STAGES:
                 stage, phase = 0, phase ^ 1

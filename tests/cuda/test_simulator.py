@@ -135,9 +135,9 @@ def test_a_removed_barrier_before_a_split_sum(layer, plant):
         layer.many_rows(30)
 
 
-def test_a_removed_wait_for_a_tile(layer, plant):
-    plant(replacing(r"mbarrier\.try_wait\S* (\w+),.*;", r"mov.pred \1, 1;", count=1))
-    with caught("race in shared memory"):
+def test_a_wait_that_always_passes(layer, plant):
+    plant(replacing(r"mbarrier\.try_wait\S* (\w+),.*;", r"mov.pred \1, 1;"))
+    with caught("race in shared memory|before griddepcontrol.wait"):
         layer.many_rows(30)
 
 

@@ -1,8 +1,9 @@
 """PTX text as a list of instructions."""
 
+import operator
 import re
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import ml_dtypes
@@ -139,6 +140,8 @@ class Kernel:
             if register := scope.registers.get(text):
                 self._mentioned[-1].append(register)
                 return register
+        if text[0].isdigit() and "|" in text:
+            return reduce(operator.or_, map(self._operand, text.split("|")))
         if text[0] == "{" or "|" in text:
             return [self._operand(part) for part in re.split("[,|]", text.strip("{}"))]
         if text[0] == "[":
