@@ -20,7 +20,7 @@ from ..backend import Backend, get_backend
 from ..errors import require, unknown
 from ..kernels.devices import find_device
 from ..scheme import Scheme
-from ..threads import thread_count
+from ..threads import thread_count, unpin
 
 Call = Callable[[], Any]
 Generate = Callable[[list[int], int, Callable[[int], None]], None]  # as `Backend.generate`
@@ -167,7 +167,7 @@ def _host(calls: Sequence[Call], wait: Call) -> float:
 
 def _cold(calls: Sequence[Call]) -> float:
     """The sweep also outlasts the spinning of the previous contestant's idle threads."""
-    with ThreadPoolExecutor(thread_count()) as pool:
+    with ThreadPoolExecutor(thread_count(), initializer=unpin) as pool:
         list(pool.map(np.max, [_ballast()] * thread_count()))
     calls[0]()  # wakes this one's threads, and brings its code back
     return _clock(calls[1:])

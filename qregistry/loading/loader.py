@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from ..errors import QuantizationError, about, some
 from ..layout import Layout
 from ..linear import PackedLinearMethod
 from ..names import Layer, classify
+from ..quantizers import expert_batches
 from ..scheme import Scheme
 from ..weight import QuantizedWeight, concatenate
 from .floats import float_sources
-from .plan import Entry, Plan
+from .plan import Entry, Plan, read_weights
 from .sources import Piece, Sources
 
 _ADDED = re.compile(r"scale|smooth|shift|^bias$")
@@ -101,12 +103,22 @@ class Loader:
                     method.store_shard(
                         layer, blank.map(partial(method.place, layer)), shard, expert
                     )
-            for expert, pieces in enumerate(target.pieces):
-                weight = self._weight(slot, pieces, partial(method.place, layer))
-                with about(slot.name):
-                    method.store_shard(layer, weight, shard, expert if slot.experts else None)
-                del weight  # before the next one is read
+            on_cpu = self.backend.device(layer._buffers["codes"]).type == "cpu"
+            for batch in expert_batches(len(target.pieces), slot.shape, on_cpu):
+                self._fill_batch(target, batch, shard)
             trim_heap()
+
+    def _fill_batch(self, target: Target, batch: range, shard: parallel.Shard | None) -> None:
+        """Some experts of a stack, or a dense layer."""
+        slot, layer, method = target.slot, target.layer, target.layer.quant_method
+        pieces = target.pieces[batch.start : batch.stop]
+        weights = self._weights(slot, pieces, partial(method.place, layer))
+        with about(slot.name):
+            if slot.experts and not shard:
+                method.store_stack(layer, weights, batch.start)
+                return
+            for expert, weight in zip(batch, weights, strict=True):
+                method.store_shard(layer, weight, shard, expert if slot.experts else None)
 
     def load_into(
         self,
@@ -248,11 +260,23 @@ class Loader:
         rank = self.backend.rank(self.ranks)
         self.shards = {name: replace(shard, rank=rank) for name, shard in shards.items()}
 
-    def _weight(self, slot: Slot, pieces: list[Piece], place: Callable) -> QuantizedWeight:
-        parts = []
-        for name, rows in pieces:
-            whole = self.plan.entries[name].weight(place)
-            parts.append(whole if rows == slice(None) else whole.rows(rows))
+    def _weights(
+        self, slot: Slot, batch: list[list[Piece]], place: Callable
+    ) -> list[QuantizedWeight]:
+        wholes: dict[str, QuantizedWeight] = {}
+        for alike in zip_longest(*batch):  # such as each expert's gate projection
+            names = [piece.name for piece in alike if piece]
+            weights = read_weights([self.plan.entries[name] for name in names], place)
+            wholes.update(zip(names, weights, strict=True))
+        return [self._join(slot, pieces, wholes) for pieces in batch]
+
+    def _join(
+        self, slot: Slot, pieces: list[Piece], wholes: dict[str, QuantizedWeight]
+    ) -> QuantizedWeight:
+        parts = [
+            wholes[name] if rows == slice(None) else wholes[name].rows(rows)
+            for name, rows in pieces
+        ]
         with about(f"{slot.name}, made of {some(piece.name for piece in pieces)}"):
             weight = concatenate(parts)
         order = self.row_order(slot.name, pieces)

@@ -4,7 +4,8 @@
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,7 +23,7 @@ from ..kernels.quantizing import loops_for
 from ..layout import Layout
 from ..names import Kind, Layer, classify, family
 from ..options import tidy
-from ..quantizers import quantize_weight
+from ..quantizers import quantize_stack, quantize_weight
 from ..scheme import CacheScheme, Scheme, Shape
 from ..weight import QuantizedWeight
 from .cache_scales import CacheScales, take_cache_scales
@@ -75,6 +76,19 @@ class Entry:
             weight = self.format.read(self.module.tensors, self.scheme, self.shape)
             check_scales(weight, self.layer)
             return weight.map(place).validate()
+
+
+def read_weights(
+    entries: Sequence[Entry], place: Callable[[np.ndarray], Array]
+) -> list[QuantizedWeight]:
+    """Each entry's `weight`. Float ones of one scheme are quantized in one batch."""
+    first, *others = entries
+    alike = all(entry.format is None and entry.scheme == first.scheme for entry in entries)
+    if others and alike and first.scheme:
+        with suppress(QuantizationError):  # raised again below, with the name of the one at fault
+            floats = [place(entry.module.read_weight()) for entry in entries]
+            return quantize_stack(floats, first.scheme, loops_for(floats[0]))
+    return [entry.weight(place) for entry in entries]
 
 
 class Plan:

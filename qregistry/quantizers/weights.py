@@ -12,7 +12,7 @@ from ..elements import round_scale
 from ..errors import QuantizationError
 from ..hadamard import rotate
 from ..scheme import Algorithm, Grid, Scheme, Shape
-from ..threads import thread_count
+from ..threads import thread_count, unpin
 from ..weight import QuantizedWeight, concatenate
 from .grid import Fit, extremes, fit_range, from_groups, second_scale, snap, to_groups
 from .loops import PLAIN_LOOPS, Loops
@@ -45,7 +45,7 @@ def quantize_weight(
         if not on_cpu or len(starts) == 1:
             yield from map(one, starts)
             return
-        with ThreadPoolExecutor(thread_count()) as pool:
+        with ThreadPoolExecutor(thread_count(), initializer=unpin) as pool:
             yield from pool.map(one, starts)
 
     if grid.element == "ccq":

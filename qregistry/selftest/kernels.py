@@ -43,7 +43,7 @@ MODEL = {
     "vocab_size": 1024,
 }
 TOLERANCE = 0.03  # of a row's length: 16-bit rounding, and inputs that round to another code
-FALLBACKS = ("reference", "dequantize")
+FALLBACKS = "plain", "dequantize", "reference"
 
 
 def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:

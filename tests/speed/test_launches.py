@@ -131,6 +131,21 @@ def test_gptq_takes_few_launches_for_each_group(weight, inputs):
     assert launches(lambda: compensator(placed, INT4)) < 70
 
 
+@pytest.mark.parametrize("method", ["wint8", "tensor_wise_fp8"])
+def test_experts_that_load_in_a_batch_are_those_of_a_cpu(method, tmp_path):
+    tiny_model("qwen3_moe", **MOE_MODELS["qwen3_moe"]).save_pretrained(tmp_path)
+    found, expected = (qr.load(tmp_path, method, device=d).state_dict() for d in ("cuda", "cpu"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+
+
+def test_a_damaged_expert_of_a_batch_is_named(tmp_path):
+    model = tiny_model("qwen3_moe", **MOE_MODELS["qwen3_moe"])
+    model.model.layers[1].mlp.experts.down_proj.data[2, 0, 0] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(qr.QuantizationError, match=r"^[^,]*1\.mlp\.experts\.2\.down_proj: .* NaN"):
+        qr.load(tmp_path, "wint8", device="cuda")
+
+
 @pytest.mark.parametrize("way", ["quantize", "load"])
 def test_more_experts_take_hardly_more_launches(way, tmp_path, monkeypatch):
     monkeypatch.undo()
