@@ -113,7 +113,7 @@ def copy_box(threads, op):
         for mbarrier in barriers:
             mbarrier.update(bytes_due=-16 * pieces)
 
-    wave.boxes_in_flight.append(land)
+    wave.in_flight.append(land)
 
 
 def _read_boxes(memory, warps, matrix, tops, lefts):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..machine import Fault
-from . import arithmetic, bits, exchange, tensor_cores, transfers  # noqa: F401  (fill the table)
+from . import arithmetic, bits, exchange, tensor_cores, tensor_memory, transfers  # noqa: F401  (fill the table)
 from .barriers import RUNNING
 from .copies import CommitGroups
 from .memory import GlobalMemory, SharedMemory
@@ -74,7 +74,8 @@ class Wave:
         self.mbarriers = {}
         self.copies = CommitGroups(thread_count)
         self.products = CommitGroups(thread_count)
-        self.boxes_in_flight = deque()
+        self.tensor_memory = None
+        self.in_flight = deque()  # what the hardware has yet to finish, as functions
         self.progress = 0
         self.parked = {0: Threads(self, np.arange(thread_count), {})}  # by their next instruction
 
@@ -83,7 +84,7 @@ class Wave:
             if self.progress > MOST_STEPS:
                 raise Fault(f"{self.kernel.name} does not end")
             self._schedule()
-        if self.boxes_in_flight or any(mbarrier.bytes_due for mbarrier in self.mbarriers.values()):
+        if self.in_flight or any(mbarrier.bytes_due for mbarrier in self.mbarriers.values()):
             raise Fault(f"{self.kernel.name} ends with bytes due at an mbarrier")
 
     def _schedule(self):
@@ -95,8 +96,8 @@ class Wave:
                 return
             if ready.any():
                 partly_ready = position, ready
-        if self.boxes_in_flight:
-            self.boxes_in_flight.popleft()()
+        if self.in_flight:
+            self.in_flight.popleft()()
         elif partly_ready:
             position, ready = partly_ready
             threads = self.parked.pop(position)
@@ -159,6 +160,6 @@ def _execute(threads, op):
     if entry.collective:
         if not threads.are_whole_warps:
             return threads.in_whole_warps
-        if threads.active is not None and op.opcode not in ("redux", "shfl", "vote", "elect"):
-            raise NotImplementedError("a collective instruction that only some threads execute")
+        if threads.active is not None and op.opcode in ("bar", "barrier", "wgmma", "setmaxnreg"):
+            raise NotImplementedError("a guard that only some warps pass")
     return entry.handler(threads, op)

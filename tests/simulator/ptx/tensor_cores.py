@@ -10,7 +10,7 @@ from .threads import WARP
 _SWIZZLE_WIDTHS = (16, 128, 64, 32)
 
 
-def _numbers(data, kind):
+def as_numbers(data, kind):
     """Bits as numbers in which products can be summed; integers exactly."""
     if kind == "tf32":
         data = data.view(np.uint32) & 0xFFFFE000
@@ -21,7 +21,7 @@ def _fragment(threads, registers, kind, height):
     """Each warp's matrix. A register is 8 rows of 16 bytes; they go down, and then across."""
     words = np.stack([threads.read(register, "b32") for register in registers])
     words = words.reshape(-1, height // 8, len(threads) // WARP, 8, 4).transpose(2, 1, 3, 0, 4)
-    return _numbers(np.ascontiguousarray(words).reshape(len(words), height, -1), kind)
+    return as_numbers(np.ascontiguousarray(words).reshape(len(words), height, -1), kind)
 
 
 def _accumulate(threads, targets, addends, kind, product, keep=None):
@@ -50,26 +50,30 @@ def multiply_in_warp(threads, op):
     _accumulate(threads, d, c, sum_kind, left @ right.swapaxes(1, 2))
 
 
-def _shared_operand(threads, descriptor, kind, rows, transposed):
-    """Each warp's `rows[warp]` of a matrix in shared memory, whose rows are 32 bytes."""
-    wave = threads.wave
-    fields = threads.read(descriptor, "s64")[::WARP, None, None]
+def shared_matrices(shared, warps, descriptors, kind, rows, transposed):
+    """Each warp's `rows[warp]` of a matrix whose rows are 32 bytes, and the addresses read."""
+    fields, size = descriptors[:, None, None], TYPES[kind].itemsize
     start, leading, stride = ((fields >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    width = _SWIZZLE_WIDTHS[fields.item(0) >> 62]
-    if transposed:  # a piece is eight rows of one column
-        row, column = rows[:, None, ::8], np.arange(16)[:, None]
-        offsets = 2 * row % width + 2 * row // width * leading
-        offsets = offsets + column % 8 * width + column // 8 * stride
+    width = _SWIZZLE_WIDTHS[fields.item(0) >> 62 & 3]
+    if transposed:  # a piece of 16 bytes is several rows of one column
+        byte, column = size * rows[:, None, :: 16 // size], np.arange(32 // size)[:, None]
+        offsets = byte % width + byte // width * leading + column % 8 * width + column // 8 * stride
     else:
         row, piece = rows[:, :, None], np.arange(2)
         offsets = row // 8 * stride + row % 8 * width + piece * (16 if width > 16 else leading)
-    addresses = swizzled(start + offsets, width).reshape(len(fields), -1)
-    warps = threads.warps[::WARP]
-    data = wave.shared.load(warps.repeat(addresses.shape[1]), addresses.ravel(), 16)
-    wave.products.start(threads.ids[::WARP], warps, addresses)
+    addresses = swizzled(start + offsets, width).reshape(len(warps), -1)
+    values = as_numbers(shared.load(warps.repeat(addresses.shape[1]), addresses.ravel(), 16), kind)
     if transposed:
-        return _numbers(data, kind).reshape(len(warps), 16, -1).swapaxes(1, 2)
-    return _numbers(data, kind).reshape(len(warps), rows.shape[1], -1)
+        return values.reshape(len(warps), 32 // size, -1).swapaxes(1, 2), addresses
+    return values.reshape(len(warps), rows.shape[1], -1), addresses
+
+
+def _shared_operand(threads, descriptor, kind, rows, transposed):
+    wave, warps = threads.wave, threads.warps[::WARP]
+    descriptors = threads.read(descriptor, "s64")[::WARP]
+    matrices, addresses = shared_matrices(wave.shared, warps, descriptors, kind, rows, transposed)
+    wave.products.start(threads.ids[::WARP], warps, addresses)
+    return matrices
 
 
 @instruction("wgmma.mma_async", collective=True)

@@ -89,6 +89,8 @@ def atomic(threads, op):
 
 def _matrix_rows(threads, operand, count):
     """The warps and addresses of the rows of `count` matrices: eight lanes name each one's."""
+    if threads.active is not None:
+        raise NotImplementedError("a guard that only some warps pass")
     named = threads.lanes < 8 * count
     return threads.warps[named], threads.address(operand, "shared")[named]
 
