@@ -71,7 +71,7 @@ def fit(model: nn.Module) -> None:
     """Hook each adapter as its base layer needs now."""
     if reason := _obstacle(model, [m for m in model.modules() if fold_of(m)]):
         raise QuantizationError(f"{reason} {_FOLDED}")
-    shards = getattr(getattr(model, "qregistry", None), "shards", {})
+    shards = _shards(model)
     for name, module in list(model.named_modules()):
         with about(name):
             if isinstance(module, BaseTunerLayer):
@@ -85,7 +85,7 @@ def _injecting(inject: Callable) -> Callable:
     def wrapped(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         _check(tuner.peft_config[adapter_name], model)
         inject(tuner, model, adapter_name, *args, **kwargs)
-        if any(isinstance(module, Quantized) for module in model.modules()):
+        if _shards(model) or any(isinstance(module, Quantized) for module in model.modules()):
             fit(model)
             for name, module in model.named_modules():
                 with about(name):
@@ -135,6 +135,14 @@ def _check(config: PeftConfig, model: nn.Module) -> None:
     """Refuse an adapter before it changes the model."""
     if reason := _misfit(config, [module for module in model.modules() if fold_of(module)]):
         raise QuantizationError(f"{reason} {_FOLDED}")
+    if _shards(model):
+        reason = _misfit(config, model.modules())
+        if reason or config.peft_type == "IA3" or getattr(config, "use_dora", False):
+            raise QuantizationError(f"{reason or 'this adapter'} {_DIVIDED}")
+
+
+def _shards(model: nn.Module) -> Mapping[str, Shard]:
+    return getattr(getattr(model, "qregistry", None), "shards", {})
 
 
 def _obstacle(model: nn.Module, scaled: list[nn.Module]) -> str | None:

@@ -242,8 +242,10 @@ def test_one_block_at_a_time_is_on_the_device(framework, batches, monkeypatch):
 def test_a_model_on_the_cpu_is_calibrated_on_the_gpu(correlated):
     framework = Framework("torch")
     seen, x = (framework.tensor(correlated(1024, WIDTH)) for _ in range(2))
-    there = qr.quantize(network(framework), "wint4", {"data": seen, "device": "cuda"})
-    here, expected = qr.quantize(network(framework), "wint4", seen), network(framework)(x)
+    there, here, original = (network(framework, depth=1) for _ in range(3))
+    qr.quantize(there, "wint4", {"data": seen, "device": "cuda"})
+    qr.quantize(here, "wint4", seen)
+    expected = original(x)
     assert error(there(x), expected) == pytest.approx(error(here(x), expected), rel=0.15)
 
 

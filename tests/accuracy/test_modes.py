@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -105,23 +106,22 @@ def test_the_callers_matmul_precision_is_restored():
     with setting(torch.set_float32_matmul_precision, "high", "highest"):
         qr.quantize(torch.nn.Linear(64, 32), "wint4")
         assert torch.get_float32_matmul_precision() == "high"
-    with setting(lambda value: setattr(matmul, "fp32_precision", value), "tf32", "ieee"):
+    with setting(partial(setattr, matmul, "fp32_precision"), "tf32", "ieee"):
         qr.quantize(torch.nn.Linear(64, 32), "wint4")
         assert matmul.fp32_precision == "tf32"
 
 
-@pytest.mark.gpu
 def test_paddles_mixed_precision_changes_nothing(correlated):
     framework, x = Framework("paddle"), correlated(256, 64)
-    paddle = framework.lib
     weights = np.random.default_rng(0).normal(size=(2, 64, 64))
-
-    def calibrated():
-        model = framework.nn.Sequential(*map(framework.linear, weights))
-        return snapshot(qr.quantize(model, "nvfp4", x))
-
-    with setting(paddle.set_device, "gpu", paddle.get_device()):
-        with paddle.amp.auto_cast(dtype="float16"):
-            assert framework.linear(weights[0])(framework.tensor(x)).dtype == paddle.float16
-            found = calibrated()
-        assert found == calibrated()
+    models = [framework.nn.Sequential(*map(framework.linear, weights)) for _ in range(2)]
+    # `auto_cast` does nothing without a GPU, so this sets what it would set there.
+    base = framework.lib.base
+    tracer, levels = base.framework._dygraph_tracer(), base.core.AmpLevel
+    with (
+        setting(partial(setattr, tracer, "_amp_dtype"), "bfloat16", tracer._amp_dtype),
+        setting(partial(setattr, tracer, "_amp_level"), levels.O2, levels.O0),
+    ):
+        qr.quantize(models[0], "nvfp4", x)
+        assert tracer._amp_level == levels.O2
+    assert snapshot(models[0]) == snapshot(qr.quantize(models[1], "nvfp4", x))
