@@ -19,6 +19,7 @@ from .errors import QuantizationError, some, unknown, warn
 from .flags import Spec, build
 from .kernels import check_activations
 from .loading import Loader, Plan
+from .loading.folds import restore_folds
 from .loading.sources import Sources
 from .names import family
 from .resolution import resolve
@@ -101,7 +102,7 @@ def quantize(
 
     Args:
         quantization: As for `resolve`.
-        calibration: `self`, a text file, or batches of the model's inputs.
+        calibration: `self`, text files, or batches of the model's inputs.
         activations: As for `load`.
     """
     check_activations(activations)
@@ -160,6 +161,7 @@ def read_weight(path: str | PathLike, module_name: str, quantization: Spec = Non
 
 def finish_loading(model: Any, loader: Loader, kv_cache: str | None = "auto") -> None:
     """Quantize what could not be streamed, and report what the plan did not get."""
+    restore_folds(loader)
     plan, backend, config = loader.plan, loader.backend, loader.plan.config
     if config:
         # transformers rearranges some weights as it loads; a plugin may make its own layers.
@@ -178,7 +180,8 @@ def finish_loading(model: Any, loader: Loader, kv_cache: str | None = "auto") ->
         cache = None if kv_cache is None else build({"kv_cache_quant_type": kv_cache}).kv_cache
     scales = plan.cache_scales if cache is None or cache == plan.cache else {}
     applied = models.Applied(config, plan.checkpoint.folder, cache, scales, shards=loader.shards)
-    _finish(model, applied, backend)
+    with backend.full_precision():
+        _finish(model, applied, backend)
 
 
 def _finish(model: Any, applied: models.Applied, backend: Backend) -> None:

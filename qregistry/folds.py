@@ -61,10 +61,9 @@ def set_fold(module: object, fold: Fold | None) -> None:
         vars(module).pop(FOLD, None)
 
 
-def joined(parts: Sequence[Fold | None], heights: Sequence[int]) -> Fold | None:
+def joined(parts: Sequence[Fold], heights: Sequence[int]) -> Fold:
     """The factors of a fused layer. Its parts read one input, and so agree on the columns."""
-    if len(parts) == 1 or not any(parts):
-        return next(iter(parts), None)
-    folds = [part or Fold() for part in parts]
-    rows = [np.broadcast_to(fold.rows, n) for fold, n in zip(folds, heights, strict=True)]
-    return Fold(np.concatenate(rows), folds[0].columns)
+    if all(len(part.rows) == 1 for part in parts) or len(parts) == 1:
+        return parts[0]
+    rows = [np.broadcast_to(part.rows, n) for part, n in zip(parts, heights, strict=True)]
+    return Fold(np.concatenate(rows), parts[0].columns)

@@ -68,7 +68,7 @@ def restore_folds(loader: "Loader") -> None:
         entries = [loader.plan.entries.get(piece.name) for piece in pieces]
         fold = joined(parts, [entry.shape[0] for entry in entries if entry])
         order = loader.row_order(name, pieces)
-        set_fold(module, fold.take(order) if fold and order is not None else fold)
+        set_fold(module, fold if order is None else fold.take(order))
 
 
 def _is_valid(factors: np.ndarray) -> bool:

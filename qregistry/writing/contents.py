@@ -11,6 +11,7 @@ import numpy as np
 from ..arrays import FLOATS
 from ..checkpoint import Checkpoint, Header
 from ..checkpoint.modules import group_modules
+from ..folds import Fold, joined
 from ..formats.target import shape_of
 from ..loading.cache_scales import CacheScales
 from ..names import FUSED_INTO, Layer
@@ -52,6 +53,7 @@ class Contents:
 
     Attributes:
         settings: config.json, without a quantization block.
+        folds: Calibration's channel factors, by module.
         preferred: The format that it was read from, or the method that it was quantized with.
         tied: Layers that have no tensor, because they share another's.
         stacked: Its model class keeps experts stacked on disk.
@@ -67,6 +69,7 @@ class Contents:
     tensors: dict[str, Lazy] = field(default_factory=dict)
     cache: CacheScheme | None = None
     cache_scales: Mapping[str, CacheScales] = field(default_factory=dict)
+    folds: dict[str, Fold] = field(default_factory=dict)
     runtime: Any = None
     preferred: str | None = None
     tied: Sequence[str] = ()
@@ -83,7 +86,9 @@ class Contents:
         self.settings = _without_block(self.settings)
 
     def copy(self) -> "Contents":
-        return replace(self, matrices=dict(self.matrices), tensors=dict(self.tensors))
+        return replace(
+            self, matrices=dict(self.matrices), tensors=dict(self.tensors), folds=dict(self.folds)
+        )
 
     def setting(self, key: str) -> Any:
         return Checkpoint(self.settings).setting(key)
@@ -113,6 +118,8 @@ class Contents:
         """Replace a fused layer, quantized or not, by layers that each have some of its rows."""
         if whole := self.matrices.pop(name, None):
             self.matrices |= {part: self._rows(whole, part, rows) for part, rows in parts.items()}
+        if fold := self.folds.pop(name, None):
+            self.folds |= {part: fold.take(rows) for part, rows in parts.items()}
         for suffix in ("weight", "bias"):
             if tensor := self.tensors.pop(f"{name}.{suffix}", None):
                 self.tensors |= {f"{p}.{suffix}": tensor.rows(rows) for p, rows in parts.items()}
@@ -122,6 +129,11 @@ class Contents:
         found = [self.matrices[part] for part in parts if part in self.matrices]
         if found and (len(found) < len(parts) or len({m.scheme for m in found}) > 1):
             return
+        if any(part in self.folds for part in parts):
+            shapes: list[tuple[int, ...]] = [shape_of(matrix.layer) for matrix in found]
+            shapes = shapes or [self.tensors[f"{part}.weight"].shape for part in parts]
+            folds = [self.folds.pop(part, Fold()) for part in parts]
+            self.folds[name] = joined(folds, [shape[0] for shape in shapes])
         if found:
             blank = concatenate([self.matrices.pop(part).blank() for part in parts])
             shape = len(blank.codes), shape_of(found[0].layer)[1]
@@ -137,6 +149,7 @@ class Contents:
     def rename(self, change: Callable[[str], str]) -> None:
         self.tensors = {change(name): tensor for name, tensor in self.tensors.items()}
         self.cache_scales = {change(name): each for name, each in self.cache_scales.items()}
+        self.folds = {change(name): fold for name, fold in self.folds.items()}
         self.matrices = {
             change(name): matrix._replace(layer=replace(matrix.layer, name=change(name)))
             for name, matrix in self.matrices.items()

@@ -16,6 +16,7 @@ from ..names import Layer, classify
 from ..resolution import resolve
 from ..scheme import NVFP4, Scheme, Shape
 from .contents import Contents, Lazy, imagined, natural
+from .folds import unfolded
 from .fusion import arranged
 from .items import Item, dequantized_items, float_items, quantized_items
 
@@ -36,8 +37,8 @@ def draft_float(contents: Contents, dtype: str | None) -> Draft:
     for key in {"dtype", "torch_dtype"} & contents.settings.keys():
         contents.change(key, dtype)
     tensors |= {name: t._replace(dtype=dtype) for name, t in tensors.items() if t.dtype == own}
-    items = float_items(tensors) + dequantized_items(contents, dtype)
-    return Draft("float", contents, {"config.json": contents.settings}, items)
+    items = unfolded(float_items(tensors) + dequantized_items(contents, dtype), contents)
+    return Draft("float", replace(contents, folds={}), {"config.json": contents.settings}, items)
 
 
 def draft(contents: Contents, target: Target) -> Draft:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Tensor
-from ..backend import backend_of
 from ..checkpoint import Checkpoint
 from ..folds import Fold, fold_of
 from ..loading.folds import FINGERPRINT, FOLDS_FILE, fingerprint
@@ -17,26 +16,30 @@ from .items import Item
 
 
 def model_folds(
-    model: Any, names: Mapping[str, list[str]], floats: Mapping[str, Tensor]
+    modules: Mapping[str, object],
+    names: Mapping[str, list[str]],
+    floats: Mapping[str, Tensor],
+    stored_floats: Mapping[str, Tensor],
 ) -> dict[str, Fold]:
     """A live model's factors under the names on disk.
 
     Args:
         names: Those of each quantized layer.
-        floats: The other tensors, under those names.
+        floats: The other tensors, as the model names them.
+        stored_floats: The same under the names on disk.
     """
-    owners = {tensor.data_ptr(): key.rpartition(".")[0] for key, tensor in floats.items()}
-    folds = {}
-    for name, module in backend_of(model).modules(model):
-        if fold := fold_of(module):
-            stored = names[name][0] if name in names else owners.get(module.weight.data_ptr(), name)
-            folds[stored] = fold
-    return folds
+    stored = {tensor.data_ptr(): key.rpartition(".")[0] for key, tensor in stored_floats.items()}
+
+    def on_disk(name: str) -> str:
+        if name in names:
+            return names[name][0]
+        return stored.get(floats[f"{name}.weight"].data_ptr(), name)
+
+    return {on_disk(name): fold for name, module in modules.items() if (fold := fold_of(module))}
 
 
 def write_folds(folder: Path, contents: Contents) -> None:
     """Add the factors to a folder that holds the finished weights."""
-    (folder / FOLDS_FILE).unlink(missing_ok=True)  # the source's, if it came with its other files
     arrays: dict[str, Any] = {
         f"{name}.{side}": factors
         for name, fold in contents.folds.items()

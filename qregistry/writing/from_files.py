@@ -16,6 +16,7 @@ from ..errors import QuantizationError, about, require
 from ..kernels.devices import find_device
 from ..kernels.quantizing import loops_for
 from ..loading import Plan
+from ..loading.folds import read_folds
 from ..loading.plan import Entry
 from ..names import parts_of
 from ..quantizers import quantize_weight
@@ -54,6 +55,7 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
         dict(checkpoint.config),
         cache=plan.cache,
         cache_scales=plan.cache_scales,
+        folds=read_folds(checkpoint),
         runtime=config and config.runtime,
         preferred=stored or (config.name() if config else None),
         folder=checkpoint.folder,

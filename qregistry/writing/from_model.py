@@ -24,6 +24,7 @@ from . import source
 from .choice import choose
 from .contents import Contents, Lazy, Matrix
 from .destination import Destination
+from .folds import model_folds
 from .fusion import layer_names, unfuse
 from .output import write
 
@@ -94,12 +95,14 @@ def _read_model(model: Any, backend: Backend, state: State | None) -> Contents:
         if classify(name) == "head":
             contents.change("tie_word_embeddings", False)
     names = {name: [name] for name in layers}
+    own_floats = floats
     if is_transformers := is_a(model, "PreTrainedModel"):
         on_disk = pkgutil.resolve_name("qregistry_torch.saving:on_disk")
         floats, names, contents.tied, contents.stacked, is_loaded = on_disk(model, floats, layers)
     else:  # of tied tensors, the first stands for all
         firsts = {id(tensor): name for name, tensor in reversed(floats.items())}
         floats = {name: tensor for name, tensor in floats.items() if firsts[id(tensor)] == name}
+    contents.folds = model_folds(modules, names, own_floats, floats)
     for name, tensor in floats.items():
         lazy = Lazy(backend.dtype(tensor), tuple(tensor.shape), partial(_read, backend, tensor))
         owner, _, suffix = name.rpartition(".")

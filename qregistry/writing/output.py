@@ -20,6 +20,7 @@ from ..errors import QuantizationError
 from .contents import natural
 from .destination import Destination
 from .draft import Draft
+from .folds import write_folds
 from .items import Item
 from .ranks import Job
 from .source import companions
@@ -163,3 +164,4 @@ def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[Item]]) -> Non
             os.link(path, folder / name)  # the shard can then be reused if publishing fails
         except OSError:
             path.rename(folder / name)
+    write_folds(folder, draft.contents)

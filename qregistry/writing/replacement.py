@@ -17,10 +17,10 @@ from ..checkpoint.folder import SIDE_FILES
 from ..checkpoint.weights import ADAPTER_FILES, is_weight_file, shard_names, weight_names
 from ..documents import read_document
 from ..errors import QuantizationError, some, warn
+from ..loading.folds import FOLDS_FILE
 from ..staging import Staging, files_in, in_the_way
 
 RECORD = ".qregistry-files.json"
-FOLDS_FILE = "qregistry_folds.npz"
 GENERATION = "generation_config.json"
 MODEL_FILES = ("config.json", FOLDS_FILE, *SIDE_FILES)  # besides the weights
 

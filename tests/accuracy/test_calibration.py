@@ -199,11 +199,15 @@ def test_a_plain_sequence_of_layers_is_folded_too(framework, batches):
     assert error(block.norm.weight, before) > 0.1 and error(model(batches[0]), expected) < 0.01
 
 
-def test_new_weights_are_folded_like_the_old(framework, batches):
+@pytest.mark.parametrize("reloaded", [False, True], ids=["live", "reloaded"])
+def test_new_weights_are_folded_like_the_old(framework, batches, reloaded, tmp_path):
     *seen, x = batches
     original, spec = network(framework), {"quantization": "w8a8", "activation_scheme": "static"}
     model, state = qr.quantize(network(framework), spec, seen, "native"), original.state_dict()
     before = error(model(x), original(x))
+    if reloaded:
+        qr.save(model, tmp_path / "out")
+        model = qr.load_weights(network(framework), tmp_path / "out", activations="native")
     for part in ("norm", "fc1", "fc2"):
         qr.update_weights(model, {name: t for name, t in state.items() if part in name})
         assert error(model(x), original(x)) < 1.3 * before

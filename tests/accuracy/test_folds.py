@@ -318,3 +318,30 @@ def test_the_factors_follow_a_state_dict(adapter, tmp_path):
     with pytest.warns(qr.QuantizationWarning, match="factors are dropped"):
         model.load_state_dict(dict(plain().state_dict()))
     check_fit(model, adapter)
+
+
+def test_a_checkpoint_with_its_adapter_in_the_folder(adapter, tmp_path):
+    qr.save(peft.PeftModel.from_pretrained(calibrated(float_model()), adapter[0]), tmp_path / "out")
+    assert error(logits(qr.load(tmp_path / "out", **OPTIONS)), adapter[1]) < CLOSE
+
+
+def test_from_pretrained_reads_the_factors(adapter, tmp_path):
+    qr.save(calibrated(float_model()), tmp_path / "out", "qregistry")
+    check_fit(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), adapter, 0.06)
+
+
+def test_the_factors_follow_layers_that_a_format_fuses_and_renames(cli, tmp_path):
+    def ernie(seed=0):
+        return float_model("ernie4_5", seed)
+
+    qr.save(calibrated(ernie(), "wint8"), tmp_path / "fused", "fastdeploy")
+    assert any("qkv_proj" in name for name in read_tensors(tmp_path / "fused/model.safetensors"))
+    assert cli("convert", tmp_path / "fused", "--format", "gptq", "-o", tmp_path / "apart")[0] == 0
+    norms = {name: t for name, t in ernie(seed=1).state_dict().items() if "norm" in name}
+    matrices = {name: t for name, t in ernie().state_dict().items() if "v_proj" in name}
+    expected = ernie()
+    expected.load_state_dict(norms, strict=False)
+    for name in ("fused", "apart"):
+        model = qr.load(tmp_path / name, **OPTIONS)
+        qr.update_weights(model, norms | matrices)
+        assert error(logits(model), logits(expected)) < CLOSE
