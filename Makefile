@@ -3,14 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
+MATRIX := test-oldest test-pinned test-newest test-paddle
 
-.PHONY: demo test lint test-matrix test-oldest test-newest test-paddle test-packages
+.PHONY: demo test test-gpu lint test-matrix $(MATRIX) test-packages
 
 demo: $(VENV)/.demo
 	$(BIN)/qregistry generate HuggingFaceTB/SmolLM2-135M-Instruct --quantization wint4 --prompt "The capital of France is"
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+
+# On the GPU if there is one, and else on the simulated one, which needs a C compiler.
+test-gpu: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,17 +36,25 @@ $(VENV)/.dev: $(VENV)/.demo
 
 comma := ,
 
-# Each environment of the matrix: what it installs, and what it tests.
-oldest_PACKAGES := '$(TORCH)' triton==3.6.0 transformers==5.17.0 -e '.[torch,cuda]'
-newest_PACKAGES := --upgrade '$(TORCH)' triton transformers -e '.[torch,cuda]'
-paddle_PACKAGES := paddlepaddle -e '.[paddleformers]'
+# Each environment of the matrix. torch's CUDA build pins one Triton (3.7.1 for torch 2.13), so
+# pip must be given another in a call of its own.
+oldest_PACKAGES := '$(TORCH)' transformers==5.17.0 -e '.[torch,cuda]'
+oldest_TRITON := triton==3.6.0
+pinned_PACKAGES := '$(TORCH)' -e '.[torch,cuda]'
+pinned_TRITON := triton==3.7.1
+newest_PACKAGES := --upgrade '$(TORCH)' transformers -e '.[torch,cuda]'
+newest_TRITON := --upgrade triton
+paddle_PACKAGES := paddlepaddle -e '.[paddleformers,cuda]'
+paddle_TRITON := triton
 
-test-matrix: test-oldest test-newest test-paddle test-packages
+test-matrix: $(MATRIX) test-packages
 
-test-oldest test-newest test-paddle: test-%:
+$(MATRIX): test-%:
 	$(PYTHON) -m venv $(VENV)-$*
 	$(VENV)-$*/bin/pip install -q $($*_PACKAGES) pytest pytest-xdist hypothesis scipy
+	$(VENV)-$*/bin/pip install -q --no-warn-conflicts $($*_TRITON)
 	OMP_NUM_THREADS=1 $(VENV)-$*/bin/pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(VENV)-$*/bin/pytest $(PYTEST_FLAGS) -m gpu
 
 # A wheel and a git install, each running the main job from outside the checkout.
 test-packages: $(VENV)/.dev

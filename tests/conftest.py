@@ -9,6 +9,7 @@ import pytest
 from gpu_fixtures import gpu, launches, plant  # noqa: F401
 from qregistry.cli import main
 from simulator import process
+from simulator.machine import machine
 from support import Framework, run_python
 
 FIND_DEVICE = "from qregistry.kernels.devices import find_device; print(find_device('auto').type)"
@@ -37,6 +38,26 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
+@pytest.fixture(autouse=True)
+def no_simulated_fault():
+    """The product sees only a failed launch, and may have fallen back from it."""
+    yield
+    faults = list(machine.faults)
+    machine.faults.clear()
+    assert not faults
+
+
+@pytest.fixture
+def paddle_gpu():
+    """Paddle, with a GPU as its current device."""
+    paddle = pytest.importorskip("paddle")
+    if not (process.is_simulated() or paddle.is_compiled_with_cuda()):
+        pytest.skip("this Paddle is not built for the GPU that is here")
+    paddle.set_device("gpu")
+    yield Framework("paddle")
+    paddle.set_device("cpu")
+
+
 @pytest.fixture(params=["torch", "paddle"])
 def framework(request):
     return Framework(request.param)
@@ -58,3 +79,12 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def fast(monkeypatch):
+    """A list that grows with each text that the fused step decodes."""
+    decoding = pytest.importorskip("qregistry_torch.decoding")
+    texts, decode = [], decoding._decode
+    monkeypatch.setattr(decoding, "_decode", lambda *a, **k: texts.append(decode(*a, **k)))
+    return texts

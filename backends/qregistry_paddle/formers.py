@@ -14,6 +14,7 @@ from paddleformers.generation import GenerationConfig
 from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
 
 from qregistry.arrays import float_name
+from qregistry.documents import utf8_folder
 from qregistry.errors import QuantizationError
 from qregistry.kernels.cpu import dense
 from qregistry.loading import Loader
@@ -25,8 +26,9 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     checkpoint = loader.plan.checkpoint
     if options.pop("trust_remote_code", False) or options:
         raise QuantizationError(f"the paddle backend does not take {[*options] or 'remote code'}")
-    if not checkpoint.tensors and not loader.empty:
-        raise QuantizationError(f"{checkpoint.folder} holds no .safetensors or .pdparams weights")
+    if not loader.empty:
+        checkpoint.require_weights()
+    folder = str(utf8_folder(checkpoint.folder))
     if loader.ranks > 1:
         loader.backend.rank(loader.ranks)  # this picks the process's GPU
     if device not in (None, "auto"):
@@ -40,7 +42,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
         raise QuantizationError("Paddle computes only in float32 on a CPU; leave out the dtype")
     try:
         settings = {k: v for k, v in checkpoint.config.items() if k != "quantization_config"}
-        config = type(AutoConfig.from_pretrained(str(checkpoint.folder))).from_dict(settings)
+        config = type(AutoConfig.from_pretrained(folder)).from_dict(settings)
         config.fuse_rms_norm = config.get("fuse_rms_norm", False) and not on_cpu
         with paddle.LazyGuard():
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -55,7 +57,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
             attention.num_heads //= loader.ranks
             attention.num_key_value_heads //= loader.ranks
     with suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(str(checkpoint.folder))
+        model.generation_config = GenerationConfig.from_pretrained(folder)
     head: Any = getattr(model, "lm_head", None)
     if on_cpu and type(head).__name__ == "LMHead":
         head.forward = partial(_head_forward, head)

@@ -1,13 +1,35 @@
 """Paddle's memory, streams and products, for the kernels."""
 
+import sys
+from types import ModuleType
+
 import ml_dtypes
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from qregistry.arrays import Array
-from qregistry.errors import require
+from qregistry.errors import QuantizationError
 from qregistry.kernels.runtime import Device, Runtime
+
+OLDEST_CUPY = 14  # the first that has bfloat16
+
+
+def _cupy() -> ModuleType:
+    """Paddle has no array API, so the quantizers work on CuPy's views of its GPU tensors."""
+    try:
+        import cupy
+    except ImportError as error:
+        found = "it is not installed" if error.name == "cupy" else f"it does not load ({error})"
+    else:
+        if int(cupy.__version__.partition(".")[0]) >= OLDEST_CUPY:
+            return cupy
+        found = f"this is CuPy {cupy.__version__}"
+    cuda = paddle.version.cuda().partition(".")[0]
+    raise QuantizationError(
+        f"Paddle on a GPU needs CuPy {OLDEST_CUPY} or later for its own CUDA, but {found}. Remove "
+        f"any other CuPy, and run: pip install 'cupy-cuda{cuda}x>={OLDEST_CUPY}'"
+    )
 
 
 class _Memory:
@@ -43,7 +65,7 @@ class PaddleRuntime(Runtime):
 
     def array(self, tensor: Tensor) -> Array:
         if tensor.place.is_gpu_place():
-            return require("cupy", "cuda").from_dlpack(tensor.detach())
+            return _cupy().from_dlpack(tensor.detach())
         name = self.dtype(tensor)
         dtype = np.dtype(getattr(ml_dtypes, name, name))
         if 0 in tensor.shape:
@@ -64,6 +86,14 @@ class PaddleRuntime(Runtime):
 
     def stream(self, device: Device) -> int:
         return paddle.device.current_stream(f"gpu:{device.index}").stream_base.cuda_stream
+
+    def release_memory(self, device: Device) -> None:
+        if device.type != "cuda":
+            return
+        if cupy := sys.modules.get("cupy"):  # Paddle cannot use what CuPy's pool keeps
+            with cupy.cuda.Device(device.index):
+                cupy.get_default_memory_pool().free_all_blocks()
+        paddle.device.cuda.empty_cache()
 
 
 RUNTIME = PaddleRuntime()

@@ -3,15 +3,19 @@
 import os
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from qregistry.arrays import float_name
-from qregistry.errors import QuantizationError, require, some
+from qregistry.checkpoint.folder import FILE_OPTIONS
+from qregistry.documents import utf8_folder
+from qregistry.errors import QuantizationError, about, require, some
 from qregistry.loading import Loader
 
+from . import hub_kernels
 from .naming import Naming
 from .quantizer import QRegistryConfig
 
@@ -32,43 +36,76 @@ def parse_device(device: Any) -> torch.device:
 
 
 def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
-    folder, dtype = loader.plan.checkpoint.folder, parse_dtype(dtype)
-    if loader.ranks > 1 and device in (None, "auto", "cuda") and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    device = parse_device(device)
-    remote = options.setdefault("trust_remote_code", False)
+    device = _device_of_rank(device, loader) if loader.ranks > 1 else parse_device(device)
+    options.setdefault("trust_remote_code", False)
+    checkpoint = loader.plan.checkpoint
+    folder = utf8_folder(checkpoint.folder)
+    with about(checkpoint.folder):
+        config, others = _read_config(folder, options)
+    cls = _model_class(config, options["trust_remote_code"])
+    by_hand = loader.plan.paddle_layout or loader.ranks > 1 or loader.empty
+    build = _build_and_fill if by_hand else _from_pretrained
+    with hub_kernels.only_as_requested(options):
+        model = build(loader, folder, cls, config, device, parse_dtype(dtype), others)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    return model
+
+
+def _device_of_rank(device: Any, loader: Loader) -> torch.device:
+    """`cuda` with no number is a GPU of each process's own. NCCL needs it to be the current one."""
+    found = parse_device(device)
+    if found.type != "cuda":
+        return found
+    if device in (None, "auto") or torch.device(device).index is None:
+        # With no launcher, the program may have chosen for itself.
+        local = os.environ.get("LOCAL_RANK") or found.index or loader.backend.rank(loader.ranks)
+        found = torch.device("cuda", int(local) % torch.cuda.device_count())
+    torch.cuda.set_device(found)
+    return found
+
+
+def _read_config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The float model's config, and the options that are not settings of it."""
     try:
-        config, options = transformers.AutoConfig.from_pretrained(
+        config, others = transformers.AutoConfig.from_pretrained(
             folder, return_unused_kwargs=True, **options
         )
     except (OSError, ValueError, KeyError) as error:
-        raise QuantizationError(
-            f"{folder}: transformers cannot use config.json: {error}"
-        ) from error
-    options.pop("name_or_path", None)
+        raise QuantizationError(f"transformers cannot use config.json: {error}") from error
+    others.pop("name_or_path", None)
     for holder in (config, config.get_text_config()):
         vars(holder).pop("quantization_config", None)
-    if loader.plan.paddle_layout or loader.ranks > 1 or loader.empty:
-        if others := options.keys() - {"trust_remote_code"}:
-            raise QuantizationError(f"{some(others)} cannot be used with this checkpoint or mode")
-        return _build_and_fill(loader, _model_class(config, remote), config, device, dtype)
-    if "device_map" not in options:
-        options["device_map"] = {"": device}
+    hub_kernels.drop_stored_choices(config, options)
+    return config, others | {"trust_remote_code": options["trust_remote_code"]}
+
+
+def _from_pretrained(
+    loader: Loader,
+    folder: Path,
+    cls: Any,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> Any:
+    checkpoint = loader.plan.checkpoint
+    options.setdefault("device_map", {"": device})
     if loader.plan.config:
         options["quantization_config"] = QRegistryConfig()
         options["quantization_config"].loader = loader
+    if checkpoint.adapter_files:
+        require("peft", "torch")  # without it, transformers would leave the adapter out
+    if checkpoint.weights and ".safetensors" in checkpoint.weights.suffixes:
+        config.transformers_weights = checkpoint.weights.name
     try:
-        model, report = _model_class(config, remote).from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            output_loading_info=True,
-            **options | {"trust_remote_code": remote},
+        model, report = cls.from_pretrained(
+            folder, config=config, dtype=dtype, output_loading_info=True, **options
         )
     except OSError as error:
-        raise QuantizationError(f"{folder}: {error}") from error
+        raise QuantizationError(f"{checkpoint.folder}: {error}") from error
+    vars(model.config).pop("transformers_weights", None)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise QuantizationError(f"{folder} has no tensor for {some(missing)}")
+        raise QuantizationError(f"{checkpoint.folder} has no tensor for {some(missing)}")
     return model
 
 
@@ -83,18 +120,33 @@ def _model_class(config: Any, remote: bool) -> Any:
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 
-def _build_and_fill(loader: Loader, cls: Any, config: Any, device: Any, dtype: Any) -> Any:
+def _build_and_fill(
+    loader: Loader,
+    folder: Path,
+    cls: Any,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> Any:
     """For what `from_pretrained` cannot do: Paddle's files, slices of weights, and no weights."""
+    if others := options.keys() - {*FILE_OPTIONS, "use_kernels"}:
+        raise QuantizationError(f"{some(others)} cannot be used with this checkpoint or mode")
+    if hasattr(cls, "from_config"):
+        build = partial(cls.from_config, trust_remote_code=options["trust_remote_code"])
+    else:
+        build = cls._from_config
     with require("accelerate", "torch").init_empty_weights(include_buffers=False):
-        build = getattr(cls, "from_config", None) or cls._from_config
         model = build(config, dtype=dtype or config.dtype)
     model.tie_weights()
     naming = Naming(model, loader.plan)
     loader.load_into(model, naming.rename, naming.style, partial(materialize, model, device))
     with suppress(OSError):
-        folder = loader.plan.checkpoint.folder
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model.eval()
+    model.eval()
+    if options.get("use_kernels"):
+        model.set_use_kernels(True)
+    return model
 
 
 def materialize(model: Any, device: torch.device) -> None:

@@ -178,6 +178,7 @@ def install():
         Stream=SimpleNamespace,
         get_current_stream=lambda: SimpleNamespace(ptr=machine.stream),
     )
+    _module("cupy.cuda.device", Device=Device)
     own = {
         "__version__": "14.0.0",
         "ndarray": ndarray,

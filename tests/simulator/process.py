@@ -1,12 +1,11 @@
 """Giving a process, and all the processes that it starts, the simulated GPUs."""
 
-import importlib.util
 import os
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from . import cupy_device
+from . import cupy_device, driver
 
 STARTUP = Path(__file__).with_name("startup")
 
@@ -15,8 +14,7 @@ def install():
     """Before anything has used CUDA. A framework gets its device when it is imported."""
     if is_simulated():
         return
-    if importlib.util.find_spec("simulator.driver"):
-        importlib.import_module("simulator.driver").install()
+    driver.install()
     cupy_device.install()
     sys.meta_path.insert(0, _FrameworkFinder())
     for name in _FRAMEWORKS.keys() & sys.modules.keys():

@@ -1,19 +1,21 @@
 """The fast step, against transformers' own `generate` and forward pass."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 import qregistry as qr
-from support import SMOLLM, tiny_model
+from generating import lively, ours, theirs
+from qregistry import performance
+from support import SMOLLM
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from qregistry_torch import decoding  # noqa: E402
-from qregistry_torch.decoding import cpu, step  # noqa: E402
+from qregistry_torch.decoding import check, cpu, step  # noqa: E402
 
-PROMPT = [5, 17, 99, 3, 42]
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
@@ -22,35 +24,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
-
-
-def lively(kind="llama", **settings):
-    """A model whose norms, biases and attention all matter, and that never ends its text."""
-    model = tiny_model(kind, **{"initializer_range": 0.1, "eos_token_id": None} | settings)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.data += 0.3 * torch.randn_like(parameter)
-    return model
-
-
-def ours(model, count=12, prompt=PROMPT):
-    tokens = []
-    decoding.generate(model, prompt, count, tokens.append)
-    return tokens
-
-
-def theirs(model, count=12, prompt=PROMPT):
-    ids = torch.tensor([prompt], device=model.device)
-    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": count, "do_sample": False}
-    return model.generate(ids, **options)[0, len(prompt) :].tolist()
-
-
-@pytest.fixture
-def fast(monkeypatch):
-    """A list that grows with each text that takes the fast path."""
-    texts, decode = [], decoding._decode
-    monkeypatch.setattr(decoding, "_decode", lambda *a, **k: texts.append(decode(*a, **k)))
-    return texts
 
 
 @pytest.mark.parametrize(
@@ -149,12 +122,95 @@ def with_other_norm(model):
     norm.__class__ = Offset
 
 
-@pytest.mark.parametrize("change", [hooked, wrapped, adapted, with_other_norm])
-def test_it_steps_aside_for_a_changed_model_even_after_serving_it(fast, change):
+def without_the_first_layer(model):
+    del model.model.layers[0]
+
+
+def with_a_layer_twice(model):
+    model.model.layers[1] = model.model.layers[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (hooked, "it has hooks"),
+        (wrapped, "forward pass of a LlamaMLP is replaced"),
+        (adapted, "v_proj is more than one matmul"),
+        (without_the_first_layer, "layer_idx"),
+        (with_a_layer_twice, "layer_idx"),
+    ],
+)
+def test_it_steps_aside_for_a_changed_model_and_says_why_once(fast, change, reason):
     model = lively()
     before = ours(model)
     change(model)
-    assert ours(model) == theirs(model) != before and len(fast) == 1
+    performance.warn_once.cache_clear()
+    with pytest.warns(performance.PerformanceWarning, match=reason) as said:
+        assert ours(model) == ours(model) == theirs(model) != before
+    assert len(fast) == len(said) == 1
+
+
+def reordered(model):
+    model.model.layers = model.model.layers[::-1]
+
+
+def shortened(model):
+    del model.model.layers[1]
+
+
+def with_a_new_layer(model):
+    model.model.layers[1] = lively(num_hidden_layers=4).model.layers[1]
+
+
+def with_swapped_projections(model):
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj, mlp.up_proj = mlp.up_proj, mlp.gate_proj
+
+
+@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize(
+    "change", [reordered, shortened, with_a_new_layer, with_swapped_projections]
+)
+def test_it_follows_rearranged_layers(fast, change, served):
+    model = qr.quantize(lively(num_hidden_layers=3), "wint4")
+    before = ours(model) if served else theirs(model)
+    change(model)
+    assert ours(model) == theirs(model) != before and len(fast) == 1 + served
+
+
+def test_a_step_that_fails_its_check_falls_back_with_one_warning(fast):
+    model = lively()
+    before = ours(model)
+    with_other_norm(model)
+    with pytest.warns(qr.QuantizationWarning, match="keys in block 1 differ .* falling back"):
+        assert ours(model) == theirs(model) != before
+    assert ours(model) == theirs(model) and len(fast) == 1
+    with pytest.raises(qr.QuantizationError, match="keys in block 1 differ"):
+        decoding.check_step(model)
+
+
+def test_a_step_that_gives_nan_is_not_taken_for_an_empty_model(fast, monkeypatch):
+    monkeypatch.setattr(cpu, "linear", lambda x, weight, bias: x @ weight.T * torch.nan)
+    model = lively()
+    with pytest.warns(qr.QuantizationWarning, match="by nan"):
+        assert ours(model) == theirs(model) and not fast
+
+
+def test_an_empty_model_gets_the_step_once_it_is_filled(fast, tmp_path):
+    lively().save_pretrained(tmp_path)
+    model = qr.load(tmp_path, "wint4", dynamic_load_weight=True)
+    ours(model)
+    qr.update_weights(model, lively().state_dict())
+    assert ours(model) == theirs(model) and len(fast) == 1
+
+
+def test_lack_of_memory_for_the_check_is_not_remembered(fast, monkeypatch):
+    model = lively()
+    with monkeypatch.context() as patch:
+        patch.setattr(check, "Step", Mock(side_effect=MemoryError))
+        with pytest.warns(qr.QuantizationWarning, match="no memory for its check"):
+            assert ours(model) == theirs(model) and not fast
+    assert ours(model) == theirs(model) and fast
 
 
 @pytest.mark.parametrize(
@@ -180,7 +236,7 @@ def test_a_quantized_cache_is_not_bypassed(fast):
     assert ours(model) == theirs(model) and not fast
 
 
-def test_a_step_that_cannot_run_gives_way_with_one_warning(fast, monkeypatch):
+def test_a_step_that_cannot_run_falls_back_with_one_warning(fast, monkeypatch):
     monkeypatch.setattr(cpu, "_gate", lambda *arguments: 1 / 0)
     model = lively()
     with pytest.warns(qr.QuantizationWarning, match="ZeroDivisionError"):
@@ -221,15 +277,3 @@ def test_threads_share_a_model(fast):
 def test_a_real_model_passes_the_proof_in_bfloat16(fast):
     model = qr.load(SMOLLM, device="cpu")
     assert "Paris" in qr.generate(model, "The capital of France is", 4) and fast
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("spec", [None, "wint4", "wint8", "wfp8afp8"])
-def test_on_a_gpu_each_token_is_the_best_or_tied_with_it(fast, monkeypatch, spec):
-    monkeypatch.setattr(decoding, "ROOM", 40)
-    model = qr.quantize(lively("qwen3").to("cuda", torch.float16), spec, activations="a16")
-    with ThreadPoolExecutor(3) as pool:
-        tokens, *others = pool.map(lambda _: ours(model, 150), range(3))
-    logits = model(torch.tensor([PROMPT + tokens[:-1]], device="cuda")).logits[0, len(PROMPT) - 1 :]
-    assert (logits.amax(1) - logits[range(150), tokens]).max() < 0.02 * logits.std()
-    assert others == [tokens] * 2 and len(fast) == 3

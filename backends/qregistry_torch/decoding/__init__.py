@@ -1,23 +1,22 @@
-"""Greedy decoding of a transformers model: by a fast step if it is Llama-style, else by its own."""
+"""Greedy decoding of a transformers model: by a fused step if it is Llama-style, else its own."""
 
-import math
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from qregistry.errors import QuantizationError, warn
+from qregistry.errors import QuantizationError
+from qregistry.performance import warn_once
 
-from .blocks import Decoder, recognize
+from .blocks import Decoder, NotCovered, recognize
+from .check import check_step, passes
 from .step import Step, prefill
 
+__all__ = ["check_step", "generate"]
+
 ROOM = 1024  # the fewest tokens by which the cache grows
-_verdicts: WeakKeyDictionary[Any, dict] = WeakKeyDictionary()
-_proving = threading.Lock()
 
 
 def generate(
@@ -25,11 +24,11 @@ def generate(
 ) -> None:
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise QuantizationError(f"a {type(model).__name__} does not generate text")
-    ids = torch.tensor([prompt], device=model.device)
+    device = "cpu" if model.device.type == "meta" else model.device  # offloaded: hooks move it
+    ids = torch.tensor([prompt], device=device)
     with torch.inference_mode():
-        decoder = recognize(model, len(prompt) + max_new_tokens)
         way: dict[str, Any] = {"streamer": _Streamer(emit)}
-        if decoder and _proven(model, decoder):
+        if decoder := _usable_decoder(model, len(prompt) + max_new_tokens):
             # transformers still turns the generation config into processors and stopping rules.
             way = {"custom_generate": partial(_decode, decoder, emit)}
         model.generate(
@@ -40,6 +39,16 @@ def generate(
             num_beams=1,
             **way,
         )
+
+
+def _usable_decoder(model: Any, length: int) -> Decoder | None:
+    try:
+        decoder = recognize(model, length)
+        return decoder if passes(model, decoder) else None
+    except NotCovered as reason:
+        name = type(model).__name__
+        warn_once(f"this {name} decodes through transformers, not the faster fused step: {reason}")
+        return None
 
 
 class _Streamer:
@@ -97,37 +106,3 @@ def _decode(
         if not on_gpu:
             logits = advance(token)
         text = longer
-
-
-def _proven(model: Any, decoder: Decoder) -> bool:
-    """Whether a step gives the keys, values and logits of the model's own forward pass."""
-    with _proving:
-        verdicts, key = _verdicts.setdefault(model, {}), decoder.signature()
-        if key not in verdicts:
-            try:
-                error = _step_error(model, decoder)
-            except Exception as failure:  # users have GPUs and compilers that we do not
-                warn(f"the fast decoding step gives way to transformers: {failure!r:.300}")
-                error = math.inf
-            if math.isnan(error):  # weights that are not loaded yet prove nothing either way
-                return False
-            verdicts[key] = error < 1
-        return verdicts[key]
-
-
-def _step_error(model: Any, decoder: Decoder) -> float:
-    """The worst error at the last two positions of a fixed text, in tolerances."""
-    length = 70 if decoder.device.type == "cuda" else 10  # more than one block of a GPU's keys
-    vocabulary = decoder.embedding.num_embeddings
-    ids = (torch.arange(length, device=decoder.device)[None] * 37 + 11) % vocabulary
-    logits, past = prefill(model, ids)
-    step = Step(decoder, [[each[:, :-2] for each in pair] for pair in past], length)
-    step(ids[:, -2:-1])
-    found = step(ids[:, -1:])  # on a GPU, the second call replays a graph
-    first, later = decoder.tolerances()
-    errors = [(found - logits).norm() / logits.norm() / later]
-    for block, (ours, theirs) in enumerate(zip(step.cache, past, strict=True)):
-        for a, b in zip(ours, theirs, strict=True):
-            a, b = a[:, -2:].float(), b[:, -2:].float()
-            errors.append((a - b).norm() / b.norm() / (later if block else first))
-    return float(torch.stack(errors).max())

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from qregistry.names import FUSED
 
 from ..fusion import Projections, is_plain
 from ..runtime import RUNTIME
+from .graphs import GraphCapture
 
 FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")  # others change with the text's length
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
@@ -66,6 +67,7 @@ class Decoder:
     blocks: list[Block]
     norm: Norm
     head: Projections
+    capture: GraphCapture = field(default_factory=GraphCapture)
 
     def products(self) -> list[Product]:
         parts = [part for block in self.blocks for part in block if isinstance(part, Projections)]
@@ -82,51 +84,73 @@ class Decoder:
         return (1e-4, 1e-3) if self.sizes.dtype == "float32" else (0.02, 0.1)
 
 
-class _Unfamiliar(Exception):
-    pass
+class NotCovered(Exception):
+    """Why the fused step cannot do all that the model's own code would."""
 
 
-def recognize(model: Any, length: int) -> Decoder | None:
-    """The model's parts, if a fast step can do all that it would for a text of this length."""
+def recognize(model: Any, length: int) -> Decoder:
+    """The model's parts, for a text of this length."""
     try:
-        _expect(_undisturbed(model) and _generates_plainly(model, length))
+        _require_undisturbed(model)
+        _require_plain_generation(model, length)
         return _decoder(_like(model, "ForCausalLM"))
-    except (_Unfamiliar, AttributeError, ModuleNotFoundError):  # the last: no numba or no Triton
-        return None
+    except AttributeError as error:
+        raise NotCovered(f"it is not built like Llama ({error})") from error
+    except ModuleNotFoundError as error:
+        raise NotCovered(f"{error.name} is not installed") from error
 
 
-def _expect(condition: Any) -> None:
+def layers_of(model: Any) -> list[nn.Module]:
+    """The decoder layers that run, in their order."""
+    return list(model.model.layers)[: model.config.num_hidden_layers]
+
+
+def _require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise _Unfamiliar
+        raise NotCovered(otherwise)
 
 
-def _undisturbed(model: Any) -> bool:
+def _require_undisturbed(model: Any) -> None:
     """No hook, offloading, dropout or autocast would be skipped."""
     hooks = [*nn.modules.module._global_forward_hooks.values()]
     hooks += nn.modules.module._global_forward_pre_hooks.values()
     for module in model.modules():
-        if "forward" in vars(module) or (
-            module.training and getattr(module, "attention_dropout", 0)
-        ):
-            return False
+        _require(
+            _has_usual_forward(module, model),
+            f"the forward pass of a {type(module).__name__} is replaced, as offloading does",
+        )
+        drops = module.training and getattr(module, "attention_dropout", 0)
+        _require(not drops, "it is in training mode, with dropout")
         hooks += (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     idle = "transformers.utils.output_capturing"  # left behind by `output_hidden_states`
-    return all(getattr(hook, "__module__", None) == idle for hook in hooks) and not (
-        torch._C._is_any_autocast_enabled()
-    )
+    _require(all(getattr(hook, "__module__", None) == idle for hook in hooks), "it has hooks")
+    _require(not torch._C._is_any_autocast_enabled(), "autocast is on")
 
 
-def _generates_plainly(model: Any, length: int) -> bool:
+def _has_usual_forward(module: nn.Module, model: Any) -> bool:
+    """Its class's own, or a kernel from the Hub, which computes the same."""
+    if "forward" not in vars(module):
+        return True
+    if getattr(module.forward, "__self__", None) is not module:
+        return False
+    kernelized = hasattr(module, "_kernel_repo") or getattr(model, "use_kernels", False)
+    is_kernel = kernelized and hasattr(module, "kernel_layer_name")
+    return is_kernel or module.forward.__func__ is type(module).forward
+
+
+def _require_plain_generation(model: Any, length: int) -> None:
     config, settings = model.config, model.generation_config
-    spans = [getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")]
-    return (
-        getattr(model.generate, "__func__", None) is transformers.GenerationMixin.generate
-        and not getattr(getattr(model, "qregistry", None), "cache", None)
-        and settings.cache_implementation in (None, "dynamic", "static", "hybrid")
-        and not any(getattr(settings, key, None) for key in ("penalty_alpha", "dola_layers"))
-        and config._attn_implementation in ATTENTIONS
-        and all(span is None or length < span for span in spans)
-    )
+    usual = getattr(model.generate, "__func__", None) is transformers.GenerationMixin.generate
+    _require(usual, "it has a `generate` of its own")
+    _require(not getattr(getattr(model, "qregistry", None), "cache", None), "its cache is packed")
+    cache, attention = settings.cache_implementation, config._attn_implementation
+    _require(cache in (None, "dynamic", "static", "hybrid"), f"its cache is {cache!r}")
+    _require(attention in ATTENTIONS, f"its attention is {attention!r}")
+    for key in ("penalty_alpha", "dola_layers"):
+        _require(not getattr(settings, key, None), f"its generation config sets {key}")
+    for key in ("sliding_window", "attention_chunk_size"):
+        span = getattr(config, key, None)
+        _require(span is None or length < span, f"the text may outgrow its {key} of {span}")
 
 
 def _like(module: Any, role: str) -> Any:
@@ -135,7 +159,8 @@ def _like(module: Any, role: str) -> Any:
     This finds what a numerical check could miss, such as a clamp, or a scale that starts far into
     the text.
     """
-    _expect(_names(type(module).forward) <= _familiar(role))
+    familiar = _names(type(module).forward) <= _familiar(role)
+    _require(familiar, f"{type(module).__name__} does not compute as Llama{role} does")
     return module
 
 
@@ -153,39 +178,53 @@ def _familiar(role: str) -> frozenset[str]:
 
 def _decoder(model: Any) -> Decoder:
     body = _like(model.model, "Model")
-    like, layers = body.norm.weight, body.layers[: model.config.num_hidden_layers]
+    like, layers = body.norm.weight, layers_of(model)
     device, dtype = RUNTIME.device(like), RUNTIME.dtype(like)
-    _expect(len(layers) and dtype in FLOATS and body.rotary_emb.rope_type in FIXED_ROTATIONS)
-    _expect(device.type == "cpu" or (device.type == "cuda" and device.capability >= 80))
+    rotation = body.rotary_emb.rope_type
+    _require(dtype in FLOATS, f"its dtype is {dtype}")
+    _require(rotation in FIXED_ROTATIONS, f"its rotary embedding is {rotation!r}")
+    supported = device.type == "cpu" or (device.type == "cuda" and device.capability >= 80)
+    _require(supported, f"it is on {device}, and the step needs a CPU, or sm_80 or later")
+    # transformers takes the text's length from slot 0, and layers that share a slot both fill it.
+    slots = [layer.self_attn.layer_idx for layer in layers]
+    distinct = 0 in slots and len(set(slots)) == len(slots)
+    _require(distinct, "its layers' `layer_idx` repeat, or leave out 0")
     kernels = importlib.import_module(f"{__package__}.{device.type}")
     for tensor in model.parameters():
         plain = type(tensor) is nn.Parameter  # not sharded, nor another library's quantized one
-        _expect(plain and tensor.is_contiguous())
-        _expect((tensor.device, tensor.dtype) == (like.device, like.dtype))
+        _require(plain and tensor.is_contiguous(), "a parameter is not a plain, dense tensor")
+        alike = (tensor.device, tensor.dtype) == (like.device, like.dtype)
+        _require(alike, "its parameters differ in device or dtype")
 
     def norm(module: Any, width: int) -> Norm:
         weight = _like(module, "RMSNorm").weight
-        _expect(weight.shape == (width,))
+        _require(weight.shape == (width,), "a norm is not as wide as in Llama")
         return Norm(weight, float(module.variance_epsilon))
 
     def project(
         parent: Any, names: tuple[str, ...], outputs: list[int], inputs: int
     ) -> Projections:
         linears = [getattr(parent, name) for name in names]
-        _expect(all(type(each) is nn.Linear or is_plain(each) for each in linears))
-        _expect([each.weight.shape for each in linears] == [(n, inputs) for n in outputs])
-        _expect(all(each.weight.device == like.device for each in linears))
+        for name, layer, width in zip(names, linears, outputs, strict=True):
+            plain = type(layer) is nn.Linear or is_plain(layer)
+            _require(plain, f"{name} is more than one matmul, as with an adapter")
+            _require(layer.weight.shape == (width, inputs), f"{name} has an unusual shape")
+            _require(layer.weight.device == like.device, f"{name} is on another device")
         return Projections(linears, like, kernels.linear)
 
     first = layers[0].self_attn
     hidden, inner, head = len(like), layers[0].mlp.up_proj.out_features, first.head_dim
     queries, keys = first.q_proj.out_features, first.k_proj.out_features
-    head_norms = ("q_norm", "k_norm") * hasattr(first, "q_norm")
-    _expect(head % 8 == 0 and queries % keys == 0 and keys % head == 0)
+    head_norms = ("q_norm", "k_norm") if hasattr(first, "q_norm") else ()
+    regular = head % 8 == 0 and queries % keys == 0 and keys % head == 0
+    _require(regular, "its heads have unusual sizes")
 
     def block(layer: Any) -> Block:
         attention, mlp = _like(layer.self_attn, "Attention"), _like(layer.mlp, "MLP")
-        _expect(type(mlp.act_fn).__name__ in ("SiLU", "SiLUActivation"))
+        activation = type(mlp.act_fn).__name__
+        _require(activation in ("SiLU", "SiLUActivation"), f"its activation is {activation}")
+        alike = hasattr(attention, "q_norm") == bool(head_norms)
+        _require(alike, "only some of its layers normalize their heads")
         return Block(
             norm(layer.input_layernorm, hidden),
             project(attention, FUSED["qkv_proj"], [queries, keys, keys], hidden),
@@ -202,7 +241,7 @@ def _decoder(model: Any) -> Decoder:
         Sizes(hidden, inner, *heads, words, bool(head_norms), dtype),
         like.device,
         kernels,
-        frozenset(type(module).forward for module in model.modules()),
+        frozenset(module.forward.__func__ for module in model.modules()),
         body.embed_tokens,
         body.rotary_emb,
         inspect.getmodule(type(first)).apply_rotary_pos_emb,  # type: ignore[union-attr]
@@ -211,5 +250,6 @@ def _decoder(model: Any) -> Decoder:
         project(model, ("lm_head",), [words], hidden),
     )
     # The reference product waits for the device, which a graph cannot.
-    _expect(device.type == "cpu" or Product not in map(type, decoder.products()))
+    fast = device.type == "cpu" or Product not in map(type, decoder.products())
+    _require(fast, "a layer runs on the reference kernel")
     return decoder

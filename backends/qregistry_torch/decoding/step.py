@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from qregistry.kernels.dispatch import with_memory_retry
+
 from ..runtime import RUNTIME
-from .blocks import Decoder, Norm
+from .blocks import Decoder, Norm, layers_of
 
 Past = Sequence[Sequence[Tensor]]  # each block's keys and values, [key heads, tokens, head]
 
 
 def prefill(model: Any, ids: Tensor) -> tuple[Tensor, list[Sequence[Tensor]]]:
-    """The model's own pass over a prompt: the last logits, and its keys and values."""
+    """The model's own pass over a prompt: the last logits, and each block's keys and values."""
     output = model(input_ids=ids, use_cache=True, logits_to_keep=1, return_dict=True)
     filled = next(each for each in output.values() if isinstance(each, Cache))  # its name varies
-    return output.logits[:, -1].float(), [(each.keys[0], each.values[0]) for each in filled.layers]
+    # A layer that was moved keeps its place in transformers' cache.
+    slots = (filled.layers[layer.self_attn.layer_idx] for layer in layers_of(model))
+    return output.logits[:, -1].float(), [(slot.keys[0], slot.values[0]) for slot in slots]
 
 
 class Step:
@@ -38,17 +42,40 @@ class Step:
         self.logits = like.new_empty(1, sizes.vocabulary, dtype=torch.float32)
         self.kernels = decoder.kernels.Kernels(sizes, like, RUNTIME)
         self.graph: Any = None
+        self.awaits_capture = like.is_cuda and decoder.capture.possible
 
     def __call__(self, token: Tensor) -> Tensor:
         """The float32 logits after a token [1, 1], which the next call overwrites."""
         self.residual.copy_(self.decoder.embedding(token)[0])
         if self.graph:
             self.graph.replay()
-        elif token.is_cuda:
-            self.graph = self.decoder.kernels.run_and_record(self._run, token.device)
+        elif self.awaits_capture:
+            self.awaits_capture = False
+            self._run_and_capture()
         else:
             self._run()
         return self.logits
+
+    def _run_and_capture(self) -> None:
+        decoder = self.decoder
+        residual, position = self.residual.clone(), self.position.clone()
+
+        def capture() -> Any:
+            try:
+                return decoder.kernels.run_and_record(self._run, decoder.device)
+            except Exception:  # the step may have run, on another stream
+                torch.cuda.synchronize(decoder.device)
+                self.residual.copy_(residual)
+                self.position.copy_(position)
+                raise
+
+        try:
+            self.graph = with_memory_retry(capture, RUNTIME.device(residual), RUNTIME)
+        except Exception as error:
+            if not decoder.capture.may_fall_back:
+                raise
+            self._run()  # raises in turn, if the fault was not the capture's
+            decoder.capture.report(error, decoder.device)
 
     def _run(self) -> None:
         kernels, normed = self.kernels, self.normed

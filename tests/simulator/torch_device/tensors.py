@@ -43,14 +43,19 @@ def _device(tensor):
     return _Base.device.__get__(tensor) if index is None else torch.device("cuda", index)
 
 
+def _parse_to(*arguments, original=torch._C._nn._parse_to, **options):
+    """A number is a GPU's."""
+    if type(options.get("device")) is int:
+        options["device"] = f"cuda:{options['device']}"
+    if arguments and type(arguments[0]) is int:
+        arguments = (f"cuda:{arguments[0]}", *arguments[1:])
+    return original(*arguments, **options)
+
+
 def _to(tensor, *arguments, copy=False, **options):
     if arguments and isinstance(arguments[0], Tensor):
         arguments = (arguments[0].device, arguments[0].dtype, *arguments[1:])
-    if "device" in options:
-        arguments = (options.pop("device"), *arguments)
-    if arguments and type(arguments[0]) is int:
-        arguments = (f"cuda:{arguments[0]}", *arguments[1:])
-    device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*arguments, **options)
+    device, dtype, non_blocking, memory_format = _parse_to(*arguments, **options)
     dtype = dtype or tensor.dtype
     here = tensor.device
     if device is None or (device.type, gpu_named(device)) == (here.type, here.index):
@@ -155,6 +160,7 @@ def install():
     Tensor.pin_memory = Tensor.clone
     Tensor.record_stream = lambda tensor, stream: None
     Tensor._make_wrapper_subclass = staticmethod(_make_wrapper)
+    torch._C._nn._parse_to = _parse_to
     torch._C._construct_storage_from_data_pointer = _storage_at
 
     torch.utils._device._device_constructors()  # `with torch.device(...)` must know the originals
