@@ -210,20 +210,21 @@ class FewRows(Family):
         layout, run = problem.layout, RUNS[problem.layout.bits]
         form = form_of(problem, problem.dtype, size.routing, 4 * run if size.rows <= 8 else STRIP)
         strips = layout.width // STRIP
-        if strips > 32 and size.rows <= 8:
-            outputs, warps, depth, registers = (
-                (32, 16, 2, 128) if form.parts == 1 else (16, 16, 4, 128)
-            )
-        elif size.rows <= 8:
-            outputs, warps, depth, registers = 16, 8, 4, 80
+        plain = form.parts == 1  # a strip has one scale for each output
+        if size.rows > 8:
+            wide = layout.n > 4096 and strips <= 32 and layout.bits == 4 and plain
+            outputs, warps, registers = 64 if wide else 32, 8, 255
+            depth = 2 if wide or (strips > 32 and plain) else 4
+        elif strips > 32:
+            outputs, warps, registers = 32 if plain and strips <= 128 else 16, 16, 128
+            depth = 2 if outputs == 32 or (form.zero_point and not plain) else 4
         else:
-            wide = layout.n > 4096 and strips <= 32 and layout.bits == 4 and form.parts == 1
-            outputs, warps, depth, registers = (64, 8, 2, 255) if wide else (32, 8, 4, 255)
+            outputs, warps, depth, registers = 16, 8, 4, 80
         while warps >= max(strips, 2):  # every warp has a second strip to wait for
             warps //= 2
         while outputs > 16 and ceil_div(layout.n, outputs) * size.weights < 0.9 * size.processors:
             outputs //= 2
-        if layout.bits != 4 or form.parts > 1:  # a step holds twice the registers
+        if layout.bits != 4 or not plain:  # a step holds twice the registers
             depth //= 2
         self.block_rows, self.block_outputs = size.rows, outputs
         constants = {"BN": outputs, "WARPS": warps, "DEPTH": depth, "RUN": run}
