@@ -73,6 +73,7 @@ class Probe:
         self.library, self.samples = library, dict[int, Sample]()
         self.first = self.cache = self._latest = None
         with _ONE_AT_A_TIME, ExitStack() as stack:
+            stack.callback(self._release_cache)
             stack.enter_context(library.wrapping(lambda function: partial(self._attend, function)))
             for name, module in modules.items():
                 stack.callback(setattr, module, "training", module.training)
@@ -86,6 +87,11 @@ class Probe:
                 raise QuantizationError(
                     f"it does not run on token ids alone ({type(error).__name__}: {error!s:.200})"
                 ) from error
+
+    def _release_cache(self) -> None:
+        """The wrapper refers back to this probe, which would keep `first` alive."""
+        if self.cache is not None:
+            del self.cache.update
 
     def _enter(self, name: str, module: Any, args: tuple, kwargs: dict) -> None:
         self._name, cache = name, self.library.cache_among(args, kwargs)

@@ -207,7 +207,8 @@ class Tiled(Family):
         scarce = blocks * ceil_div(layout.n, 128) * MAX_SPLIT < size.processors
         outputs = 64 if scarce else 128
         # A warp takes 32 outputs if their scales leave it the registers.
-        warps = 8 if outputs == 128 and form.parts * (1 + form.zero_point) > 4 else 4
+        crowded = form.parts * (1 + form.zero_point) > 4 or 0 < form.span < STRIP
+        warps = 8 if crowded and outputs == 128 else 4
 
         stage = (rows * (8 if form.eight_bit else 16) + outputs * layout.bits) * STRIP // 8
         shared = SHARED_MEMORY.get(problem.device.capability, LEAST_SHARED_MEMORY)
