@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 import transformers
-from targets import Target, parser, report
+from targets import Target, off_hopper, off_hopper_targets, parser, report
 
 import qregistry as qr
 from qregistry import bench
@@ -163,7 +163,10 @@ def main():
     with stage.inference():
         for model in args.models or list(MODELS)[: 1 if on_cpu else None]:
             records += measure(stage, model, args.schemes, args.rows)
-    report(stage, CPU_TARGETS if on_cpu else GPU_TARGETS, records, args.json)
+    targets = CPU_TARGETS if on_cpu else GPU_TARGETS
+    if off_hopper(stage):
+        targets = off_hopper_targets(tuple(SCHEMES), ("transformers",))
+    report(stage, targets, records, args.json)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import math
 import sys
 
-from targets import ANY, Target, parser, report
+from targets import ANY, Target, off_hopper, off_hopper_targets, parser, report
 
 import qregistry as qr
 from qregistry import bench
@@ -117,6 +117,8 @@ def main():
             records += [record | {"model": model} for record in found]
     else:
         targets = [*GPU_TARGETS, EVERY_LAYER]
+        if off_hopper(stage):
+            targets = off_hopper_targets(tuple(SCHEMES), ("float",))
         for model in args.models or list(MODELS)[1:]:
             rows = args.rows or (TUNED_ROWS if model == "Llama-3-8B" else UNTUNED_ROWS)
             found = on_gpu(stage, model, args.schemes or SCHEMES, rows)

@@ -28,6 +28,16 @@ class Target:
 ANY = (1, math.inf)
 
 
+def off_hopper(stage):
+    """Whether the stage is a GPU for which the targets are set against the unquantized layer."""
+    return stage.device.type != "cpu" and stage.device.capability != 90
+
+
+def off_hopper_targets(schemes, unquantized):
+    """For sm_80, sm_89 and Blackwell."""
+    return [Target(schemes, (1, 64), unquantized, 1.5), Target(schemes, ANY, unquantized, 0.9)]
+
+
 def parser(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")

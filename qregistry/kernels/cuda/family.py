@@ -36,12 +36,15 @@ class Family:
     Attributes:
         block_rows, block_outputs: The tile of the result that one program computes.
         sorted_inputs: A stack's inputs must be copied into the order of their experts.
+        soft_register_limit: `maxnreg` only invites the assembler to start loads early. It may then
+            overshoot and spill, and is left to choose for itself instead.
     """
 
     name: str
     block_rows: int
     block_outputs = TILE
     sorted_inputs = False
+    soft_register_limit = False
 
     def __init__(self, problem: Problem, size: Size) -> None:
         raise NotImplementedError
@@ -68,6 +71,8 @@ class Family:
         types = parameter_types(problem, operand) | {"BLOCKS": "i32"} | (types or {})
         constants = constants | {"F": form, "BM": self.block_rows}
         program = launch.Program(function, types, constants, launch_pdl=form.overlap, **options)
+        if self.soft_register_limit and program.spills(problem.device.capability):
+            del program.options["maxnreg"]
         self.kernel = launch.build(program, problem.device)
 
     def __call__(self, runtime: Runtime, like: Tensor, stream: int, *arguments: int) -> None:

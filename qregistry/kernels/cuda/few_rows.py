@@ -199,12 +199,14 @@ class FewRows(Family):
     """Quantized inputs arrive rounded but in 16 bits: at this size 8 bits would gain nothing."""
 
     name = "few_rows"
+    soft_register_limit = True
 
     @staticmethod
     def takes(problem: Problem, size: Size) -> bool:
         layout = problem.layout
-        unrolls = layout.width <= 1 << 16
-        return size.rows <= 16 and unrolls and layout.chunk >= RUNS[layout.bits]
+        # It is unrolled over K. With more than 8 rows a long K spills, and `tiled` reads x less.
+        longest = 1 << 16 if size.rows <= 8 else 1 << 13
+        return size.rows <= 16 and layout.width <= longest and layout.chunk >= RUNS[layout.bits]
 
     def __init__(self, problem: Problem, size: Size) -> None:
         layout, run = problem.layout, RUNS[problem.layout.bits]
@@ -214,10 +216,10 @@ class FewRows(Family):
         if size.rows > 8:
             wide = layout.n > 4096 and strips <= 32 and layout.bits == 4 and plain
             outputs, warps, registers = 64 if wide else 32, 8, 255
-            depth = 2 if wide or (strips > 32 and plain) else 4
+            depth = 2 if wide else 4
         elif strips > 32:
             outputs, warps, registers = 32 if plain and strips <= 128 else 16, 16, 128
-            depth = 2 if outputs == 32 or (form.zero_point and not plain) else 4
+            depth = 2 if outputs == 32 else 4
         else:
             outputs, warps, depth, registers = 16, 8, 4, 80
         while warps >= max(strips, 2):  # every warp has a second strip to wait for

@@ -8,7 +8,10 @@
 """
 
 import ctypes
+import re
 import struct
+import subprocess
+import tempfile
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
@@ -65,6 +68,15 @@ class Program:
         source = kind(self.function, signature, self.constants, promises)
         triton_cache.ensure_writable()
         return triton.compile(source, GPUTarget("cuda", capability, 32), self.options)
+
+    def spills(self, capability: int) -> bool:
+        """Whether the assembler ran out of registers, and keeps some values in memory."""
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.compile(capability).asm["cubin"])
+            file.flush()
+            command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
+            usage = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        return bool(re.search(r"STACK:[1-9]", usage))
 
 
 def build(program: Program, device: Device) -> "Launcher":
