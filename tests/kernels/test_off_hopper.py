@@ -10,10 +10,9 @@ import pytest
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from gpu_fixtures import on
-
 import qregistry as qr
 from cuda.cases import SCHEMES, case, tolerance
+from gpu_fixtures import on
 from qregistry.backend import get_backend
 from qregistry.kernels import dequantize, dispatch, product_for
 from qregistry.kernels.cuda import check, driver
