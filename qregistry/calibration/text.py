@@ -22,7 +22,7 @@ def read_text(path: str | PathLike) -> str:
     except (OSError, RuntimeError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
         raise QuantizationError(f"{path!s:.200} cannot be read: {reason}") from error
-    if "\0" in text:  # UTF-16 and many binary files pass for UTF-8
+    if text.count("\0") > len(text) // 10:  # UTF-16 may pass for UTF-8
         raise QuantizationError(f"{path} cannot be read: it is not UTF-8 text")
     return text
 

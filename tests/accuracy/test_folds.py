@@ -345,3 +345,12 @@ def test_the_factors_follow_layers_that_a_format_fuses_and_renames(cli, tmp_path
         model = qr.load(tmp_path / name, **OPTIONS)
         qr.update_weights(model, norms | matrices)
         assert error(logits(model), logits(expected)) < CLOSE
+
+
+@pytest.mark.gpu
+def test_an_adapter_follows_the_model_to_the_gpu(adapter):
+    model = peft.PeftModel.from_pretrained(calibrated(float_model()), adapter[0])
+    logits(model)
+    with torch.no_grad():
+        found = model.to("cuda", torch.float16)(IDS[:1, :4].cuda()).logits
+    assert error(found, adapter[1][:1, :4]) < CLOSE

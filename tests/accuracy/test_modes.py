@@ -111,17 +111,16 @@ def test_the_callers_matmul_precision_is_restored():
         assert matmul.fp32_precision == "tf32"
 
 
-def test_paddles_mixed_precision_changes_nothing(correlated):
-    framework, x = Framework("paddle"), correlated(256, 64)
-    weights = np.random.default_rng(0).normal(size=(2, 64, 64))
-    models = [framework.nn.Sequential(*map(framework.linear, weights)) for _ in range(2)]
-    # `auto_cast` does nothing without a GPU, so this sets what it would set there.
+def test_paddles_mixed_precision_is_suspended(correlated):
+    """Paddle casts only on a real GPU, so this sets and watches the level that it would obey."""
+    framework, seen = Framework("paddle"), []
     base = framework.lib.base
     tracer, levels = base.framework._dygraph_tracer(), base.core.AmpLevel
-    with (
-        setting(partial(setattr, tracer, "_amp_dtype"), "bfloat16", tracer._amp_dtype),
-        setting(partial(setattr, tracer, "_amp_level"), levels.O2, levels.O0),
-    ):
-        qr.quantize(models[0], "nvfp4", x)
-        assert tracer._amp_level == levels.O2
-    assert snapshot(models[0]) == snapshot(qr.quantize(models[1], "nvfp4", x))
+
+    def run(model):
+        seen.append(tracer._amp_level)
+        model(framework.tensor(correlated(256, 64)))
+
+    with setting(partial(setattr, tracer, "_amp_level"), levels.O2, levels.O0):
+        qr.quantize(framework.linear(np.ones((32, 64))), "nvfp4", run)
+        assert seen == [levels.O0] and tracer._amp_level == levels.O2
