@@ -14,7 +14,6 @@ from .arrays import FLOATS, Array, beside, cast, dtype_name
 from .weight import Index
 
 FOLD = "qregistry_fold"  # the attribute of a module that holds its factors
-NO_FOLDS = "qregistry_no_folds"  # that of a model which must get none; it says why
 ONE = np.ones(1, np.float32)
 
 

@@ -1,9 +1,9 @@
 """Quantizing a model that is already in memory, and the record that a quantized model carries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from .arrays import FLOATS, all_finite
 from .backend import Backend, Slot, backend_of
@@ -26,6 +26,25 @@ class Applied:
     cache_scales: dict[str, CacheScales] = field(default_factory=dict)
     runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
     shards: dict[str, Shard] = field(default_factory=dict)  # under tensor parallelism
+
+
+@dataclass(frozen=True)
+class AdapterNeeds:
+    """What a model's adapters need of it. The model carries this while they are taken out.
+
+    Attributes:
+        no_folds: Names an adapter that cannot follow calibration's channel factors.
+        floats: The parameters that an adapter adds itself to, and which must stay float.
+    """
+
+    NAME: ClassVar = "qregistry_adapter_needs"
+
+    no_folds: str | None = None
+    floats: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, model: object) -> "AdapterNeeds":
+        return vars(model).get(cls.NAME) or cls()
 
 
 def quantized_layers(model: Any) -> Iterator[tuple[str, Any]]:
@@ -72,6 +91,10 @@ def check_weights(model: Any, chosen: list[tuple[Slot, Decision]], backend: Back
     for slot, decision in chosen:
         names = [slot.name, *(f"{layer.name}.weight".lstrip(".") for layer in slot.layers())]
         with about(slot.name or "the layer"):
+            if any(name in AdapterNeeds.of(model).floats for name in names):
+                raise QuantizationError(
+                    "an adapter's target_parameters need it in float; skip it, or merge the adapter"
+                )
             block = decision.scheme and decision.scheme.hadamard
             if block and slot.shape[1] % block:
                 raise QuantizationError(

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from qregistry.backend import backend_of
 from qregistry.errors import QuantizationError, about
-from qregistry.folds import NO_FOLDS, Fold, fold_of, set_fold
+from qregistry.folds import Fold, fold_of, set_fold
+from qregistry.models import AdapterNeeds
 from qregistry.parallel import Shard
 
 from .layers import Quantized
@@ -50,7 +51,9 @@ def detached(model: nn.Module) -> Iterator[nn.Module]:
     """For a while, the base model as it was before it got adapters."""
     install()
     base = _inner(model)
-    reason = _obstacle(model, list(model.modules()))
+    modules = list(model.modules())
+    in_place = [(_inner(m), m.parameter_name) for m in modules if isinstance(m, lora.ParamWrapper)]
+    no_folds = _obstacle(model, modules)
     with ExitStack() as undo:
         undo.callback(fit, base)
         waiting = [base]
@@ -61,9 +64,10 @@ def detached(model: nn.Module) -> Iterator[nn.Module]:
                     undo.callback(children.__setitem__, name, child)
                     children[name] = inner
             waiting += [child for child in children.values() if child is not None]
-        if reason:
-            vars(base)[NO_FOLDS] = reason
-            undo.callback(vars(base).pop, NO_FOLDS)
+        names = {module: name for name, module in base.named_modules()}
+        floats = [f"{names[module]}.{parameter}" for module, parameter in in_place]
+        vars(base)[AdapterNeeds.NAME] = AdapterNeeds(no_folds, floats)
+        undo.callback(vars(base).pop, AdapterNeeds.NAME)
         yield base
 
 
@@ -156,11 +160,10 @@ def _obstacle(model: nn.Module, scaled: list[nn.Module]) -> str | None:
 
 
 def _misfit(config: Any, scaled: Iterable[nn.Module]) -> str | None:
-    scaled, kind = list(scaled), config.peft_type.value
-    if not scaled:
+    if not (scaled := list(scaled)):
         return None
-    if kind not in _KINDS:
-        return f"an adapter of the type {kind}"
+    if config.peft_type not in _KINDS:
+        return f"an adapter of the type {config.peft_type.value}"
     if (init := getattr(config, "init_lora_weights", True)) not in _INITS:
         return f"an adapter with init_lora_weights={init!r}"
     if getattr(config, "bias", "none") != "none" and any(map(_has_scaled_bias, scaled)):

@@ -10,7 +10,6 @@ from ..arrays import to_numpy
 from ..backend import Slot
 from ..config import Decision
 from ..errors import QuantizationError, some, warn
-from ..folds import NO_FOLDS
 from ..scheme import Scheme
 from .data import batches_for
 from .folding import FoldSite, Trace
@@ -70,7 +69,7 @@ class _Run:
         widest = max((slot.shape[1] for slot, _ in layers.values()), default=0)
         batches = batches_for(harness, options, widest, self.cached)
         self.stages, self.trace = Stages(harness, batches, use_cache=self.cached), Trace(harness)
-        self.no_folds: str | None = vars(harness.model).get(NO_FOLDS)
+        self.no_folds = models.AdapterNeeds.of(harness.model).no_folds
         self.untouched = True
         self.spoiled: list[str] = []
         self.unreached: list[str] = []

@@ -11,7 +11,7 @@ import safetensors.numpy
 import qregistry as qr
 from qregistry.loading.folds import FOLDS_FILE
 from qregistry.models import quantized_layers
-from support import error, read_tensors, tiny_model
+from support import MOE_MODELS, error, read_tensors, tiny_model
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -202,6 +202,17 @@ def test_quantizing_a_model_with_adapters_leaves_them_trainable(kind, calibratio
     found = {name: tensor for name, tensor in model.named_parameters() if tensor.grad is not None}
     assert found.keys() == trainable.keys()
     assert all(torch.equal(tensor, trainable[name]) for name, tensor in found.items())
+
+
+def test_experts_under_an_adapter_must_stay_float():
+    model = tiny_model("qwen3_moe", num_hidden_layers=1, **MOE_MODELS["qwen3_moe"])
+    model = trained(model, lora(target_modules=[], target_parameters=["mlp.experts.down_proj"]))
+    expected = logits(model)
+    with pytest.raises(qr.QuantizationError, match="experts.down_proj: .*skip it"):
+        qr.quantize(model, "wint8")
+    assert torch.equal(logits(model), expected)
+    qr.quantize(model, {"quantization": "wint8", "skip": "experts"})
+    assert error(logits(model), expected) < CLOSE
 
 
 def test_nothing_is_folded_under_an_adapter_that_cannot_follow():
