@@ -12,7 +12,7 @@ from cuda.cases import EIGHT_BIT, EMULATED, ROUNDING, SCHEMES, case, tolerance
 from gpu_fixtures import on
 from qregistry.arrays import FLOATS
 from qregistry.kernels.cuda.bare import Bare, Block
-from qregistry.kernels.cuda.check import distance, reference, run
+from qregistry.kernels.cuda.check import reference, run
 from qregistry.kernels.cuda.driver import checked
 from qregistry.kernels.cuda.expansion import Expander, Gradient
 from qregistry.kernels.cuda.family import Size
@@ -22,6 +22,7 @@ from qregistry.kernels.cuda.many_rows import ManyRows
 from qregistry.kernels.cuda.pipeline import Pipeline
 from qregistry.kernels.cuda.portable import Portable
 from qregistry.kernels.reference import Problem, Product
+from qregistry.kernels.samples import distance
 from qregistry.layout import Layout
 from qregistry.quantizers import quantize_weight
 from qregistry.scheme import NVFP4, Grid, Scheme

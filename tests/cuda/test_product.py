@@ -12,11 +12,12 @@ from gpu_fixtures import on, sized
 from qregistry.kernels import candidates, dispatch, has_product
 from qregistry.kernels.cuda import launch
 from qregistry.kernels.cuda.bare import Bare
-from qregistry.kernels.cuda.check import distance, reference
+from qregistry.kernels.cuda.check import reference
 from qregistry.kernels.cuda.few_rows import FewRows
 from qregistry.kernels.cuda.product import GluonProduct, TritonProduct
 from qregistry.kernels.reference import Problem
 from qregistry.kernels.runtime import Device
+from qregistry.kernels.samples import distance
 from qregistry.layout import Layout
 from simulator import driver as simulated_driver
 from simulator.machine import machine
@@ -102,7 +103,7 @@ def test_only_weights_are_read_before_the_previous_kernel_ends(gpu, name, rows, 
 @pytest.mark.gpu
 def test_a_wrong_kernel_is_replaced_and_the_verdict_is_kept(gpu, plant, launches):
     problem, *_ = case("int4", gpu, "float16", 1)
-    plant(lambda text: text.replace("mul.f32", "add.f32").replace("fma.rn.f32", "max.f32"))
+    plant(lambda text: text.replace("shr.b32", "shl.b32"))
     with Bare(gpu) as bare:
         with pytest.warns(qr.QuantizationWarning, match="few_rows .*differ from the reference"):
             product = GluonProduct(problem, bare)
@@ -146,8 +147,6 @@ def test_any_batch_needs_only_a_handful_of_binaries(gpu, monkeypatch, shape):
 def test_the_kernels_run_with_no_framework():
     code = """if True:
         import sys
-        import qregistry.kernels
-        assert "triton" not in sys.modules
         sys.modules.update(torch=None, paddle=None)
         sys.path.append(sys.argv[1])
         from cuda.test_product import assert_right
@@ -156,6 +155,10 @@ def test_the_kernels_run_with_no_framework():
             assert_right(find_device("cuda"), "int4", "bfloat16", rows, (136, 328))
     """
     run_python("-c", code, ROOT / "tests")
+
+
+def test_choosing_a_kernel_imports_no_compiler():
+    run_python("-c", "import sys, qregistry.kernels; assert 'triton' not in sys.modules")
 
 
 def test_the_order_of_kernels():

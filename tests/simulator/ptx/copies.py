@@ -8,6 +8,7 @@ import numpy as np
 from ..machine import Fault
 from .barriers import mbarriers
 from .memory import swizzled
+from .parser import PARAMETER_SLOT
 from .table import instruction
 
 
@@ -94,7 +95,7 @@ class TensorMap:
 @instruction("cp.async.bulk.tensor.2d.shared.global")
 def copy_box(threads, op):
     wave, (target, source, barrier) = threads.wave, op.operands[:3]
-    matrix = TensorMap.decode(wave.launch.parameter(threads.uniform(source.base), 128))
+    matrix = TensorMap.decode(wave.launch.arguments[threads.uniform(source.base) // PARAMETER_SLOT])
     x, y = (threads.select(threads.read(c, "s32")).astype(np.int64) for c in source.coordinates)
     starts = threads.address(target, "shared")
     if (starts % max(128, 8 * matrix.swizzle)).any():

@@ -10,7 +10,7 @@ from . import arithmetic, bits, exchange, tensor_cores, tensor_memory, transfers
 from .barriers import RUNNING
 from .copies import CommitGroups
 from .memory import GlobalMemory, SharedMemory
-from .parser import Kernel
+from .parser import PARAMETER_SLOT, Kernel
 from .races import Clocks
 from .table import look_up
 from .threads import WARP, Threads
@@ -43,9 +43,10 @@ class Launch:
     releases_early: bool = False
     written: set = field(default_factory=set)
 
-    def parameter(self, address, size):
-        index, offset = divmod(address, 1 << 16)
-        return self.arguments[index][offset : offset + size]
+    def parameters(self, addresses, size):
+        """A row of `size` bytes from each address in the parameters' space."""
+        slots = b"".join(argument.ljust(PARAMETER_SLOT) for argument in self.arguments)
+        return np.frombuffer(slots, np.uint8).reshape(-1, size)[addresses // size]
 
     def run(self, rng):
         """Blocks start in a random order, since a kernel may rely on none."""

@@ -118,15 +118,18 @@ class SharedMemory:
         size = data.shape[1]
         places = self.places(warps, addresses, size)
         items, index, values = _items(self.bytes, size), places // size, _items(data, size)
-        # Where a layout repeats a value, each warp that holds it stores it. That is no race.
-        changes = items[index] != values
         self.reads.require_before("write", warps, places, size)
+        before = items[index]
+        items[index] = values
+        lost = items[index] != values
+        # One lane of a warp wins. Triton counts on that for sums that lanes round differently.
+        if lost.any() and not np.isin(warps << 32 | index, (warps << 32 | index)[~lost]).all():
+            raise Fault("race in shared memory: warps write different values to one address")
+        # Where a layout repeats a value, each warp that holds it stores it. That is no race.
+        changes = before != items[index]
         self.writes.require_before("write", warps[changes], places[changes], size)
         if not atomic:
             self.writes.add(warps, places, size)
-        items[index] = values
-        if (items[index] != values).any():
-            raise Fault("race in shared memory: threads write different values to one address")
 
     def reserve(self, warps, addresses, size):
         """Start an asynchronous write. Until it lands, the bytes are undefined."""

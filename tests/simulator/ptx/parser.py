@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 SHARED_BASE = 1024  # a block's first kilobyte of shared memory is the system's
+PARAMETER_SLOT = 128  # bytes between two parameters' addresses; the largest is a tensor map
 
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _SCALARS = {
@@ -72,7 +73,7 @@ class Kernel:
     """The one entry of a module.
 
     Attributes:
-        parameter_sizes: In bytes. The address of parameter i is `i << 16`.
+        parameter_sizes: In bytes.
         registers: The unsigned dtype, or bool, of each register.
         register_limit: Registers to a thread at the start, where the kernel says so.
     """
@@ -89,7 +90,7 @@ class Kernel:
         self.parameter_sizes = [int(bits) // 8 * int(count or 1) for bits, _, count in parameters]
         self.registers = {}
         self.code = []
-        self._symbols = {name: index << 16 for index, (_, name, _) in enumerate(parameters)}
+        self._symbols = {name: i * PARAMETER_SLOT for i, (_, name, _) in enumerate(parameters)}
         self._symbols["global_smem"] = SHARED_BASE
         self._scopes = [_Scope(0)]
         self._mentioned = []  # the registers of each instruction

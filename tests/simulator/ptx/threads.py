@@ -124,8 +124,8 @@ class Threads:
         self.write(register, values)
 
     def address(self, operand, space):
-        """The active threads' addresses in `global` or `shared` memory."""
-        base = self.select(self.read(operand.base, "s32" if space == "shared" else "s64"))
+        """The active threads' addresses in a state space; only global ones need 64 bits."""
+        base = self.select(self.read(operand.base, "s64" if space == "global" else "s32"))
         return (base + operand.offset).astype(np.int64, copy=False)
 
     def _constant(self, bits, dtype):

@@ -48,9 +48,8 @@ def _scatter(threads, operand, kind, data):
 def load_parameter(threads, op):
     target, source = op.operands
     size = TYPES[op.types[0]].itemsize * len(as_list(target))
-    data = threads.wave.launch.parameter(threads.uniform(source.base) + source.offset, size)
-    rows = np.tile(np.frombuffer(data, np.uint8), (len(threads.select(threads.ids)), 1))
-    _scatter(threads, target, op.types[0], rows)
+    addresses = threads.address(source, "param")
+    _scatter(threads, target, op.types[0], threads.wave.launch.parameters(addresses, size))
 
 
 @instruction("ld")
