@@ -78,7 +78,10 @@ class Group(Options):
         if self.output_activations or (self.input_activations and not self.weights):
             raise QuantizationError("quantized outputs and attention inputs are not supported")
         inputs = self.input_activations.grid(for_input=True) if self.input_activations else None
-        return Scheme(self.weights.grid(for_input=False), inputs) if self.weights else None
+        if self.weights is None:
+            return None
+        permuted = self.weights.actorder in (True, "group", "dynamic")  # "weight" keeps the order
+        return Scheme(self.weights.grid(for_input=False), inputs, permuted=permuted)
 
 
 class CompressedTensorsConfig(QuantConfig):
