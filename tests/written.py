@@ -7,6 +7,7 @@ import numpy as np
 import qregistry as qr
 from qregistry.checkpoint import Checkpoint
 from qregistry.loading import Plan
+from qregistry.staging import STAGING
 
 
 def block_of(folder):
@@ -37,3 +38,9 @@ def assert_same_weights(found, expected, rtol=0):
 
 def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def tree_of(folder):
+    """Every file at any depth, but for unfinished work."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and STAGING not in path.parts]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

@@ -189,7 +189,7 @@ def test_calibrate_save_and_load(tmp_path):
     assert steps.resolve_step_policy(block) == (steps.StepPolicy(2, 3), "checkpoint")
     assert torch.equal(latent(qr.load(folder, activations="native")), latent(pipeline))
     assert steps.schedule_of(qr.load(path.parent)).policy == steps.StepPolicy(2, 3)
-    with pytest.raises(qr.QuantizationError, match="exists already"):
+    with pytest.raises(qr.QuantizationError, match="is not empty"):
         qr.save(pipeline, folder)
 
     block["runtime"]["diffusion_step_policy"]["overlap"] = "native"
@@ -221,6 +221,27 @@ def test_diffusers_own_save_method_writes_a_checkpoint(tmp_path):
     pipeline = prepared(flux())
     pipeline.save_pretrained(tmp_path)
     assert torch.equal(latent(qr.load(tmp_path, activations="native")), latent(pipeline))
+
+
+def test_a_pipeline_keeps_its_files_and_its_keywords(tmp_path):
+    source, out = tmp_path / "float", tmp_path / "out"
+    flux().save_pretrained(source)
+    (source / "LICENSE").write_text("terms")
+    (source / "flux1-dev.safetensors").write_text("the float model again")
+    with pytest.raises(qr.QuantizationError, match="no KV cache"):
+        qr.load(source, "wint8", kv_cache="int8")
+    pipeline = qr.load(source, "wint8")
+    with pytest.raises(qr.QuantizationError, match="is the source"):
+        qr.save(pipeline, source, overwrite=True)
+    qr.save(pipeline, out, shard_bytes=20_000)
+    assert len(list(out.glob("transformer/*.safetensors"))) > 1
+    qr.save(pipeline, out, overwrite=True)
+    assert len(list(out.glob("transformer/*.safetensors*"))) == 1
+    assert {path.name for path in out.glob("[!.]*") if path.is_file()} == {
+        "LICENSE",
+        "model_index.json",
+    }
+    assert torch.equal(latent(qr.load(out)), latent(pipeline))
 
 
 def test_a_hub_id_in_the_cache(tmp_path):
