@@ -26,6 +26,7 @@ from qregistry.models import quantized_layers
 from qregistry.resolution import resolve
 from qregistry.staging import Staging
 from qregistry.steps.policy import STORED, no_eligible_layer, requested
+from qregistry.writing.choice import FLOAT, format_named
 from qregistry.writing.destination import Destination
 from qregistry.writing.from_model import protect_original, source_folder, write_model
 from qregistry.writing.pretrained import is_quantized
@@ -116,12 +117,17 @@ def save(pipeline: Any, to: Destination, format: str | None = None) -> None:
         write_model(part, Destination.at(folder, shard_size=to.shard_bytes), format)
 
     twin, source = copy.copy(pipeline), source_folder(pipeline)
-    for name, part in pipeline.components.items():
-        part = _uncompiled(part)
-        if isinstance(part, torch.nn.Module) and is_quantized(part):
-            protect_original(source_folder(part), to)
-            vars(twin)[name] = stand_in = copy.copy(part)
-            stand_in.save_pretrained = partial(save_part, part)
+    parts = {name: _uncompiled(part) for name, part in pipeline.components.items()}
+    quantized = {name: part for name, part in parts.items() if is_quantized(part)}
+    if format and format_named(format) != FLOAT and not quantized:
+        raise QuantizationError(f"nothing is quantized, so there is nothing to store as {format}")
+    for name, part in quantized.items():
+        folder = source_folder(part)
+        protect_original(folder, to)
+        if folder and (folder.parent / "model_index.json").exists():
+            source = folder.parent  # the pipeline's own path may be relative to an earlier folder
+        vars(twin)[name] = stand_in = copy.copy(part)
+        stand_in.save_pretrained = partial(save_part, part)
     # A file of weights at the top is the whole pipeline again, for other programs.
     others = {
         name: path

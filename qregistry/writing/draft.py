@@ -50,6 +50,9 @@ def draft(contents: Contents, target: Target) -> Draft:
     cache_size = max((int(np.prod(tensor.shape)) for tensor in cache.values()), default=0)
     block = target.block(Inventory(schemes, floats, contents.cache, cache_size))
     block |= _our_keys(contents, block, schemes, target)
+    if target.name == "compressed-tensors" and _embeds_text(contents):
+        # transformers would decompress in a hook, which sentence-transformers' calls go past.
+        block["dequantize"] = True
     settings, tensors = contents.settings | {"quantization_config": block}, contents.tensors
     if target.transposes:
         tensors = _for_paddle(contents, floats)
@@ -76,6 +79,15 @@ def _check_layers(contents: Contents, target: Target) -> None:
         if target.for_engines and target.stacks != (is_gpt_oss and layer.is_expert):
             what = "only" if target.stacks else "no"
             raise QuantizationError(f"it holds {what} gpt-oss experts, and so not {name}")
+
+
+def _embeds_text(contents: Contents) -> bool:
+    """Whether it is a model of the kinds that sentence-transformers runs."""
+    classes = contents.settings.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if name.endswith(("Model", "ForSequenceClassification", "ForMaskedLM")):
+        return not name.endswith("LMHeadModel")
+    return bool(contents.folder and (contents.folder / "modules.json").exists())
 
 
 def _float_layers(contents: Contents) -> list[Layer]:

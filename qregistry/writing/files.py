@@ -43,9 +43,15 @@ def converted(
 
 
 def quantized(
-    path: str, to: Destination, format: str | None, flag: Spec, device: str | None
+    path: str,
+    to: Destination,
+    format: str | None,
+    flag: Spec,
+    device: str | None,
+    trust_remote_code: bool = False,
 ) -> Draft:
-    plan = _plan(_source(path, to), format, flag, calibrated=False)
+    checkpoint = _source(path, to, trust_remote_code=trust_remote_code)
+    plan = _plan(checkpoint, format, flag, calibrated=False)
     assert plan.config is not None
     check_complete(plan)
     if odd := [name for name, e in plan.entries.items() if e.decision.reason == UNCLASSIFIED]:

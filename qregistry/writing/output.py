@@ -16,6 +16,7 @@ import numpy as np
 
 from ..arrays import numpy_dtype
 from ..checkpoint.headers import DTYPES, ITEM_SIZES
+from ..checkpoint.weights import ADAPTER_CONFIG
 from ..errors import QuantizationError
 from .contents import natural
 from .destination import Destination
@@ -141,6 +142,11 @@ def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[Item]]) -> Non
     if draft.contents.save_adapter:
         draft.contents.save_adapter(str(folder))
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card would hide the source's
+        if not (folder / ADAPTER_CONFIG).exists():
+            raise QuantizationError(
+                "only an adapter named default is loaded with a checkpoint; save this one by "
+                "itself with save_pretrained, and unload it to save the model"
+            )
     documents = draft.contents.documents | draft.documents
     stem = (
         "diffusion_pytorch_model" if "_diffusers_version" in documents["config.json"] else "model"

@@ -53,7 +53,7 @@ def _intercepted(original: Save, replacement: Save) -> Save:
 def is_quantized(model: Any) -> bool:
     try:
         modules = backend_of(model).modules(model)
-    except QuantizationError:  # the Hub's mixin also serves classes that are no models
+    except QuantizationError:  # a tokenizer, say, or another user of the Hub's mixin
         return False
     return any(
         isinstance(vars(module).get("quant_method"), LinearMethod)

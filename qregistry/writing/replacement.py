@@ -60,6 +60,8 @@ def model_files(folder: Path) -> set[str]:
 
 def check_replaceable(folder: Path, keep_unrecorded: bool) -> None:
     """Refuse, before the work, a folder whose own files would pass for a part of the checkpoint."""
+    if keep_unrecorded and _parts(folder):
+        raise QuantizationError(f"{folder} holds a pipeline; name the folder of one of its parts")
     owned = model_files(folder)
     telling = ["config.json", "model_index.json"]
     if not (owned or keep_unrecorded):
@@ -79,7 +81,7 @@ def publish(staging: Staging, companions: Mapping[str, Path], keep_unrecorded: b
     stale = model_files(folder)
     has_checkpoint = bool(stale)
     stale |= _companions_in(folder, by_name=has_checkpoint and not keep_unrecorded)
-    stale |= _found(folder, {RECORD, GENERATION, *ADAPTER_FILES} & {RECORD, *staged})
+    stale |= _found(folder, [RECORD]) | (_found(folder, [GENERATION, *ADAPTER_FILES]) & staged)
     if has_checkpoint and not keep_unrecorded:
         stale |= _found(folder, _REMOTE_CODE) & companions.keys()
     for group in (_TOKENIZER, _PROCESSOR):  # the files of one never come from two models
@@ -162,12 +164,9 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def _document(path: Path) -> dict[str, Any]:
-    try:
+    with suppress(QuantizationError):
         return read_document(path)
-    except QuantizationError as error:
-        if isinstance(cause := error.__cause__, OSError) and path.is_file():
-            raise cause from None  # a failing disk says nothing about whose file it is
-        return {}
+    return {}
 
 
 def _sha256(path: Path) -> str:

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -85,11 +86,13 @@ def add_unbuilt(
         forms = [name, parent + dot + FUSED_INTO.get(leaf, leaf), *parts_of(name)]
         return any(_key(form, suffix) in held for form in forms) or is_loaded(f"{name}.{suffix}")
 
+    if not any(is_built(name, "weight") for name in plan.modules):
+        return  # a wrapper has its own name for every tensor
     rest = copy.copy(plan)
     rest.modules = {}
     for name, module in plan.modules.items():
         if tensors := {s: header for s, header in module.tensors.items() if not is_built(name, s)}:
-            rest.modules[name] = type(module)(tensors, module.transposed)
+            rest.modules[name] = replace(module, tensors=tensors)
     rest.entries = {
         name: entry
         for name, entry in plan.entries.items()

@@ -42,6 +42,7 @@ def before_each_step(action):
         return step
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)  # still a step, but a quick one
         for name in CHANGES:
             patch.setattr(os, name, watched(getattr(os, name), lambda *_, **__: True))
         for module in (io, builtins):
@@ -85,9 +86,10 @@ def replacement(llama, run, tmp_path):
         (out / "notes.txt").write_text("mine")
         trees.append(tree_of(out))
 
+    draft = files.quantized(second, Destination.at(tmp_path / "unused"), None, "wint8", "cpu")
+
     def replace(folder):
-        to = Destination.at(folder, True, "150kB")
-        write(files.quantized(second, to, None, "wint8", "cpu"), to)
+        write(draft, Destination.at(folder, True, "150kB"))
 
     return tmp_path / "first-out", replace, *trees
 

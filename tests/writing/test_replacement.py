@@ -9,6 +9,7 @@ import pytest
 import qregistry as qr
 from qregistry.checkpoint import Checkpoint
 from qregistry.writing import output
+from qregistry.writing.from_files import placer
 from support import DATA, read_tensors, write_checkpoint
 from written import assert_same_weights, tree_of, weights_of
 
@@ -124,6 +125,14 @@ def test_a_tilde_is_the_home_folder(llama, overwrite, framework, tmp_path, monke
     overwrite(llama(), "~/files")
     qr.save(qr.quantize(framework.linear(np.ones((16, 64))), "wint8"), "~/live")
     assert {path.parent.name for path in tmp_path.glob("home/*/config.json")} == {"files", "live"}
+
+
+@pytest.mark.gpu
+def test_torch_works_on_the_gpu_where_it_can_and_else_cupy(monkeypatch):
+    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+    assert placer("cuda")(np.ones(4, np.float32)).is_cuda
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert isinstance(placer("cuda")(np.ones(4, np.float32)), cupy.ndarray)
 
 
 def test_shards_converted_under_another_flag_are_not_reused(run, cli, rng, tmp_path, monkeypatch):

@@ -285,3 +285,15 @@ def test_a_paddleformers_model(spec, format, llama, tmp_path):
     assert (tmp_path / "out" / "tokenizer.json").exists()
     ids = paddle.arange(3, 19).unsqueeze(0)
     assert error(qr.load(tmp_path / "out", backend="paddle")(ids)[0], model(ids)[0]) < 1e-5
+
+
+def test_paddleformers_own_save_of_a_quantized_part(llama, tmp_path):
+    pytest.importorskip("paddleformers")
+    ids = pytest.importorskip("paddle").arange(3, 19).unsqueeze(0)
+    model = qr.load(llama(), backend="paddle")
+    qr.quantize(model.model.layers[1], "wint8")
+    for _ in range(2):
+        model.save_pretrained(str(tmp_path / "out"), max_shard_size="200KB")
+    assert error(qr.load(tmp_path / "out", backend="paddle")(ids)[0], model(ids)[0]) < 1e-5
+    with pytest.raises(qr.QuantizationError, match="variant"):
+        model.save_pretrained(str(tmp_path / "out"), variant="int8")

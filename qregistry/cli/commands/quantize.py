@@ -25,7 +25,7 @@ def quantize(
     device: options.Device = None,
     dtype: options.Dtype = None,
     trust_remote_code: Annotated[
-        bool, typer.Option(help="Run the model's own Python files, to calibrate.")
+        bool, typer.Option(help="Fetch the model's own Python files, and run them to calibrate.")
     ] = False,
     shard_size: writing.ShardSize = "1GB",
     overwrite: writing.Overwrite = False,
@@ -49,7 +49,7 @@ def quantize(
         place = 0, 1
     to = Destination.at(output, overwrite, shard_size, place)
     if calibration is None:
-        draft = files.quantized(model, to, format, flag, given.get("device"))
+        draft = files.quantized(model, to, format, flag, given.get("device"), trust_remote_code)
     else:
         settings = {"data": calibration, "progress": writing.Progress().stage}
         with redirect_stdout(sys.stderr):  # model libraries print as they please
