@@ -32,6 +32,7 @@ from qregistry.writing.from_model import protect_original, source_folder, write_
 from qregistry.writing.pretrained import is_quantized
 from qregistry.writing.source import companions
 
+from . import hub_kernels
 from .denoising import follow
 from .pretrained import materialize, parse_device, parse_dtype
 
@@ -78,14 +79,21 @@ def load(
             options[name] = load_model(part, dtype)
         elif part.quantization_block():
             options[name] = qregistry.load(folder / name, None, "torch", device, dtype, activations)
+    kernel_choice = hub_kernels.only_as_requested(dict(options))
+    use_kernels = options.pop("use_kernels", False)
     try:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(
-            utf8_folder(folder), dtype=dtype, **options
-        )
+        with kernel_choice:
+            mended = utf8_folder(folder)
+            pipeline = diffusers.DiffusionPipeline.from_pretrained(mended, dtype=dtype, **options)
     except (OSError, ValueError) as error:
         raise QuantizationError(f"{folder}: {error}") from error
     follow(pipeline)
-    return pipeline if options.get("device_map") else pipeline.to(parse_device(device))
+    if not options.get("device_map"):
+        pipeline.to(parse_device(device))
+    for part in pipeline.components.values():
+        if use_kernels and hasattr(part, "set_use_kernels"):
+            part.set_use_kernels(True)
+    return pipeline
 
 
 def quantize(pipeline: Any, quantization: Spec, calibration: Any, activations: str) -> Any:

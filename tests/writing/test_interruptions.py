@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 
 import pytest
@@ -51,12 +52,13 @@ def before_each_step(action):
         yield
 
 
-def killed_at_each_step(work, folder, keep):
+def killed_at_each_step(work, folder, keep, when=lambda: True):
     """Copies of the folder as a kill would leave it: no handler has run, and no lock is held."""
     copies = []
 
     def copy(step):
-        copies.append(shutil.copytree(folder, keep / str(step), symlinks=True))
+        if when():
+            copies.append(shutil.copytree(folder, keep / str(step), symlinks=True))
 
     with before_each_step(copy):
         work()
@@ -161,7 +163,10 @@ def test_a_pipeline_killed_at_any_step(tmp_path):
     qr.save(pipeline(10), out)
     qr.save(second, tmp_path / "fresh")
     old, new = tree_of(out), tree_of(tmp_path / "fresh")
-    copies = killed_at_each_step(lambda: qr.save(second, out, overwrite=True), out, tmp_path / "k")
+    save = partial(qr.save, second, out, overwrite=True)
+    is_publishing = (out / staging.STAGING / "journal.json").exists
+    copies = killed_at_each_step(save, out, tmp_path / "killed", is_publishing)
+    assert any(not (copy / "model_index.json").exists() for copy in copies)
     assert tree_of(out) == new
     for copy in copies:
         if not (copy / "model_index.json").exists():

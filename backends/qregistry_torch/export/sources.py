@@ -1,5 +1,6 @@
 """What the commands are given: a model by folder or factory, and samples by file."""
 
+import os
 import pkgutil
 import re
 import runpy
@@ -66,6 +67,7 @@ def samples_for(
 
 
 def _factory(where: str, name: str) -> Any:
+    where = os.path.expanduser(where)
     sys.path.insert(0, str(Path(where).resolve().parent))  # as `python FILE` and `python -m` do
     try:
         if where.endswith(".py"):
