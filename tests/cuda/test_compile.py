@@ -7,16 +7,15 @@ from types import SimpleNamespace
 import pytest
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from cuda.cases import EMULATED, SCHEMES
+from cuda.cases import EMULATED, SCHEMES, case
+from qregistry.backend import get_backend
 from qregistry.kernels import plain
 from qregistry.kernels.cuda import launch
 from qregistry.kernels.cuda.expanded import Expanded
 from qregistry.kernels.cuda.expansion import Expander, Gradient
 from qregistry.kernels.cuda.family import Size
 from qregistry.kernels.cuda.few_rows import FewRows
-from qregistry.kernels.cuda.form import parameter_types
 from qregistry.kernels.cuda.inputs import Inputs
 from qregistry.kernels.cuda.many_rows import ManyRows
 from qregistry.kernels.cuda.pipeline import Pipeline
@@ -28,6 +27,7 @@ from qregistry.layout import Layout
 from simulator.machine import MODELS
 
 SQUARE, UP, DOWN = (4096, 4096), (28672, 4096), (4096, 14336)  # of Llama-3-8B
+WARM_UP = {"warmup": True}
 
 
 @pytest.fixture(autouse=True)
@@ -163,16 +163,20 @@ def test_helpers(helper):
 
 
 @pytest.mark.parametrize("target", [GPUTarget("cuda", 75, 32), GPUTarget("hip", "gfx942", 64)])
-@pytest.mark.parametrize("function", [plain.matvec, plain.expand])
-def test_plain_triton_compiles_for_a_t4_and_for_rocm(function, target):
-    problem = problem_of("nvfp4", 75, "float16", experts=4)
-    types = parameter_types(problem, "float16")
-    types |= {"OUT": "*fp16", "EXPERTS": "*i32", "OWNERS": "*i64", "FIRST": "i32"}
-    known = {"F": plain.Launches(problem, None).form, "BN": plain.OUTPUTS, "Z": None, "MAP": None}
-    constants = {name: known[name] for name in function.arg_names if name in known}
-    signature = {
-        name: "constexpr" if name in constants else types[name].removesuffix(":16")
-        for name in function.arg_names
-    }
-    binary = triton.compile(ASTSource(function, signature, constants), target)
-    assert binary.asm["cubin" if target.backend == "cuda" else "hsaco"]
+@pytest.mark.parametrize(("rows", "function"), [(1, plain.matvec), (20, plain.expand)])
+def test_plain_triton_compiles_for_a_t4_and_for_rocm(monkeypatch, target, rows, function):
+    """Triton's own launcher takes the real arguments, and stops short of loading the binary."""
+    like, runtime = pytest.importorskip("torch").zeros(1), get_backend("torch")
+    gpu = SimpleNamespace(
+        get_current_device=lambda: target.arch,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    binaries, run = [], function.run
+    monkeypatch.setattr(triton.runtime.driver, "_active", gpu)
+    monkeypatch.setattr(function, "run", lambda *a, **k: binaries.append(run(*a, **k | WARM_UP)))
+    problem, x, buffers, bias, owners = case("nvfp4", Device(), "float16", rows, experts=2)
+    buffers = {name: runtime.tensor(array, like) for name, array in buffers.items()}
+    x, bias, owners = (runtime.tensor(array, like) for array in (x, bias, owners))
+    plain.Launches(problem, runtime)(x, buffers, bias, owners)
+    assert binaries[0].asm["cubin" if target.backend == "cuda" else "hsaco"]

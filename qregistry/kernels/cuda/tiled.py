@@ -137,7 +137,8 @@ def tiled(
     XL: gl.constexpr = copy_layout(128, F.operand, WARPS)
     m = gl.arange(0, BM, gl.SliceLayout(1, XL))[:, None]
     k = gl.arange(0, 128, gl.SliceLayout(0, XL))[None, :]
-    inputs = X + (find_rows(ORDER, start, count, m, F) // FAN).to(gl.int64) * F.columns + k
+    tokens = find_rows(ORDER, start, count, m, F) // (1 if F.routing == "dense" else FAN)
+    inputs = X + tokens.to(gl.int64) * F.columns + k
     WL: gl.constexpr = copy_layout(WORDS, CODE, WARPS)
     tile, n = outputs(own, tiles, BN, WL)
     codes = W + tile.to(gl.int64) * (F.strips * 64 * WORDS)
