@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from itertools import cycle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,13 +15,18 @@ import qregistry as qr
 from cuda.cases import SCHEMES, case, tolerance
 from gpu_fixtures import on
 from qregistry.backend import get_backend
+from qregistry.cache import kernels as cache
+from qregistry.cache.codec import Codec
 from qregistry.kernels import dequantize, dispatch, product_for
-from qregistry.kernels.cuda import check, driver
+from qregistry.kernels.cuda import check, driver, launch
 from qregistry.kernels.cuda.family import Size
 from qregistry.kernels.cuda.few_rows import FewRows
 from qregistry.kernels.cuda.pipeline import Pipeline
 from qregistry.kernels.cuda.tiled import Tiled
 from qregistry.kernels.samples import distance
+from qregistry.scheme import CacheScheme
+from qregistry.training.operands import operands_for
+from qregistry.training.params import Quantizer
 from simulator.machine import machine
 from simulator.process import is_simulated
 
@@ -42,10 +48,12 @@ def assert_right(pipeline, problem, *arguments):
 
 
 class Call:
-    """A case in torch's tensors on the GPU, run through the kernel that is chosen for it."""
+    """A case in a framework's tensors on the GPU, run through the kernel that is chosen for it."""
 
-    def __init__(self, problem, *arguments):
-        runtime, like = get_backend("torch"), pytest.importorskip("torch").zeros(1, device="cuda")
+    def __init__(self, problem, *arguments, backend="torch"):
+        like = pytest.importorskip(backend).zeros([1])
+        like = like.cuda() if backend == "torch" else like  # Paddle's device is set
+        self.runtime = runtime = get_backend(backend)
         self.problem, self.expected = problem, check.reference(problem, *arguments)
         x, buffers, bias, owners = arguments
         self.x, self.bias = runtime.tensor(x, like), runtime.tensor(bias, like)
@@ -53,11 +61,12 @@ class Call:
         self.owners = None if owners is None else runtime.tensor(owners, like)
 
     def __call__(self):
-        product = product_for(self.problem, get_backend("torch"))
+        product = product_for(self.problem, self.runtime)
         return product(self.x, self.buffers, self.bias, self.owners)
 
     def assert_right(self, y):
-        assert distance(y.float().cpu().numpy(), self.expected) < tolerance(self.problem)
+        found = self.runtime.array(y.cpu()).astype(np.float32)
+        assert distance(found, self.expected) < tolerance(self.problem)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +153,31 @@ def test_a_check_that_finds_no_memory_does_not_demote_its_size_class(gpu, launch
     assert launches[-1][0] == "few_rows"
 
 
+def read_cache(gpu, runtime, like):
+    codec = Codec(CacheScheme("int8"), 32, 1)
+    cache.kernel_for(cache.Problem((codec, codec), 0, gpu, "float16"), runtime, like)
+
+
+def quantize_operand(gpu, runtime, like):
+    operands_for(runtime, gpu, "float16").quantize(like, Quantizer(), ["operand", None], [0, 0])
+
+
+@pytest.mark.parametrize("use", [read_cache, quantize_operand])
+def test_cache_and_training_kernels_return_once_there_is_memory(gpu, launches, monkeypatch, use):
+    torch = pytest.importorskip("torch")
+    arguments = gpu, get_backend("torch"), torch.ones(32, 32, device="cuda").half()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            launch, "build", mock.Mock(side_effect=torch.OutOfMemoryError("out of memory"))
+        )
+        patch.setattr(torch.cuda, "empty_cache", freed := mock.Mock())
+        with pytest.warns(qr.QuantizationWarning, match="no memory"):
+            use(*arguments)
+    assert freed.call_count == 1 and not launches
+    use(*arguments)
+    assert launches
+
+
 @on(80)
 def test_rechecking_ignores_a_stored_verdict(gpu, launches):
     call = Call(*case("int4", gpu, "bfloat16", 1))
@@ -195,3 +229,13 @@ def test_without_triton_a_graph_captures_the_fallback(gpu, monkeypatch, name, ro
     assert not counted.syncs and not counted.bytes["to device"]
     graph.replay()
     call.assert_right(y)
+
+
+@simulated
+@on(75)
+@pytest.mark.parametrize(("name", "experts"), [("mxfp4", 0), ("int4 ordered", 3)])
+def test_paddle_on_a_t4_gets_array_operations(gpu, paddle_gpu, name, experts):
+    call = Call(*case(name, gpu, "float16", 9, experts=experts), backend="paddle")
+    with pytest.warns(qr.QuantizationWarning, match="sm_80 or later|only with torch") as said:
+        call.assert_right(call())
+    assert "dequantize" in str(said[-1].message)
