@@ -152,7 +152,8 @@ def test_bad_input(cli, in_process, arguments, message):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_every_kernel_passes(cli, framework, in_process):
+def test_on_a_gpu_every_kernel_passes(cli, gpu_framework, in_process):
+    framework = gpu_framework
     parts = plan.PARTS if framework.name == "torch" else ("matmul", "cache", "quantizing")
     only = [f"--only={part}" for part in parts]
     code, out, _ = cli("selftest", "--backend", framework.name, "--device=cuda", *only, "--json")

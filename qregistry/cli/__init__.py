@@ -10,6 +10,7 @@ from typing import Any
 import typer
 
 from ..errors import QuantizationError, QuantizationWarning
+from ..performance import PerformanceWarning
 from . import commands
 from .output import note
 
@@ -25,7 +26,7 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def _show_warning(message: Any, category: type, *_: Any, **__: Any) -> None:
-    if issubclass(category, QuantizationWarning):
+    if issubclass(category, QuantizationWarning | PerformanceWarning):
         note(f"warning: {message}")
 
 
@@ -35,6 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
         warnings.simplefilter("default", QuantizationWarning)
+        warnings.simplefilter("default", PerformanceWarning)
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="qregistry")

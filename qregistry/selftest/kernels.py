@@ -103,7 +103,8 @@ def decoding(stage: Stage) -> Found:
             raise Unavailable(
                 refusal(stage) or f"the {stage.backend.name} backend has no such step"
             )
-    return found
+    step = "fused step" if stage.device.type == "cpu" else "fused step in a CUDA graph"
+    return {"kernels": [step, *found["kernels"]]}
 
 
 def training(stage: Stage, recipe: str) -> Found:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..api import load
 from ..bench import Stage, open_stage
-from ..errors import QuantizationError, QuantizationWarning
+from ..errors import QuantizationError
 from ..kernels.cuda.support import cuda_refusal
 from ..kernels.dispatch import missing_package
 from .verdicts import Unavailable
@@ -45,7 +45,7 @@ class Setup(NamedTuple):
         """`function(stage, *arguments)`."""
         stage = _stage(self)
         if refusal(stage):  # here a fallback is no fault
-            warnings.simplefilter("ignore", QuantizationWarning)
+            warnings.simplefilter("ignore")
         with stage.inference():
             return function(stage, *arguments)
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..errors import QuantizationWarning
+from ..performance import PerformanceWarning
 
 Status = Literal["passed", "failed", "unavailable"]
+FALLBACK_WARNINGS = QuantizationWarning, PerformanceWarning
 
 
 class Unavailable(Exception):
@@ -47,7 +49,8 @@ class Check:
         """Run it in this process. Every fallback warns, so with a warning it has not passed."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")
-            warnings.simplefilter("always", QuantizationWarning)
+            for category in FALLBACK_WARNINGS:
+                warnings.simplefilter("always", category)
             try:
                 verdict = Verdict(self.part, self.name, "passed", found=self.run() or {})
             except Unavailable as reason:
@@ -56,7 +59,7 @@ class Check:
                 verdict = self.failed(_line(reason))
             except Exception as error:  # compilers, drivers and frameworks raise many types
                 return self.failed(f"{type(error).__name__}: {_line(error)}")
-        fallbacks = [each.message for each in caught if each.category is QuantizationWarning]
+        fallbacks = [each.message for each in caught if each.category in FALLBACK_WARNINGS]
         return self.failed(_line(fallbacks[0])) if fallbacks else verdict
 
     def failed(self, reason: str) -> Verdict:
