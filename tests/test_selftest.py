@@ -152,16 +152,22 @@ def test_bad_input(cli, in_process, arguments, message):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_every_kernel_passes(cli, gpu_framework, in_process):
-    framework = gpu_framework
-    parts = plan.PARTS if framework.name == "torch" else ("matmul", "cache", "quantizing")
-    only = [f"--only={part}" for part in parts]
-    code, out, _ = cli("selftest", "--backend", framework.name, "--device=cuda", *only, "--json")
+def test_on_a_gpu_every_kernel_passes(cli, in_process):
+    code, out, _ = cli("selftest", "--backend=torch", "--device=cuda", "--json")
     found = outcomes(out)
     others = [c for c in found.values() if c["status"] != "passed" and "peers" not in c["part"]]
     assert (code, others) == (0, [])
     assert "few_rows" in found["matmul wint4", "M=1"]["found"]["kernels"]
+    assert "fused step in a CUDA graph" in found["decoding", "fused step"]["found"]["kernels"]
     assert found["quantizing", "GPTQ"]["found"]["kernels"] == ["scale search", "GPTQ"]
+
+
+@pytest.mark.gpu
+def test_on_paddles_gpu_only_the_fused_step_is_missing(cli, paddle_gpu, in_process):
+    only = [f"--only={part}" for part in plan.PARTS if part != "speed"]
+    code, out, _ = cli("selftest", "--backend=paddle", "--device=cuda", *only, "--json")
+    others = [check for check in outcomes(out).values() if check["status"] != "passed"]
+    assert (code, [check["part"] for check in others]) == (0, ["decoding"]), others
 
 
 @pytest.mark.gpu
