@@ -76,8 +76,10 @@ def bitcast(array: Array, dtype: str) -> Array:
 def beside(array: Array, values: Any, dtype: str | None = None) -> Array:
     """`values` in the library and on the device of `array`."""
     xp = namespace(array)
-    device = array_api_compat.device(array)
-    return xp.asarray(values, dtype=dtype and getattr(xp, dtype), device=device)
+    options = {"dtype": dtype and getattr(xp, dtype), "device": array_api_compat.device(array)}
+    if isinstance(values, int | float):  # filled on the device: a graph cannot capture an upload
+        return xp.full((), values, **options)
+    return xp.asarray(values, **options)
 
 
 def to_numpy(array: Array) -> np.ndarray:
