@@ -132,3 +132,11 @@ def test_static_scales():
     )
     assert ours.tokens.keys.fields is None
     assert 0.01 < error(ours.keys, floats.keys) < 0.06
+
+
+@pytest.mark.gpu
+def test_decoding_on_a_gpu(paddle_gpu):
+    expected = stepwise(build(num_hidden_layers=1))[0]
+    found, cache = stepwise(packed(build(num_hidden_layers=1)))
+    assert cache.layers[0].tokens.kernel.attends
+    assert 0 < error(found, expected) < 0.02

@@ -5,7 +5,8 @@ import json
 import pytest
 
 import qregistry as qr
-from generating import lively
+from generating import PROMPT, lively
+from support import error
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -87,6 +88,13 @@ def test_a_model_with_the_hubs_kernels_keeps_the_fused_step(folder, downloads, l
     model.model.norm.forward = lambda x: x
     with pytest.raises(qr.QuantizationError, match="LlamaRMSNorm is replaced"):
         decoding.check_step(model)
+
+
+@pytest.mark.parametrize("device_map", ["auto", {"": 0}], ids=str)
+def test_a_device_map_is_honoured(folder, device_map):
+    ids = torch.tensor([PROMPT], device="cuda")
+    expected = qr.load(folder, "wint4", device="cpu")(ids.cpu()).logits
+    assert error(qr.load(folder, "wint4", device_map=device_map)(ids).logits, expected) < 5e-3
 
 
 @pytest.mark.parametrize("launcher", [True, False])

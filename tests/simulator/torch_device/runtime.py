@@ -1,5 +1,6 @@
 """`torch.cuda`: devices, streams, events and graphs."""
 
+import copyreg
 import time
 from contextlib import contextmanager
 from functools import cache
@@ -120,16 +121,35 @@ def _capturing(graph, pool=None, stream=None, capture_error_mode="global"):
             graph.capture_end()
 
 
-class _GeneratorType(type):
-    """`torch.Generator`, which makes the CPU's for any device."""
+def _replace_constructor(cls, construct):
+    """torch's C++ classes cannot be patched, so a twin takes the name and passes for the class."""
 
-    original = torch.Generator
+    class Twin(type):
+        def __call__(self, *arguments, **options):
+            return construct(*arguments, **options)
 
-    def __call__(cls, device="cpu"):
-        return cls.original()
+        def __instancecheck__(self, instance):
+            return isinstance(instance, cls)
 
-    def __instancecheck__(cls, instance):
-        return isinstance(instance, cls.original)
+        def __getattr__(self, name):
+            return getattr(cls, name)
+
+        def __eq__(self, other):
+            return other is self or other is cls
+
+        def __hash__(self):
+            return hash(cls)
+
+    setattr(torch, cls.__name__, Twin(cls.__name__, (), {"__module__": "torch"}))
+
+
+def _new_device(*arguments, original=torch.device, **options):
+    is_number = len(arguments) == 1 and type(arguments[0]) is int
+    return original("cuda", *arguments) if is_number else original(*arguments, **options)
+
+
+def _new_generator(device="cpu", original=torch.Generator):
+    return original()
 
 
 def _capability(device=None):
@@ -161,7 +181,9 @@ def _memory_info(device=None):
 def install():
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._cuda_getCurrentRawStream = machine.stream_of
-    torch.Generator = _GeneratorType("Generator", (), {})
+    copyreg.pickle(torch.device, lambda device: (torch.device, (str(device),)))
+    _replace_constructor(torch.device, _new_device)
+    _replace_constructor(torch.Generator, _new_generator)
     shared = {
         "is_available": lambda: True,
         "device_count": lambda: machine.device_count,

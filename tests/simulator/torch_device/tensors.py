@@ -43,13 +43,16 @@ def _device(tensor):
     return _Base.device.__get__(tensor) if index is None else torch.device("cuda", index)
 
 
+def _with_named_device(options):
+    """A number is a GPU's, which torch's C++ cannot know."""
+    device = options.get("device")
+    return options | {"device": f"cuda:{device}"} if type(device) is int else options
+
+
 def _parse_to(*arguments, original=torch._C._nn._parse_to, **options):
-    """A number is a GPU's."""
-    if type(options.get("device")) is int:
-        options["device"] = f"cuda:{options['device']}"
     if arguments and type(arguments[0]) is int:
         arguments = (f"cuda:{arguments[0]}", *arguments[1:])
-    return original(*arguments, **options)
+    return original(*arguments, **_with_named_device(options))
 
 
 def _to(tensor, *arguments, copy=False, **options):
@@ -124,6 +127,7 @@ def _new_tensor(like, data, dtype=None, device=None, **options):
 def _factory(original, follows_a_tensor):
     @functools.wraps(original)
     def make(*arguments, pin_memory=False, **options):
+        options = _with_named_device(options)
         with _choosing_device(not follows_a_tensor or options.get("device") is not None):
             return original(*arguments, **options)
 
