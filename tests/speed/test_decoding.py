@@ -234,6 +234,14 @@ def test_other_architectures_go_through_transformers(fast, kind, settings):
 def test_a_quantized_cache_is_not_bypassed(fast):
     model = qr.quantize(lively(), {"quantization": "wint8", "kv_cache_quant_type": "int8"})
     assert ours(model) == theirs(model) and not fast
+    with pytest.raises(qr.QuantizationError, match="its cache is packed"):
+        decoding.check_step(model)
+
+
+def test_the_reason_for_a_quantized_moe_is_its_architecture():
+    model = qr.quantize(lively("mixtral", num_local_experts=2), "wint8")
+    with pytest.raises(qr.QuantizationError, match="does not compute as Llama"):
+        decoding.check_step(model)
 
 
 def test_a_step_that_cannot_run_falls_back_with_one_warning(fast, monkeypatch):

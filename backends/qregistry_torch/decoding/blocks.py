@@ -91,9 +91,10 @@ class NotCovered(Exception):
 def recognize(model: Any, length: int) -> Decoder:
     """The model's parts, for a text of this length."""
     try:
-        _require_undisturbed(model)
+        _require_llama_like(model)
         _require_plain_generation(model, length)
-        return _decoder(_like(model, "ForCausalLM"))
+        _require_undisturbed(model)
+        return _decoder(model)
     except AttributeError as error:
         raise NotCovered(f"it is not built like Llama ({error})") from error
     except ModuleNotFoundError as error:
@@ -108,6 +109,14 @@ def layers_of(model: Any) -> list[nn.Module]:
 def _require(condition: object, otherwise: str) -> None:
     if not condition:
         raise NotCovered(otherwise)
+
+
+def _require_llama_like(model: Any) -> None:
+    _like(_like(model, "ForCausalLM").model, "Model")
+    for layer in layers_of(model):
+        _like(layer, "DecoderLayer")
+        _like(layer.self_attn, "Attention")
+        _like(layer.mlp, "MLP")
 
 
 def _require_undisturbed(model: Any) -> None:
@@ -177,7 +186,7 @@ def _familiar(role: str) -> frozenset[str]:
 
 
 def _decoder(model: Any) -> Decoder:
-    body = _like(model.model, "Model")
+    body = model.model
     like, layers = body.norm.weight, layers_of(model)
     device, dtype = RUNTIME.device(like), RUNTIME.dtype(like)
     rotation = body.rotary_emb.rope_type
@@ -220,7 +229,7 @@ def _decoder(model: Any) -> Decoder:
     _require(regular, "its heads have unusual sizes")
 
     def block(layer: Any) -> Block:
-        attention, mlp = _like(layer.self_attn, "Attention"), _like(layer.mlp, "MLP")
+        attention, mlp = layer.self_attn, layer.mlp
         activation = type(mlp.act_fn).__name__
         _require(activation in ("SiLU", "SiLUActivation"), f"its activation is {activation}")
         alike = hasattr(attention, "q_norm") == bool(head_norms)
@@ -245,7 +254,7 @@ def _decoder(model: Any) -> Decoder:
         body.embed_tokens,
         body.rotary_emb,
         inspect.getmodule(type(first)).apply_rotary_pos_emb,  # type: ignore[union-attr]
-        [block(_like(layer, "DecoderLayer")) for layer in layers],
+        [block(layer) for layer in layers],
         norm(body.norm, hidden),
         project(model, ("lm_head",), [words], hidden),
     )
