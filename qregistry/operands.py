@@ -12,7 +12,7 @@ _WAY_OUT = (
     "qregistry.update_weights"
 )
 _MAX_PASSED = 1 << 14
-_passed: dict[int, list] = {}  # by the address of the codes; it holds no tensors
+_passed: dict[int, list] = {}  # by the address of the codes or bias; it holds no tensors
 
 
 def check_buffers(layout: Layout, buffers: Mapping[str, Tensor], backend: Backend) -> None:
@@ -35,10 +35,14 @@ def check_buffers(layout: Layout, buffers: Mapping[str, Tensor], backend: Backen
                 f"the buffer `{name}` of a quantized {layout.n} x {layout.k} layer {fault}. "
                 f"{_WAY_OUT}"
             )
+    if facts:
+        _remember(facts)
+
+
+def _remember(facts: list) -> None:
     if len(_passed) > _MAX_PASSED:
         _passed.clear()
-    if facts:
-        _passed[facts[1]] = facts
+    _passed[facts[1]] = facts
 
 
 def _fault(
@@ -66,6 +70,9 @@ def content_fault(layout: Layout, name: str, tensor: Tensor, backend: Backend) -
 
 
 def check_bias(layout: Layout, bias: Tensor, backend: Backend) -> None:
+    facts = [layout, bias.data_ptr(), bias.shape]
+    if _passed.get(facts[1]) == facts:
+        return
     shape = (layout.experts, layout.n) if layout.experts else (layout.n,)
     if tuple(bias.shape) != shape:
         raise QuantizationError(
@@ -73,6 +80,7 @@ def check_bias(layout: Layout, bias: Tensor, backend: Backend) -> None:
         )
     if not backend.has_memory(bias):
         raise QuantizationError("this layer's bias was emptied, or is on the meta device")
+    _remember(facts)
 
 
 def check_experts(layout: Layout, experts: Tensor | None, tokens: int) -> None:

@@ -31,10 +31,10 @@ def _is_head(layer: nn.Layer) -> bool:
     return type(layer).__name__ == "LMHead" and "weight" in layer._parameters
 
 
-def _beside(tensor: Tensor, x: Tensor, dtype: paddle.dtype) -> Tensor:
-    """A contiguous tensor of this type, on the device of `x`."""
-    if not tensor.place._equals(x.place):
-        tensor = tensor._copy_to(x.place, True)
+def _converted(tensor: Tensor, place: paddle.base.core.Place, dtype: paddle.dtype) -> Tensor:
+    """The tensor itself, if it is contiguous and has this place and type."""
+    if not place._equals(tensor.place):
+        tensor = tensor._copy_to(place, True)
     if tensor.dtype != dtype:
         tensor = tensor.astype(dtype)
     return tensor if tensor.is_contiguous() else tensor.contiguous()
@@ -189,14 +189,16 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         rows = x if len(shape) == 2 else _reshape(x, [count, layout.k])
         if experts is not None or layout.experts:
             check_experts(layout, experts, count)
-            experts = _beside(experts, x, paddle.int32)
+            experts = _converted(experts, place, paddle.int32)
         if 0 in shape:
             y = paddle.matmul(x.astype("float32"), paddle.zeros([layout.k, 1]))  # keeps the graph
             return y.astype(x.dtype).expand([*shape[:-1], layout.n])
+        dtype = x.dtype
+        offsets = None
         if bias is not None:
             check_bias(layout, bias, self)
-        offsets = None if bias is None else _beside(bias, x, x.dtype)
-        key = x.dtype, place.is_gpu_place() and (place.gpu_device_id(),)
+            offsets = _converted(bias, place, dtype)
+        key = dtype, place.is_gpu_place() and (place.gpu_device_id(),)
 
         def run(rows: Tensor) -> Tensor:
             rows = rows if rows.is_contiguous() else rows.contiguous()
