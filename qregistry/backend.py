@@ -130,6 +130,10 @@ class Backend(Runtime):
     ) -> Tensor:
         """`method.run` for any leading dimensions, with gradients and the framework's compiler."""
 
+    def anchor(self, layer: Any) -> Tensor:
+        """Any tensor on the device where a layer computes. Offloaded buffers lie elsewhere."""
+        return layer._buffers["codes"]
+
     def has_memory(self, tensor: Tensor) -> bool:
         """Whether there is memory behind all of a tensor's elements."""
         return bool(tensor.data_ptr())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .arrays import FLOATS, Array, Tensor, namespace, to_numpy
+from .arrays import FLOATS, Array, Tensor, beside, namespace, to_numpy
 from .backend import Backend
 from .errors import QuantizationError
 from .kernels import problem_for, product_for
@@ -146,11 +146,13 @@ class PackedLinearMethod(LinearMethod):
         self.store(layer, shard.weight(weight) if shard else weight, expert)
 
     def weight(self, layer: Any, expert: int | None = None, rows: Array = None) -> QuantizedWeight:
-        """The layer's weight, in arrays on its device; given `rows`, only those."""
+        """The layer's weight, in arrays on its device; given `rows`, only those, beside them."""
         check_buffers(self.layout, layer._buffers, self.backend)
         arrays = {name: self.backend.array(layer._buffers[name]) for name in self.layout.buffers}
         if expert is not None:
             arrays = {name: array[expert] for name, array in arrays.items()}
+        if rows is not None:
+            arrays = {name: beside(rows, array) for name, array in arrays.items()}
         return self.layout.unpack(arrays, rows)
 
     def dequantize(self, layer: Any, effective: bool = False) -> Tensor:
@@ -161,8 +163,8 @@ class PackedLinearMethod(LinearMethod):
         return self.backend.tensor(whole, layer._buffers["codes"])
 
     def place(self, layer: Any, array: Array) -> Array:
-        """An array on the layer's device, to be quantized or packed there."""
-        like = layer._buffers["codes"]
+        """An array on the device where the layer computes, to be quantized or packed there."""
+        like = self.backend.anchor(layer)
         if isinstance(array, np.ndarray) and self.backend.device(like).type == "cpu":
             return array
         return self.backend.array(self.backend.tensor(array, like))

@@ -57,6 +57,10 @@ def test_a_stored_checkpoint_in_activation_order_runs_wholly_from_disk(tmp_path)
     whole = qr.load(folder, device="cpu")
     assert torch.equal(logits(model), logits(whole))
     assert mapped_from(tmp_path, model) == {True}
+    found, expected = [], []
+    qr.backend.get_backend("torch").generate(model, [3, 4], 3, found.append)
+    qr.backend.get_backend("torch").generate(whole, [3, 4], 3, expected.append)
+    assert found == expected
 
 
 OFFLOADS = {
@@ -88,3 +92,11 @@ def test_an_offloaded_layer_can_be_updated(tmp_path):
     assert error(layer(x), x @ weight.T) < 0.01
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
     assert error(layer(x), x @ weight.T) < 0.01
+
+
+def test_an_offloaded_model_is_saved_whole_or_refused(tmp_path):
+    model = qr.quantize(float_model("llama"), "wint4")
+    expected = logits(model)
+    OFFLOADS["dispatch"](model, tmp_path / "offload")
+    qr.save(model, tmp_path / "saved")
+    assert torch.equal(logits(qr.load(tmp_path / "saved", device="cpu")), expected)

@@ -21,7 +21,7 @@ from .experts import FloatStack, stack_slots
 from .fusion import arrange
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .memory import has_memory, settle
-from .offloading import keep_offloaded, upload
+from .offloading import keep_offloaded, offloading_hook, upload
 from .runtime import TorchRuntime, from_array
 
 # Subclasses whose own forward pass is the plain product.
@@ -163,6 +163,10 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             check_buffers(layout, buffers, self)
             y = method.run(rows.contiguous(), buffers, bias, experts, (x.dtype, device))
         return y if len(shape) == 2 or experts is not None else y.view(*shape[:-1], layout.n)
+
+    def anchor(self, layer: Any) -> Tensor:
+        hook = offloading_hook(layer)
+        return torch.empty(0, device=hook.execution_device) if hook else layer._buffers["codes"]
 
     has_memory = staticmethod(has_memory)
 

@@ -41,8 +41,8 @@ def take_over_buffers(layer: nn.Module, names: Collection[str]) -> None:
     for name in names:
         key = prefix + name
         tensor = in_memory.get(key, buffers[name])
-        tensor = stored[name] if tensor.is_meta else tensor
-        buffers[name] = _mapped(tensor, hook.packed_folder) if on_disk else tensor.cpu()
+        tensor = (stored[name] if tensor.is_meta else tensor).cpu()
+        buffers[name] = _mapped(tensor, hook.packed_folder) if on_disk else tensor
         if key in in_memory:  # it may still be the tensor on the GPU
             in_memory[key] = buffers[name]
     hook.offload_buffers = False

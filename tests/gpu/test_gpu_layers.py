@@ -62,11 +62,15 @@ def test_a_graph_can_hold_an_embedding(spec):
 
 def test_a_paddle_embedding_gives_its_rows():
     paddle = pytest.importorskip("paddle")
-    layer = embedding(paddle.nn, "nvfp4")
-    layer.to("gpu")
-    rows = layer(paddle.to_tensor([99, 0], place="gpu"))
-    assert rows.place.is_gpu_place()
-    assert (rows.numpy() == layer.dequantize().numpy()[[99, 0]]).all()
+    before = paddle.get_device()
+    paddle.set_device("gpu")
+    try:
+        layer = embedding(paddle.nn, "nvfp4")
+        rows = layer(paddle.to_tensor([99, 0]))
+        assert rows.place.is_gpu_place()
+        assert (rows.numpy() == layer.dequantize().numpy()[[99, 0]]).all()
+    finally:
+        paddle.set_device(before)
 
 
 def test_an_id_out_of_range_is_an_error():
@@ -120,6 +124,10 @@ def test_offloaded_packed_weights_leave_the_gpu(tmp_path, model_type, way, place
     else:
         accelerate.dispatch_model(model, offload_dir=tmp_path / "offload", **options)
     with torch.no_grad():
-        assert error(model(IDS.cuda()).logits, expected) < 1e-2
+        assert torch.equal(model(IDS.cuda()).logits.cpu(), expected)
     assert all(layer.codes.is_cpu for _, layer in quantized_layers(model.model.layers[1]))
     assert allocated() <= resident - nbytes
+
+    weight, layer = torch.randn(128, 128), model.model.layers[1].self_attn.o_proj
+    qr.update_weights(model, {"model.layers.1.self_attn.o_proj.weight": weight})
+    assert layer.codes.is_cpu and error(layer.dequantize(), weight) < 0.11
