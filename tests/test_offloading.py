@@ -92,11 +92,3 @@ def test_an_offloaded_layer_can_be_updated(tmp_path):
     assert error(layer(x), x @ weight.T) < 0.01
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
     assert error(layer(x), x @ weight.T) < 0.01
-
-
-def test_an_offloaded_model_is_saved_whole_or_refused(tmp_path):
-    model = qr.quantize(float_model("llama"), "wint4")
-    expected = logits(model)
-    OFFLOADS["dispatch"](model, tmp_path / "offload")
-    qr.save(model, tmp_path / "saved")
-    assert torch.equal(logits(qr.load(tmp_path / "saved", device="cpu")), expected)

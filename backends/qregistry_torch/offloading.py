@@ -85,5 +85,5 @@ def _mapped(tensor: Tensor, folder: str) -> Tensor:
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a signal later
             os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
-        memory = torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype, device="cpu")
-    return memory.view(tensor.shape).copy_(tensor)
+        memory = torch.UntypedStorage.from_file(file.name, True, tensor.nbytes)
+    return tensor.new_empty(0).set_(memory, 0, tensor.shape).copy_(tensor)
