@@ -337,3 +337,15 @@ def test_a_list_of_experts_shares_one_input_range(framework, rng, correlated):
         for m, w in zip(members, weights, strict=True)
     ]
     assert max(errors[0], errors[2]) < 0.7 * errors[1] < 0.1
+
+
+@pytest.mark.gpu
+def test_paddle_calibrates_and_updates_on_the_gpu(correlated, request):
+    framework, x = Framework("paddle"), correlated(256, WIDTH)
+    expected = qr.quantize(network(framework, depth=1), "wint4", x)
+    request.getfixturevalue("paddle_gpu")
+    model, original = (network(framework, depth=1) for _ in range(2))
+    qr.quantize(model, "wint4", x)
+    assert error(model.fc.dequantize(), expected.fc.dequantize()) < 0.05
+    qr.update_weights(model, original.state_dict())
+    assert error(model.blocks[0].norm.weight, expected.blocks[0].norm.weight) < 1e-3
