@@ -20,11 +20,14 @@ class Stage(bench.Stage):
     def __init__(self, backend: Backend, device: str | None, dtype: str | None) -> None:
         super().__init__(backend, device, dtype)
         self.on_gpu = self.device.type == "cuda"
-        if self.on_gpu and not paddle.is_compiled_with_cuda():
-            raise QuantizationError("this build of Paddle cannot use a GPU; pass --device cpu")
         if not self.on_gpu and self.dtype != "float32":
             raise QuantizationError("Paddle computes only in float32 on a CPU; leave out the dtype")
-        paddle.set_device(f"gpu:{self.device.index}" if self.on_gpu else "cpu")
+        try:
+            paddle.set_device(f"gpu:{self.device.index}" if self.on_gpu else "cpu")
+        except ValueError as error:
+            raise QuantizationError(
+                "this build of Paddle cannot use a GPU; pass --device cpu"
+            ) from error
         self.like = paddle.zeros([1], self.dtype)
 
     def linear(self, weight: Array) -> nn.Linear:

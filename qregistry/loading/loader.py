@@ -106,6 +106,8 @@ class Loader:
             on_cpu = self.backend.device(layer._buffers["codes"]).type == "cpu"
             for batch in expert_batches(len(target.pieces), slot.shape, on_cpu):
                 self._fill_batch(target, batch, shard)
+            if target.pieces:  # transformers gives buffers new memory, and nothing packs the tag
+                self.backend.write(layer._buffers[method.layout.tag], np.zeros(1, np.float32))
             trim_heap()
 
     def _fill_batch(self, target: Target, batch: range, shard: parallel.Shard | None) -> None:
