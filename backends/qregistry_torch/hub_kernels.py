@@ -1,10 +1,9 @@
 """Keeping transformers from downloading kernels from the Hub and running them, unasked."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
-from unittest import mock
 
 from transformers import PreTrainedConfig
 from transformers.integrations import hub_kernels
@@ -35,12 +34,24 @@ def only_as_requested(options: Mapping[str, Any]) -> Iterator[None]:
     """For loading with these options. It also reaches the models that diffusers loads."""
     with ExitStack() as stack:
         if not wants_layer_kernels(options):
-            stack.enter_context(mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"))
+            stack.enter_context(_setting(os.environ, "USE_HUB_KERNELS", "NO"))
             if not any(map(options.get, ("trust_remote_code", *BUILT_IN))):
                 # Attention, and a few models' own kernels, do not heed that variable.
-                refusal = mock.patch.object(hub_kernels, "get_kernel_hub", _refuse, create=True)
-                stack.enter_context(refusal)
+                stack.enter_context(_setting(vars(hub_kernels), "get_kernel_hub", _refuse))
         yield
+
+
+@contextmanager
+def _setting(values: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
+    before = values.get(key)
+    values[key] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            values.pop(key, None)
+        else:
+            values[key] = before
 
 
 def _refuse(repository: str, **options: object) -> NoReturn:

@@ -1,5 +1,6 @@
 """What loading on a GPU must not do: run the Hub's kernels unasked, or crowd ranks on one GPU."""
 
+import importlib
 import json
 
 import pytest
@@ -25,7 +26,10 @@ def folder(tmp_path):
 @pytest.fixture
 def downloads(monkeypatch):
     """What is asked of the Hub. Each layer that comes back computes as the one it replaces."""
-    layers, asked = pytest.importorskip("kernels._internals.layer.layer"), []
+    if not transformers.utils.is_kernels_available():
+        pytest.skip("this transformers downloads no kernels")
+    layers = importlib.import_module("kernels._internals.layer.layer")
+    asked = []
 
     def fetch_layer(repository, cls):
         asked.append(repository)
@@ -54,6 +58,18 @@ def test_a_checkpoint_cannot_ask_for_a_kernel(folder, downloads, attention, empt
     (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": attention}))
     model = qr.load(folder, "wint8", device="cuda", dynamic_load_weight=empty)
     assert not downloads and model.config._attn_implementation == "sdpa"
+
+
+def test_a_sub_model_cannot_ask_for_a_kernel_either(tmp_path, downloads):
+    attention = {"": "sdpa", "text_config": "kernels-community/flash-attn2"}
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes)
+    transformers.CLIPModel(config).save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"attn_implementation": attention}))
+    with pytest.raises(qr.QuantizationError, match="flash-attn2.*trust_remote_code"):
+        qr.load(tmp_path, device="cuda")
+    assert not downloads
 
 
 def test_the_users_choice_of_attention_is_honoured(folder, downloads):
