@@ -163,11 +163,18 @@ def test_on_a_gpu_every_kernel_passes(cli, in_process):
 
 
 @pytest.mark.gpu
-def test_on_paddles_gpu_only_the_fused_step_is_missing(cli, paddle_gpu, in_process):
-    only = [f"--only={part}" for part in plan.PARTS if part != "speed"]
-    code, out, _ = cli("selftest", "--backend=paddle", "--device=cuda", *only, "--json")
+@pytest.mark.parametrize(
+    ("dtype", "parts"),
+    [
+        ("bfloat16", ("matmul", "experts", "cache", "quantizing")),
+        ("float32", ("training",)),  # a simulated GPU lacks Paddle's own bfloat16 product
+    ],
+)
+def test_on_paddles_gpu_every_kernel_passes(cli, paddle_gpu, in_process, dtype, parts):
+    only = [f"--only={part}" for part in parts]
+    code, out, _ = cli("selftest", "--backend=paddle", f"--dtype={dtype}", *only, "--json")
     others = [check for check in outcomes(out).values() if check["status"] != "passed"]
-    assert (code, [check["part"] for check in others]) == (0, ["decoding"]), others
+    assert (code, others) == (0, []) and json.loads(out)["device"].startswith("cuda")
 
 
 @pytest.mark.gpu

@@ -29,6 +29,8 @@ HUMMING_TYPES = {"e2m1": "float4e2m1", "e4m3": "float8e4m3", "e8m0": "float8e8m0
 
 
 class Stage(bench.Stage):
+    has_fused_step = True
+
     def __init__(self, backend: Backend, device: str | None, dtype: str | None) -> None:
         super().__init__(backend, device, dtype)
         self.on_gpu = self.device.type == "cuda"
@@ -94,11 +96,10 @@ class Stage(bench.Stage):
             make = partial(humming_layer, scheme=scheme, dtype=self.like.dtype)
             yield _peer(f"humming {_words(scheme)}", make, weight, scheme, self.like.dtype)
 
-    def check_step(self, model: nn.Module) -> bool:
+    def check_step(self, model: nn.Module) -> None:
         from .decoding import check_step  # imports transformers, which timing a layer does not need
 
         check_step(model)
-        return True
 
     def decoding_peers(self, model: nn.Module) -> dict[str, Generate]:
         return {"transformers": partial(_library_generate, model)}

@@ -55,6 +55,7 @@ class Stage(ABC):
     """A framework on one device. A backend's module `bench` has a subclass of the same name."""
 
     like: Tensor  # any tensor on the device
+    has_fused_step = False
 
     def __init__(self, backend: Backend, device: str | None, dtype: str | None) -> None:
         self.backend, self.device = backend, find_device(device)
@@ -84,9 +85,9 @@ class Stage(ABC):
         """The kernels within this framework's reach that compete with a scheme."""
         return ()
 
-    def check_step(self, model: Any) -> bool:
-        """Whether the backend has a fused decoding step. Raises if it fails on this model."""
-        return False
+    def check_step(self, model: Any) -> None:
+        """Raise, with the reason, unless the model gets a right fused decoding step."""
+        raise NotImplementedError
 
     def decoding_peers(self, model: Any) -> dict[str, Generate]:
         """Other libraries' ways to decode a float model, by name."""

@@ -97,12 +97,13 @@ def kv_cache(stage: Stage, kind: CacheType) -> Found:
 
 
 def decoding(stage: Stage) -> Found:
+    if not stage.has_fused_step:
+        raise Unavailable(f"the {stage.backend.name} backend has no fused step")
+    if reason := refusal(stage):
+        raise Unavailable(reason)
     model = quantize(random_model(stage, MODEL), "wint4")
     with _fast_kernels(stage) as found:
-        if refusal(stage) or not stage.check_step(model):
-            raise Unavailable(
-                refusal(stage) or f"the {stage.backend.name} backend has no such step"
-            )
+        stage.check_step(model)
     step = "fused step" if stage.device.type == "cpu" else "fused step in a CUDA graph"
     return {"kernels": [step, *found["kernels"]]}
 

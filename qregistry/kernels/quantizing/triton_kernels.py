@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ...elements import E4M3, EXPONENT_FIELD
 from ...quantizers import search as plain
+from ..cuda.floats import from_bits, to_bits
 
 DOUBLING_POINT = tl.constexpr(plain.DOUBLING_POINT)
 EXPONENT = tl.constexpr(EXPONENT_FIELD)
@@ -112,7 +113,7 @@ def _fit_range(low, high, second, F: tl.constexpr):
     if F.zero_point:
         scale = tl.div_rn(high, SPAN) - tl.div_rn(low, SPAN)
     elif F.fit == "mx":
-        scale = _float((_bits(amax) + (1 << 21)) & EXPONENT) * 0.25
+        scale = from_bits((to_bits(amax) + (1 << 21)) & EXPONENT) * 0.25
     else:
         scale = tl.div_rn(amax, (SPAN / 2 if F.fit == "range" else F.highest) * second)
     scale = _round_scale(tl.where(amax == 0, 1.0, scale), F)
@@ -126,7 +127,7 @@ def _round(values, F: tl.constexpr):
     values = tl.minimum(tl.maximum(values, F.lowest), F.highest)
     if F.is_float:
         size = _round_size(tl.abs(values), F.mantissa, F.min_exponent)
-        values = _float(_bits(size) | (_bits(values) & -0x80000000))
+        values = from_bits(to_bits(size) | (to_bits(values) & -0x80000000))
     else:
         values = values + 1.5 * 2.0**23 - 1.5 * 2.0**23  # where float32 holds only integers
     return values
@@ -144,23 +145,13 @@ def _round_scale(scales, F: tl.constexpr):
         if F.scale == "bfloat16":
             scales = scales.to(tl.bfloat16).to(tl.float32)
         elif F.scale == "e8m0":
-            scales = _float((_bits(scales) + 0x7FFFFF) & EXPONENT)
+            scales = from_bits((to_bits(scales) + 0x7FFFFF) & EXPONENT)
     return scales
 
 
 @triton.jit
 def _round_size(size, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr):
     """Add and take away the power of two whose float32 spacing is the small float's."""
-    binade = tl.maximum(_bits(size) & EXPONENT, (127 + MIN_EXPONENT) << 23)
-    magic = _float(binade + ((23 - MANTISSA) << 23))
+    binade = tl.maximum(to_bits(size) & EXPONENT, (127 + MIN_EXPONENT) << 23)
+    magic = from_bits(binade + ((23 - MANTISSA) << 23))
     return size + magic - magic
-
-
-@triton.jit
-def _bits(values):
-    return values.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _float(bits):
-    return bits.to(tl.float32, bitcast=True)
