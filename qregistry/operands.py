@@ -51,7 +51,7 @@ def _fault(
     tensor = buffers.get(name)
     if tensor is None:
         return "is missing"
-    if fault := content_fault(layout, name, tensor, backend):
+    if fault := _content_fault(layout, name, tensor, backend):
         return fault
     if not tensor.is_contiguous():
         return "is not contiguous"
@@ -59,7 +59,7 @@ def _fault(
     return None if device == expected else f"is on {device}, but its codes are on {expected}"
 
 
-def content_fault(layout: Layout, name: str, tensor: Tensor, backend: Backend) -> str | None:
+def _content_fault(layout: Layout, name: str, tensor: Tensor, backend: Backend) -> str | None:
     """Why a tensor cannot hold one of a layout's buffers, wherever it lies."""
     shape, dtype = layout.buffers[name]
     if tuple(tensor.shape) != shape:
@@ -70,7 +70,7 @@ def content_fault(layout: Layout, name: str, tensor: Tensor, backend: Backend) -
 
 
 def check_bias(layout: Layout, bias: Tensor, backend: Backend) -> None:
-    facts = [layout, bias.data_ptr(), bias.shape]
+    facts: list = [layout, bias.data_ptr(), bias.shape]
     if _passed.get(facts[1]) == facts:
         return
     shape = (layout.experts, layout.n) if layout.experts else (layout.n,)
@@ -94,3 +94,32 @@ def check_experts(layout: Layout, experts: Tensor | None, tokens: int) -> None:
     shape = list(experts.shape)
     if len(shape) != 1 or (shape[0] % tokens or not shape[0] if tokens else shape[0]):
         raise QuantizationError(f"{shape} expert numbers do not fit {tokens} tokens")
+
+
+def state_mismatch(layout: Layout, state: Mapping[str, Tensor], prefix: str) -> str | None:
+    """How the layer under `prefix` in a state dict differs in its scheme or size, if it does."""
+    if prefix + layout.tag not in state:
+        for key in state:
+            if key.startswith(f"{prefix}holds_"):
+                return f"scheme mismatch: the state dict has {key}, and the model {layout.tag}"
+    for name, (shape, _) in layout.buffers.items():
+        found = tuple(getattr(state.get(prefix + name), "shape", shape))
+        if found != shape:
+            return f"size mismatch for {prefix}{name}: {list(found)}, not {list(shape)}"
+    return None
+
+
+def check_state(layout: Layout, packed: Mapping[str, Tensor], backend: Backend) -> None:
+    """Refuse one layer's packed buffers, by their keys in a state dict, if they are damaged."""
+    for key, tensor in packed.items():
+        name = key.rpartition(".")[2]
+        fault = _content_fault(layout, name, tensor, backend)
+        if not fault and name == "columns":
+            columns = backend.array(tensor)
+            if ((columns < -1) | (columns >= layout.k)).any():
+                fault = f"names columns outside the layer's {layout.k}"
+        if fault:
+            raise QuantizationError(
+                f"{key} {fault}. It holds packed bits: load the state dict as it was saved, and "
+                "cast only its floating-point tensors"
+            )

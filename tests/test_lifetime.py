@@ -94,3 +94,11 @@ def test_copied_experts_outlive_their_original(clone):
     del block
     gc.collect()
     assert torch.equal(copied(x), expected)
+
+
+def test_a_model_with_experts_still_compiles_to_one_graph():
+    torch = pytest.importorskip("torch")
+    block = MODELS["experts"](None).model.layers[0].mlp
+    x = torch.randn(1, 3, 128)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(block, fullgraph=True, backend="eager")(x), block(x))

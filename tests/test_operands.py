@@ -128,13 +128,32 @@ def test_a_strided_state_dict_loads_rightly(framework, rng):
     np.testing.assert_array_equal(to_numpy(layer(x)), to_numpy(other(x)))
 
 
-def test_another_scheme_is_refused_even_when_loading_is_not_strict(torch, rng):
-    layer, x = used_layer(Framework("torch"), rng, "wint8")
-    other, _ = used_layer(Framework("torch"), rng, "wfp8afp8")
-    y = layer(x)
-    with pytest.raises(RuntimeError, match="scheme mismatch"):
+def test_another_scheme_is_refused_even_when_loading_is_not_strict(framework, rng):
+    layer, x = used_layer(framework, rng, "wint8")
+    other, _ = used_layer(framework, rng, "wfp8afp8")
+    y = to_numpy(layer(x))
+    with pytest.raises((RuntimeError, qr.QuantizationError), match="scheme mismatch"):
         layer.load_state_dict(other.state_dict(), strict=False)
-    assert torch.equal(layer(x), y)
+    np.testing.assert_array_equal(to_numpy(layer(x)), y)
+
+
+def test_paddle_checks_a_whole_state_dict_before_it_changes_a_layer(rng, tmp_path):
+    framework = Framework("paddle")
+    (layer, x), (other, _) = used_layer(framework, rng), used_layer(framework, rng)
+    model, y = framework.tree({"fc": layer}), to_numpy(layer(x))
+    path = str(tmp_path / "model.pdparams")
+    framework.lib.save(framework.tree({"fc": other}).state_dict(), path)
+    state = framework.lib.load(path, return_numpy=True)
+    scales = state["fc.scales"]
+    for damaged, message in (
+        (scales.astype("float32"), "not int16"),
+        (scales[:1], "size mismatch"),
+    ):
+        with pytest.raises(qr.QuantizationError, match=message):
+            model.set_state_dict(state | {"fc.scales": damaged})
+    np.testing.assert_array_equal(to_numpy(layer(x)), y)
+    model.set_state_dict(state)
+    np.testing.assert_array_equal(to_numpy(layer(x)), to_numpy(other(x)))
 
 
 def test_column_numbers_stay_inside_the_input(torch, rng):

@@ -22,6 +22,7 @@ from .distributed import Distributed
 from .experts import ExpertLinear, FloatStack, QuantStack, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear
 from .runtime import PaddleRuntime
+from .state import check_state_dicts
 
 _reshape = paddle._C_ops.reshape  # half the host time of the public one
 
@@ -239,3 +240,4 @@ def _formers() -> Any:
 
 
 BACKEND = PaddleBackend()
+check_state_dicts()

@@ -1,15 +1,13 @@
 """The classes that torch layers turn into. They keep their identity, hooks and bias."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qregistry.errors import QuantizationError
-from qregistry.layout import Layout
 from qregistry.linear import PackedLinearMethod
-from qregistry.operands import content_fault
+from qregistry.operands import check_state, state_mismatch
 
 from . import ops
 from .lazy_weight import LazyWeight
@@ -72,11 +70,14 @@ class Quantized(nn.Module):
         errors: list[str],
     ) -> None:
         """torch would cast packed bits as if they were numbers, and load any part that fits."""
-        if isinstance(self.quant_method, PackedLinearMethod):
-            if mismatch := _other_layout(self.quant_method.layout, state, prefix):
+        if isinstance(method := self.quant_method, PackedLinearMethod):
+            if mismatch := state_mismatch(method.layout, state, prefix):
                 errors.append(mismatch)
                 return
-            state = state | _checked_buffers(self, state, prefix)
+            keys = [prefix + name for name in method.layout.buffers]
+            packed = {key: state[key] for key in keys if isinstance(state.get(key), Tensor)}
+            check_state(method.layout, packed, method.backend)
+            state = state | {key: tensor.contiguous() for key, tensor in packed.items()}
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
         for buffer in self.buffers(recurse=False):
             settle(buffer)
@@ -107,37 +108,6 @@ class Quantized(nn.Module):
         if moved and self.siblings:
             self.siblings.line_up()
         return self
-
-
-def _other_layout(layout: Layout, state: Mapping[str, Any], prefix: str) -> str | None:
-    """How a state dict's layer differs from this one, in torch's way of reporting it."""
-    tags = [key for key in state if key.startswith(f"{prefix}holds_")]
-    if tags and prefix + layout.tag not in tags:
-        return f"scheme mismatch: the state dict has {tags[0]}, and the model {prefix}{layout.tag}"
-    for name, (shape, _) in layout.buffers.items():
-        found = tuple(getattr(state.get(prefix + name), "shape", shape))
-        if found != shape:
-            return f"size mismatch for {prefix}{name}: {list(found)}, not {list(shape)}"
-    return None
-
-
-def _checked_buffers(layer: Quantized, state: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
-    """A state dict's packed buffers for a layer, made contiguous in case they are assigned."""
-    layout, checked = layer.quant_method.layout, {}
-    for name in layout.buffers:
-        key = prefix + name
-        if not isinstance(tensor := state.get(key), Tensor):
-            continue
-        fault = content_fault(layout, name, tensor, layer.quant_method.backend)
-        if not fault and name == "columns" and ((tensor < -1) | (tensor >= layout.k)).any():
-            fault = f"names columns outside the layer's {layout.k}"
-        if fault:
-            raise QuantizationError(
-                f"{key} {fault}. It holds packed bits: load the state dict as it was saved, and "
-                "cast only its floating-point tensors"
-            )
-        checked[key] = tensor.contiguous()
-    return checked
 
 
 class QuantLinear(Quantized, nn.Linear):
