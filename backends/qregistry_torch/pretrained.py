@@ -1,6 +1,7 @@
 """`qregistry.load` for transformers models."""
 
 import os
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ def parse_device(device: Any) -> torch.device:
 
 
 def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
+    dtype = parse_dtype(dtype)
     device = _device_of_rank(device, loader) if loader.ranks > 1 else parse_device(device)
     options.setdefault("trust_remote_code", False)
     checkpoint = loader.plan.checkpoint
@@ -46,7 +48,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     by_hand = loader.plan.paddle_layout or loader.ranks > 1 or loader.empty
     build = _build_and_fill if by_hand else _from_pretrained
     with hub_kernels.only_as_requested(options):
-        model = build(loader, folder, cls, config, device, parse_dtype(dtype), others)
+        model = build(loader, folder, cls, config, device, dtype, others)
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     return model
 
@@ -95,8 +97,11 @@ def _from_pretrained(
         options["quantization_config"].loader = loader
     if checkpoint.adapter_files:
         require("peft", "torch")  # without it, transformers would leave the adapter out
-    if checkpoint.weights and ".safetensors" in checkpoint.weights.suffixes:
-        config.transformers_weights = checkpoint.weights.name
+    weights = checkpoint.weights.name if checkpoint.weights else ""
+    if weights.endswith((".safetensors", ".safetensors.index.json")):
+        config.transformers_weights = weights
+    elif variant := re.search(r"\.index\.(.+)\.json$", weights):  # refused by that setting
+        options["variant"] = variant[1]
     try:
         model, report = cls.from_pretrained(
             folder, config=config, dtype=dtype, output_loading_info=True, **options

@@ -51,13 +51,23 @@ def test_no_kernel_is_downloaded_unasked(folder, downloads, options):
     assert not downloads and decoding.recognize(model, 10)
 
 
+def ask_for_attention(folder, attention):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": attention}))
+
+
 @pytest.mark.parametrize("empty", [False, True])
 @pytest.mark.parametrize("attention", ["kernels-community/flash-attn2", "flash_attention_2"])
 def test_a_checkpoint_cannot_ask_for_a_kernel(folder, downloads, attention, empty):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": attention}))
+    ask_for_attention(folder, attention)
     model = qr.load(folder, "wint8", device="cuda", dynamic_load_weight=empty)
     assert not downloads and model.config._attn_implementation == "sdpa"
+
+
+def test_the_quantize_command_downloads_no_kernel(folder, downloads, cli, tmp_path_factory):
+    ask_for_attention(folder, "kernels-community/flash-attn2")
+    code, _, err = cli("quantize", folder, "-q", "wint8", "-o", tmp_path_factory.mktemp("o") / "o")
+    assert code == 0 and not downloads, err
 
 
 def test_a_sub_model_cannot_ask_for_a_kernel_either(tmp_path, downloads):
@@ -65,8 +75,7 @@ def test_a_sub_model_cannot_ask_for_a_kernel_either(tmp_path, downloads):
     sizes = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
     config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes)
     transformers.CLIPModel(config).save_pretrained(tmp_path)
-    stored = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(stored | {"attn_implementation": attention}))
+    ask_for_attention(tmp_path, attention)
     with pytest.raises(qr.QuantizationError, match="flash-attn2.*trust_remote_code"):
         qr.load(tmp_path, device="cuda")
     assert not downloads
