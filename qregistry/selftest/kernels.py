@@ -55,7 +55,8 @@ def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:
     if experts:
         numbers = np.random.default_rng(0).integers(0, experts, rows * EXPERTS_PER_TOKEN, np.int32)
         owners = stage.backend.tensor(numbers, stage.like)
-    expected = Product(problem, stage.backend)(*map(_on_host, (x, buffers, bias, owners)))
+    host_owners = None if owners is None else owners.cpu()
+    expected = Product(problem, stage.backend)(x.cpu(), _on_host(buffers), bias.cpu(), host_owners)
     with _fast_kernels(stage) as found:
         y = product_for(problem, stage.backend)(x, buffers, bias, owners)
         _compare(stage, [y], [expected])
@@ -123,7 +124,7 @@ def training(stage: Stage, recipe: str) -> Found:
         y, saved = products.forward(call, x, weight, None)
         return [y, *products.backward(call, dy, saved)]
 
-    expected = run(*map(_on_host, tensors))
+    expected = run(*(tensor.cpu() for tensor in tensors))
     with _fast_kernels(stage) as found:
         _compare(stage, run(*tensors), expected)
     return found
@@ -179,7 +180,7 @@ def _need_gpu(stage: Stage) -> None:
 
 def _scheme(method: str) -> Scheme:
     config = resolve(method)
-    scheme = config and config.scheme_for("proj", SHAPE)
+    scheme = config.scheme_for("proj", SHAPE) if config else None
     assert scheme is not None
     return scheme.for_dtype("bfloat16")
 
@@ -195,10 +196,8 @@ def _weight(stage: Stage, method: str, experts: int) -> tuple[Problem, Buffers]:
     return problem_for(layout, stage.device, stage.dtype, "auto"), buffers
 
 
-def _on_host(value: Buffers | Tensor | None) -> Buffers | Tensor | None:
-    if isinstance(value, dict):
-        return {name: tensor.cpu() for name, tensor in value.items()}
-    return None if value is None else value.cpu()
+def _on_host(buffers: Buffers) -> Buffers:
+    return {name: tensor.cpu() for name, tensor in buffers.items()}
 
 
 def _compare(stage: Stage, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

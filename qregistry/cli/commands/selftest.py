@@ -60,7 +60,7 @@ def _print(report: "Report") -> None:
     if times := [each for verdict in report.verdicts for each in verdict.found.get("times", ())]:
         say()
         _print_times(times, report.machine["dtype"])
-    counts = Counter(verdict.status for verdict in report.verdicts)
+    counts = Counter[str](verdict.status for verdict in report.verdicts)
     say("\n" + ", ".join(f"{counts[status]} {word.lower()}" for status, word in WORDS.items()))
 
 
@@ -79,7 +79,7 @@ def _print_verdicts(verdicts: list["Verdict"]) -> None:
 
 def _print_times(times: list[dict], dtype: str) -> None:
     floats = {each["what"]: each["us"] for each in times if each["name"] == dtype}
-    lines = []
+    lines: list[tuple[str | None, ...]] = []
     for what in dict.fromkeys(each["what"] for each in times):
         for each in (each for each in times if each["what"] == what):
             if "us" not in each:
