@@ -1,5 +1,6 @@
 """The matrix kernels under torch's layers, streams, graphs and autograd."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from unittest import mock
@@ -157,13 +158,27 @@ def test_a_device_that_is_not_current(torch, rows):
     assert error(model(x), dequantized(model, x)) < 1e-2 and torch.cuda.current_device() == 0
 
 
-def test_torch_compile_makes_one_graph(torch):
-    model, x = model_and_input(torch, rows=64)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    compiled(x[:2].clone())
-    with torch.compiler.set_stance("fail_on_recompile"):
+@pytest.mark.parametrize(
+    ("traced_on", "compiler"), sized([("cpu", "eager"), ("cuda", "inductor")], [("cpu", "eager")])
+)
+def test_torch_compile_makes_one_graph_that_runs_on_the_gpu(torch, traced_on, compiler):
+    """Dynamo traces nothing under a dispatch mode, which the simulated device is."""
+    graphs, calls = [], []
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        compiled = torch._dynamo.lookup_backend(compiler)(graph, examples)
+        return lambda *inputs: calls.append(inputs) or compiled(*inputs)
+
+    with torch.utils._python_dispatch._disable_current_modes():
+        model, x = model_and_input(torch, rows=64, device=traced_on)
+        compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
         for rows in (2, 7, 64):
             assert torch.equal(compiled(x[:rows].clone()), model(x[:rows]))
+    [graph], model = graphs, copy.deepcopy(model).cuda()
+    for rows, inputs in zip((2, 7, 64), calls, strict=True):
+        [found] = graph(*(each.cuda() if torch.is_tensor(each) else each for each in inputs))
+        assert found.is_cuda and torch.equal(found, model(x[:rows].cuda()))
 
 
 @on(90, 80, 100)

@@ -31,22 +31,24 @@ SETTINGS = {
 
 
 class Place:
-    """A framework's tensors, on the GPU or on the CPU."""
+    """A framework's tensors on a device. Paddle's are on its current one."""
 
-    def __init__(self, framework, on_gpu):
-        self.framework, self.on_gpu = framework, on_gpu
+    def __init__(self, framework, name="cuda"):
+        self.framework, self.name = framework, name
         sample = self.tensor(np.ones(1, "f4"))
         self.runtime = backend_of(sample)
         self.device = self.runtime.device(sample)
 
+    def put(self, thing):
+        return thing.to(self.name) if self.framework.name == "torch" else thing
+
     def tensor(self, array, dtype="float32"):
-        tensor = self.framework.tensor(array, dtype)
-        return tensor.cuda() if self.on_gpu else tensor.cpu()
+        return self.put(self.framework.tensor(array, dtype))
 
 
 @pytest.fixture
 def place(gpu):
-    return Place(Framework("torch"), on_gpu=True)
+    return Place(Framework("torch"))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -97,13 +99,8 @@ def fuse(monkeypatch, place, carrier):
 
 def run(place, recipe, dtype="float32"):
     x, w, g = (VECTORS[f"linear/{name}"] for name in "xwg")
-    layer = place.framework.linear(w, w[:, 0], dtype)
-    layer, x = (
-        prepare(
-            layer.cuda() if place.on_gpu and place.framework.name == "torch" else layer, recipe
-        ),
-        place.tensor(x, dtype),
-    )
+    layer = prepare(place.put(place.framework.linear(w, w[:, 0], dtype)), recipe)
+    x = place.tensor(x, dtype)
     x.requires_grad = True
     y = layer(x)
     y.backward(place.tensor(g, dtype))
@@ -114,7 +111,7 @@ def run(place, recipe, dtype="float32"):
 def test_a_layer_passes_its_checks_and_matches_the_reference(framework, gpu, request, monkeypatch):
     if framework.name == "paddle":
         request.getfixturevalue("paddle_gpu")
-    place, recipe = Place(framework, on_gpu=True), "nvfp4_ref_rht_and_2d_quantization"
+    place, recipe = Place(framework), "nvfp4_ref_rht_and_2d_quantization"
     fused = fuse(monkeypatch, place, "float32")
     for name, found in zip(("y", "dx", "dw"), run(place, recipe), strict=True):
         assert error(found, VECTORS[f"linear/{recipe}/{name}"]) < 1e-5
@@ -123,7 +120,7 @@ def test_a_layer_passes_its_checks_and_matches_the_reference(framework, gpu, req
 
 @on(90, 80, 100, 120)
 def test_bfloat16_differs_by_rounding_alone(place, monkeypatch):
-    expected = run(Place(place.framework, False), "nvfp4", "bfloat16")
+    expected = run(Place(place.framework, "cpu"), "nvfp4", "bfloat16")
     fuse(monkeypatch, place, "bfloat16")
     for found, wanted in zip(run(place, "nvfp4", "bfloat16"), expected, strict=True):
         assert error(found, wanted) < 2**-7
