@@ -3,7 +3,7 @@
 import copyreg
 import time
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -194,7 +194,7 @@ def install():
         "memory_reserved": _memory_used,
     }
     vars(torch.accelerator).update(
-        shared,
+        {name: partial(each) for name, each in shared.items()},  # Dynamo refuses one object twice
         current_accelerator=lambda check_available=False: torch.device("cuda"),
         current_device_index=_index,
         get_memory_info=_memory_info,
