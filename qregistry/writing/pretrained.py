@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import models
 from ..backend import backend_of
@@ -103,6 +103,13 @@ def _save_dequantized(original: Save, module: Any, /, *arguments: Any, **keyword
     return original(twin, *arguments, **keywords)
 
 
+def _refuse(original: Save, model: Any, /, *arguments: Any, **keywords: Any) -> NoReturn:
+    raise QuantizationError(
+        f"{type(model).__name__}.from_pretrained would leave the quantized layers random; save "
+        "with qregistry.save, and read the folder with qregistry.load_weights"
+    )
+
+
 _SAVES = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _save_pretrained),
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _save_pretrained),
@@ -112,7 +119,7 @@ _SAVES = (
         "save_pretrained",
         _save_pretrained,
     ),
-    ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained", _save_pretrained),
+    ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained", _refuse),
     (
         "sentence_transformers.base.modules.module",
         "Module",

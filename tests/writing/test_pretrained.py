@@ -5,6 +5,7 @@ import gc
 import pickle
 import shutil
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -188,6 +189,23 @@ def test_keywords_that_cannot_be_honoured_are_refused(out):
         with pytest.raises(qr.QuantizationError, match=message):
             model.save_pretrained(out, **keywords)
     assert not out.exists()
+
+
+def test_push_to_hub_uploads_a_checkpoint(out, monkeypatch):
+    model = qr.quantize(tiny_model(), "wint8")
+    for name in ("hf_api", "create_and_tag_model_card"):
+        monkeypatch.setattr(transformers.utils.hub, name, mock.Mock())
+    model._upload_modified_files = lambda folder, *_, **__: shutil.copytree(folder, out)
+    model.push_to_hub("someone/model")
+    assert_comes_back(model, out)
+
+
+def test_a_save_whose_reader_would_skip_the_layers_is_refused(out):
+    class Net(torch.nn.Sequential, pytest.importorskip("huggingface_hub").PyTorchModelHubMixin):
+        pass
+
+    with pytest.raises(qr.QuantizationError, match="save with qregistry.save"):
+        qr.quantize(Net(torch.nn.Linear(64, 16)), "wint8").save_pretrained(out)
 
 
 def lora():
