@@ -1,7 +1,8 @@
 """A GPU for Paddle's CPU build, on the simulated machine.
 
 Paddle has no hook on its operators. So after `paddle.set_device("gpu")` every tensor is on that GPU
-but those that `cpu()` returned, and only the kernels and CuPy are strict about what they are given.
+but those that `cpu()` returned or that were made from or beside them. Only the kernels and CuPy are
+strict about what they are given.
 """
 
 import weakref
@@ -111,6 +112,23 @@ def _cpu(tensor):
     return copy
 
 
+def _keeping_host(function):
+    """Its result is on the host if it is given a tensor or a place that is."""
+
+    def is_host(value):
+        if isinstance(value, Tensor):
+            return vars(value).get("on_host")
+        return isinstance(value, core.Place) and not isinstance(value, GpuPlace)
+
+    def call(*arguments, **options):
+        result = function(*arguments, **options)
+        if _selected.gpu is not None and any(map(is_host, (*arguments, *options.values()))):
+            result.on_host = True
+        return result
+
+    return call
+
+
 def _to(tensor, *arguments, **options):
     if arguments and str(arguments[0]).startswith("gpu"):
         _set_device(arguments[0])
@@ -143,6 +161,10 @@ def install():
     Tensor.device_memory = _device_memory
     Tensor.cpu = _cpu
     Tensor.to = _to
+    for name in ("__getitem__", "astype", "contiguous", "detach", "reshape"):
+        setattr(Tensor, name, _keeping_host(getattr(Tensor, name)))
+    paddle.to_tensor = _keeping_host(paddle.to_tensor)
+    paddle._C_ops.empty = _keeping_host(paddle._C_ops.empty)
     paddle.from_dlpack = _from_dlpack
     paddle.set_device = paddle.device.set_device = _set_device
     paddle.get_device = paddle.device.get_device = _get_device
