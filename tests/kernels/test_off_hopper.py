@@ -235,7 +235,7 @@ def test_without_triton_a_graph_captures_the_fallback(gpu, monkeypatch, name, ro
 @on(75)
 @pytest.mark.parametrize(("name", "experts"), [("mxfp4", 0), ("int4 ordered", 3)])
 def test_paddle_on_a_t4_gets_array_operations(gpu, paddle_gpu, name, experts):
-    call = Call(*case(name, gpu, "float16", 9, experts=experts), backend="paddle")
+    call = Call(*case(name, gpu, "float32", 9, experts=experts), backend="paddle")
     with pytest.warns(qr.QuantizationWarning, match="sm_80 or later|only with torch") as said:
         call.assert_right(call())
     assert "dequantize" in str(said[-1].message)
