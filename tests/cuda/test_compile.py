@@ -119,6 +119,7 @@ def test_products(tmp_path, family, name, capability, dtype, rows, experts, inst
         (ManyRows, "int4", 90, 64, SQUARE),
         (ManyRows, "int4", 90, 128, SQUARE),
         (Tiled, "int4", 80, 64, SQUARE),
+        (Tiled, "int4", 80, 64, (4096, 128)),
         (Tiled, "mxfp4", 89, 32, DOWN),
         (Tiled, "int8", 100, 128, UP),
         (Tiled, "nvfp4", 120, 64, SQUARE),

@@ -100,6 +100,13 @@ def test_tiled_routes_rows_to_experts(gpu, name):
 
 
 @on(80)
+@pytest.mark.parametrize("k", [8, 256])
+def test_tiled_takes_a_k_shorter_than_its_ring(gpu, k):
+    problem, *arguments = case("int4", gpu, "float16", 17, (8, k))
+    assert_right(built(Tiled, problem, 17, processors=1), problem, *arguments)
+
+
+@on(80)
 def test_narrow_layers_get_narrow_tiles(gpu):
     problem, *arguments = case("int4", gpu, "float16", 17, (200, 512))
     pipeline = built(Tiled, problem, 17, processors=108)

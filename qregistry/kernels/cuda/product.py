@@ -103,11 +103,12 @@ class TritonProduct(Product):
 
     def _helper(self, kind: type[Expander | Gradient]) -> Product:
         problem, runtime = self.problem, self.runtime
+        name = kind.__name__.lower()
         each = (
-            Candidate(kind.__name__.lower(), lambda: check_helper(kind(problem, runtime))),
-            Candidate("dequantize", lambda: self.fallback),
+            Candidate[Product](name, lambda: check_helper(kind(problem, runtime))),
+            Candidate[Product]("dequantize", lambda: self.fallback),
         )
-        return self.helpers.choose(kind, each, problem.device, runtime)
+        return self.helpers.choose(name, each, problem.device, runtime)
 
     def _unaligned(self) -> Product:
         reason = "a layer's codes lie in a flat buffer, at an address that is no multiple of 16"

@@ -172,7 +172,10 @@ def tiled(
         x, stored = ring[0].index(stage), ring[1].index(stage)
         sums = multiply(sums, x, stored, zeros, scales, code_map, XS, strip, rows, M, RUN, F)
         barrier()
-        fetch(ring, sources, stage, strip + STAGES, end, F)
+        if F.strips > STAGES:  # Triton 3.6 fails on a copy that can never run
+            fetch(ring, sources, stage, strip + STAGES, end, F)
+        else:
+            async_copy.commit_group()
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
     total, last = sums.to(gl.float32), True
@@ -215,7 +218,7 @@ class Tiled(Family):
         shared = SHARED_MEMORY.get(problem.device.capability, LEAST_SHARED_MEMORY)
         # Two programs to a multiprocessor hide each other's barriers.
         residents = 2 if 2 * (2 * stage + 1024) <= shared else 1
-        stages = min(4, (shared // residents - 1024) // stage)
+        stages = min(4, form.strips, (shared // residents - 1024) // stage)
         tiles = blocks * ceil_div(layout.n, outputs)
         self.split = 1 if layout.experts else best_split(tiles, form.strips, size.processors)
 
