@@ -1,6 +1,7 @@
 """`qregistry selftest`: its processes, its verdicts and its report."""
 
 import ctypes
+import importlib.util
 import json
 import subprocess
 import sys
@@ -116,6 +117,8 @@ def test_on_a_cpu_each_part_passes_or_says_why_it_has_no_kernel(cli, framework, 
     assert found["quantizing", "GPTQ"]["reason"] == "it has kernels only for GPUs"
     step = found["decoding", "fused step"]["status"]
     assert step == {"torch": "passed", "paddle": "unavailable"}[framework.name]
+    if framework.name == "torch" or importlib.util.find_spec("paddleformers"):
+        assert found["speed", "decoding"]["status"] == "passed"
     times = found["speed", "layer"]["found"]["times"]
     assert [each["name"] for each in times if each["us"] > 0] == ["float32", "wint4"]
 
@@ -153,6 +156,7 @@ def test_bad_input(cli, in_process, arguments, message):
 
 @pytest.mark.gpu
 def test_on_a_gpu_every_kernel_passes(cli, in_process):
+    pytest.importorskip("torch")
     code, out, _ = cli("selftest", "--backend=torch", "--device=cuda", "--json")
     found = outcomes(out)
     others = [c for c in found.values() if c["status"] != "passed" and "peers" not in c["part"]]
@@ -190,7 +194,7 @@ def test_a_kernel_that_passed_before_is_checked_afresh_and_its_fallback_is_no_pa
 ):
     from qregistry.kernels.cuda import check
 
-    first = next(each for each in plan.kernel_checks(Setup("torch", "cuda")) if "M=1" in each.name)
+    first = next(each for each in plan.kernel_checks(Setup(device="cuda")) if "M=1" in each.name)
     assert first.judge().status == "passed"
     run = check.run
     monkeypatch.setattr(check, "run", lambda *arguments: run(*arguments) * 2)
@@ -204,6 +208,7 @@ def test_a_kernel_that_passed_before_is_checked_afresh_and_its_fallback_is_no_pa
 def test_an_old_gpu_has_no_kernels_and_no_failure(cli, in_process):
     if not is_simulated():
         pytest.skip("only the simulated GPU can be made older")
+    pytest.importorskip("torch")
     from qregistry_torch import runtime
 
     runtime._device.cache_clear()
