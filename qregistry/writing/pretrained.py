@@ -20,9 +20,12 @@ from .from_model import is_a, write_model
 
 Save = Callable[..., Any]
 
-# Keywords whose value makes no difference here, and values that say what is done anyway.
-_IDLE = ("token", "save_peft_format")
-_ALWAYS = {"safe_serialization": True, "save_to_hf": True, "merge_tensor_parallel": True}
+# Keywords that bear only on uploads, adapters, pickles and divided models.
+_IDLE = (
+    *("token", "save_peft_format", "save_function", "merge_tensor_parallel"),
+    *("save_checkpoint_format", "memory_growth_threshold"),
+)
+_ALWAYS = {"safe_serialization": True, "save_to_hf": True}
 _WAYS_OUT = {
     "variant": "variants share one config.json, so save it to a folder of its own",
     "push_to_hub": "save it, and upload the folder; or call its push_to_hub method",
@@ -79,7 +82,8 @@ def _save_pretrained(original: Save, model: Any, /, *arguments: Any, **keywords:
         size = defaults.get("max_shard_size") or SHARD_BYTES
     for name, value in given.items():
         usual = _ALWAYS.get(name, defaults.get(name))
-        if name not in _IDLE and value is not None and value != usual:
+        is_usual = value is None or value == usual or not (value or usual)
+        if not (is_usual or name in _IDLE):
             raise QuantizationError(
                 f"a quantized model cannot be saved with {name}={value!r:.40}; "
                 + _WAYS_OUT.get(name, "leave it out")

@@ -292,8 +292,9 @@ def test_paddleformers_own_save_of_a_quantized_part(llama, tmp_path):
     ids = pytest.importorskip("paddle").arange(3, 19).unsqueeze(0)
     model = qr.load(llama(), backend="paddle")
     qr.quantize(model.model.layers[1], "wint8")
-    for _ in range(2):
-        model.save_pretrained(str(tmp_path / "out"), max_shard_size="200KB")
+    trainers = {"variant": "", "merge_tensor_parallel": False, "save_to_hf": True}
+    model.save_pretrained(str(tmp_path / "out"), max_shard_size="200KB")
+    model.save_pretrained(str(tmp_path / "out"), state_dict=model.state_dict(), **trainers)
     assert error(qr.load(tmp_path / "out", backend="paddle")(ids)[0], model(ids)[0]) < 1e-5
     with pytest.raises(qr.QuantizationError, match="variant"):
         model.save_pretrained(str(tmp_path / "out"), variant="int8")
