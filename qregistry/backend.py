@@ -18,7 +18,7 @@ from .scheme import Shape
 
 if TYPE_CHECKING:
     from .linear import LinearMethod, PackedLinearMethod
-    from .loading import Loader
+    from .loading import Loader, Plan
     from .models import Applied
 
 
@@ -163,6 +163,10 @@ class Backend(Runtime):
         raise NotImplementedError
 
     # Whole models
+
+    def missing_tensors(self, plan: "Plan") -> list[str] | None:
+        """What the checkpoint's model class needs and its files lack; None if it is unknown."""
+        return None
 
     def load(self, loader: "Loader", device: Any, dtype: Any, **options: Any) -> Any:
         """Build the checkpoint's model and fill it through the loader."""

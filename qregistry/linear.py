@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -117,8 +117,7 @@ class PackedLinearMethod(LinearMethod):
                     f"and expert 0 is {self.scheme}"
                 )
             self.allocate(layer, layout)
-        for name, array in layout.pack(weight).items():
-            self._write(layer, name, expert, array)
+        self._write(layer, layout.pack(weight), expert)
 
     def store_stack(self, layer: Any, weights: Sequence[QuantizedWeight], first: int) -> None:
         """`store` consecutive experts, with the launches of one."""
@@ -126,14 +125,15 @@ class PackedLinearMethod(LinearMethod):
             for expert, weight in enumerate(weights, first):
                 self.store(layer, weight, expert)
             return
-        for name, array in pack_stack(self.layout, weights).items():
-            self._write(layer, name, slice(first, first + len(weights)), array)
+        self._write(layer, pack_stack(self.layout, weights), slice(first, first + len(weights)))
 
-    def _write(self, layer: Any, name: str, experts: int | slice | None, array: Array) -> None:
-        buffer = layer._buffers[name]
-        if self.backend.device(buffer).type != "meta":  # for which the backend has better advice
-            check_buffers(self.layout, layer._buffers, self.backend)
-        self.backend.write(buffer if experts is None else buffer[experts], array)
+    def _write(self, layer: Any, arrays: Mapping[str, Array], experts: int | slice | None) -> None:
+        backend, buffers = self.backend, layer._buffers
+        # transformers leaves the tag uninitialized. A layer on the meta device is refused here.
+        backend.write(buffers[self.layout.tag], np.zeros(1, np.float32))
+        check_buffers(self.layout, buffers, backend)
+        for name, array in arrays.items():
+            backend.write(buffers[name] if experts is None else buffers[name][experts], array)
 
     def store_shard(
         self, layer: Any, weight: QuantizedWeight, shard: "Shard | None", expert: int | None = None

@@ -58,6 +58,7 @@ class Shard:
     style: Style
     rank: int
     size: int
+    sections: tuple[int, ...] = ()  # the rows of fused parts of unequal size; each is divided
 
     def shape(self, shape: Shape) -> Shape:
         n, k = shape
@@ -65,7 +66,9 @@ class Shard:
 
     def index(self, length: int) -> np.ndarray:
         """The rank's rows or columns."""
-        return np.arange(length).reshape(self.style.parts, self.size, -1)[:, self.rank].ravel()
+        sections = self.sections or (length // self.style.parts,) * self.style.parts
+        parts = np.split(np.arange(length), np.cumsum(sections)[:-1])
+        return np.concatenate([part.reshape(self.size, -1)[self.rank] for part in parts])
 
     def weight(self, weight: QuantizedWeight) -> QuantizedWeight:
         index = self.index(weight.shape[self.style.axis])

@@ -202,8 +202,11 @@ def test_p28_one_compiled_graph_serves_every_batch_size():
     assert counter.frame_count == 1
 
 
-def test_p29_a_kernel_that_cannot_build_gives_way(framework, rng, monkeypatch):
+def test_p29_a_kernel_that_cannot_build_falls_back(framework, rng, monkeypatch):
     from qregistry import kernels
+    from qregistry.kernels.dispatch import forget
+
+    forget()  # each cause is reported once
 
     def broken(problem, runtime):
         raise kernels.KernelFailure("it was asked to fail")
@@ -213,7 +216,7 @@ def test_p29_a_kernel_that_cannot_build_gives_way(framework, rng, monkeypatch):
     monkeypatch.setattr(kernels, "KERNELS", [first, *kernels.KERNELS])
     weight, x = gaussian(rng, 768, 2560), gaussian(rng, 48, 2560)
     layer = qr.quantize(framework.linear(weight), "wint8")
-    with pytest.warns(qr.QuantizationWarning, match="broken kernel gives way.*asked to fail"):
+    with pytest.warns(qr.QuantizationWarning, match="broken kernel .* asked to fail; falling back"):
         assert error(layer(framework.tensor(x)), x @ weight.T) < 0.01
 
 

@@ -223,6 +223,11 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
     def assert_in_range(self, ids: Tensor, count: int) -> None:
         nn.functional.embedding(ids.astype("int64"), self.empty(ids, (count, 1), "float32"))
 
+    def finish(self, model: nn.Layer) -> None:
+        placed = [buffer for buffer in model.buffers() if buffer._is_initialized()]
+        for device in {self.device(buffer) for buffer in placed}:
+            self.release_memory(device)
+
     def attach_cache(self, model: nn.Layer, trial: Applied | None = None) -> None:
         require("qregistry_paddle.cache", "paddle").attach(model, trial)
 

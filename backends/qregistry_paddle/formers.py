@@ -6,7 +6,6 @@ in memory and nothing is written to the model's folder.
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import paddle
@@ -14,6 +13,7 @@ from paddleformers.generation import GenerationConfig
 from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
 
 from qregistry.arrays import float_name
+from qregistry.binding import WeaklyBound
 from qregistry.documents import utf8_folder
 from qregistry.errors import QuantizationError
 from qregistry.kernels.cpu import dense
@@ -60,7 +60,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
         model.generation_config = GenerationConfig.from_pretrained(folder)
     head: Any = getattr(model, "lm_head", None)
     if on_cpu and type(head).__name__ == "LMHead":
-        head.forward = partial(_head_forward, head)
+        head.forward = WeaklyBound(_head_forward, head)
     model.eval()
     return model
 

@@ -10,7 +10,7 @@ from qregistry.arrays import Array
 from qregistry.backend import Backend, Slot
 from qregistry.errors import QuantizationError, require
 from qregistry.linear import LinearMethod, PackedLinearMethod
-from qregistry.loading import Loader
+from qregistry.loading import Loader, Plan
 from qregistry.models import Applied
 from qregistry.names import classify
 from qregistry.operands import check_bias, check_buffers, check_experts
@@ -23,6 +23,7 @@ from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .memory import has_memory, settle
 from .offloading import keep_offloaded, offloading_hook, upload
 from .runtime import TorchRuntime, from_array
+from .skeleton import missing_tensors
 
 # Subclasses whose own forward pass is the plain product.
 _PLAIN = ("FalconLinear", "Conv1D")
@@ -183,6 +184,9 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
 
     def attach_cache(self, model: nn.Module, trial: Applied | None = None) -> None:
         require("qregistry_torch.cache", "torch").attach(model, trial)
+
+    def missing_tensors(self, plan: Plan) -> list[str] | None:
+        return missing_tensors(plan)
 
     def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Module:
         require("transformers", "torch")

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qregistry.errors import QuantizationError
 from qregistry.linear import PackedLinearMethod
 from qregistry.operands import check_state, state_mismatch
 
 from . import ops
-from .lazy_weight import LazyWeight
+from .lazy_weight import READ_ONLY, LazyWeight
 from .memory import settle
 from .offloading import offloading_hook, take_over_buffers
 from .siblings import Siblings
@@ -50,6 +51,10 @@ class Quantized(nn.Module):
         return f"{experts}{method.layout.k} -> {method.layout.n}, {method.scheme}"
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(self.quant_method, PackedLinearMethod):
+            if isinstance(value, LazyWeight) and value.layer is self:  # as PEFT does to unload
+                return
+            raise QuantizationError(READ_ONLY)
         super().__setattr__(name, value)
         if name == "_hf_hook" and isinstance(self.quant_method, PackedLinearMethod):
             take_over_buffers(self, self.quant_method.buffer_names)

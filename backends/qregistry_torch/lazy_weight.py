@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qregistry.errors import QuantizationError
 
-_READ_ONLY = (
+READ_ONLY = (
     "a quantized layer's weight cannot be changed in place; use qregistry.update_weights, or merge "
     "adapters into the float model"
 )
@@ -45,7 +45,7 @@ class ReadOnly(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        raise QuantizationError(_READ_ONLY)
+        raise QuantizationError(READ_ONLY)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +64,7 @@ class ReadOnly(Tensor):
         for place, formal in enumerate(func._schema.arguments):
             given = args[place] if place < len(args) else (kwargs or {}).get(formal.name)
             if formal.is_write and any(isinstance(each, ReadOnly) for each in tree_leaves(given)):
-                raise QuantizationError(_READ_ONLY)
+                raise QuantizationError(READ_ONLY)
         dense, options = tree_map_only(ReadOnly, lambda each: each.values(), (args, kwargs or {}))
         result = func(*dense, **options)
         if not (func.is_view and isinstance(args[0], ReadOnly)):

@@ -14,6 +14,7 @@ from .store import Side, Tokens
 
 class CpuKernel(Kernel):
     attends = True
+    needs = "a processor with F16C"
 
     @staticmethod
     def accepts(problem: Problem) -> bool:

@@ -19,6 +19,7 @@ from qregistry.kernels.reference import Product
 from qregistry.names import FUSED
 
 from ..fusion import Projections, is_plain
+from ..memory import has_memory
 from ..runtime import RUNTIME
 from .graphs import GraphCapture
 
@@ -202,6 +203,7 @@ def _decoder(model: Any) -> Decoder:
     for tensor in model.parameters():
         plain = type(tensor) is nn.Parameter  # not sharded, nor another library's quantized one
         _require(plain and tensor.is_contiguous(), "a parameter is not a plain, dense tensor")
+        _require(has_memory(tensor), "a parameter holds no values")
         alike = (tensor.device, tensor.dtype) == (like.device, like.dtype)
         _require(alike, "its parameters differ in device or dtype")
 

@@ -7,8 +7,9 @@ import numpy as np
 from numba import njit, prange
 
 from qregistry.arrays import Tensor
-from qregistry.kernels.cpu import dense, host
-from qregistry.kernels.cpu.dense import FAST, cached, load
+from qregistry.kernels.cpu import dense, pool
+from qregistry.kernels.cpu.compiling import kernel
+from qregistry.kernels.cpu.dense import FAST, load
 from qregistry.kernels.cpu.memory import TYPES, narrow, view, widen
 from qregistry.kernels.runtime import Runtime
 
@@ -30,14 +31,14 @@ class Kernels:
     """
 
     def __init__(self, sizes: Sizes, like: Tensor, runtime: Runtime) -> None:
-        kind, self.guard = TYPES.index(sizes.dtype), host.pool_guard()
+        kind, self.guard = TYPES.index(sizes.dtype), pool.pool_guard()
         self.norm = partial(_norm, kind, sizes.hidden)
         self.gate = partial(_gate, kind, sizes.inner)
         self.fixed = kind, sizes.heads, sizes.key_heads, sizes.head
         self.threads = runtime.threads()
 
     def attend(self, *arguments: Any) -> None:
-        host.use_threads(self.threads)
+        pool.use_threads(self.threads)
         with self.guard:
             _attend(*self.fixed, *arguments)
 
@@ -52,7 +53,7 @@ def _normalize(x: np.ndarray, weight: int, epsilon: float, kind: int) -> None:
         x[i] *= scale * factors[i]
 
 
-@cached
+@kernel(**FAST)
 def _norm(kind: int, n: int, residual: int, delta: int, weight: int, eps: float, out: int) -> None:
     x, change = load(residual, 0, n, kind), load(delta, 0, n, kind)
     for i in range(n):
@@ -62,7 +63,7 @@ def _norm(kind: int, n: int, residual: int, delta: int, weight: int, eps: float,
     narrow(x, out, 0, kind)
 
 
-@cached
+@kernel(**FAST)
 def _gate(kind: int, n: int, gate: int, up: int, out: int) -> None:
     x, factors = load(gate, 0, n, kind), load(up, 0, n, kind)
     for i in range(n):
@@ -111,7 +112,7 @@ def _one_head(
     return out
 
 
-@partial(cached, parallel=True)
+@kernel(parallel=True, **FAST)
 def _attend(
     kind: int,
     heads: int,

@@ -1,7 +1,5 @@
 """A float matrix times one row, at the speed of memory. A float head is half of a small model."""
 
-from collections.abc import Callable
-
 import numpy as np
 from numba import njit, prange
 
@@ -23,10 +21,6 @@ def linear(runtime: Runtime, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
         threads = pool.use_threads(runtime.threads())
         _linear(TYPES.index(runtime.dtype(x)), threads, n, k, *addresses)
     return y
-
-
-def cached(function: Callable, parallel: bool = False) -> Callable:
-    return kernel(parallel=parallel, **FAST)(function)
 
 
 @njit(**FAST)

@@ -5,8 +5,6 @@ from functools import cache
 import llvmlite.binding
 import numba
 
-from .pool import pool_guard, use_threads  # noqa: F401
-
 
 @cache
 def features() -> list[str]:
