@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -23,6 +24,8 @@ def pytest_configure(config):
     if not is_gpu_run(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif process.is_simulated() or run_python("-c", FIND_DEVICE).strip() != "cuda":
+        if not find_spec("triton"):
+            raise pytest.UsageError("the GPU tests need Linux, and: pip install '.[cuda]'")
         process.install()  # asked in another process, since this one can load only one driver
 
 
