@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 import qregistry as qr
+from qregistry.backend import get_backend
 from qregistry.checkpoint import Header
 from support import (
     DATA,
@@ -454,3 +455,20 @@ def test_subfolder():
     pytest.importorskip("torch")
     found = qr.load(STORED, subfolder="awq-gemm", device="cpu").get_submodule(UP).dequantize()
     np.testing.assert_array_equal(found, qr.read_weight(STORED / "awq-gemm", UP))
+
+
+@pytest.mark.parametrize("fused_on_disk", [False, True])
+@pytest.mark.parametrize("flag", [None, "wint8"])
+def test_each_rank_gets_its_own_heads_of_a_fused_qkv(fused_on_disk, flag, tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    rows = np.arange(256, dtype="f")[:, None].repeat(128, 1)  # each holds its own number
+    parts = dict(zip(("q_proj", "k_proj", "v_proj"), np.split(rows, [128, 192]), strict=True))
+    stored = {"qkv_proj": rows} if fused_on_disk else parts
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    write_checkpoint(tmp_path, heads, {f"attn.{name}.weight": w for name, w in stored.items()})
+    layer = torch.nn.Linear(128, 256, bias=False)
+    model = torch.nn.ModuleDict({"attn": torch.nn.ModuleDict({"qkv_proj": layer})})
+    monkeypatch.setattr(type(get_backend("torch")), "rank", lambda *_: 1)
+    qr.load_weights(model, tmp_path, flag, tensor_parallel_size=2)
+    weight = to_numpy(layer.dequantize() if flag else layer.weight.detach())
+    assert error(weight, rows[np.r_[64:128, 160:192, 224:256]]) < 0.005

@@ -13,7 +13,7 @@ HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_down
 CONFIG_FILES = ["config.json", "*quant*_config.json", "model_index.json"]
 SIDE_FILES = [
     *("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.tiktoken"),
-    *("*.npz", "*.md", "LICENSE*", "NOTICE*", *ADAPTER_FILES),
+    *("*.npz", "*.yaml", "*.md", "LICENSE*", "NOTICE*", *ADAPTER_FILES),
     "[0-9]_*/*",  # sentence-transformers' modules, and the only subfolders that are fetched
 ]
 

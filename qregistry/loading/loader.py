@@ -260,7 +260,29 @@ class Loader:
         ]
         shards = parallel.divide(layers, style_of, self.plan.checkpoint, self.ranks)
         rank = self.backend.rank(self.ranks)
-        self.shards = {name: replace(shard, rank=rank) for name, shard in shards.items()}
+        self.shards = {
+            name: replace(shard, rank=rank, sections=self._qkv_sections(name, shard))
+            for name, shard in shards.items()
+        }
+
+    def _qkv_sections(self, name: str, shard: parallel.Shard) -> tuple[int, ...]:
+        """The rows of q, k and v in a layer that holds one after the other, to divide each."""
+        if Layer(name).leaf != "qkv_proj" or shard.style != parallel.STYLES["colwise"]:
+            return ()
+        if self.backend.row_order(self.model, name) is not None:  # it is arranged by head
+            return ()
+        rows, setting = self.slots[name].shape[0], self.plan.checkpoint.setting
+        parts = [self.plan.entries.get(piece.name) for piece in self.sources.find(name)]
+        sections = [part.shape[0] for part in parts if part]
+        if len(sections) != 3 and (queries := setting("num_attention_heads")):
+            keys = setting("num_key_value_heads") or queries
+            sections = [rows * heads // (queries + 2 * keys) for heads in (queries, keys, keys)]
+        if len(sections) != 3 or sum(sections) != rows or any(n % self.ranks for n in sections):
+            raise QuantizationError(
+                f"{name} cannot be divided by head over {self.ranks} ranks; check "
+                "num_attention_heads and num_key_value_heads in config.json"
+            )
+        return tuple(sections)
 
     def _weights(
         self, slot: Slot, batch: list[list[Piece]], place: Callable
