@@ -25,12 +25,6 @@ from .weights import (
 MAX_TENSORS = 2_000_000
 MAX_NAME = 512
 
-# Where a model's tensors are, in order of preference. Each may be sharded behind an index.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "diffusion_pytorch_model.safetensors",
-    "model_state.pdparams",
-)
 # Options of `from_pretrained` that bear on which files are read.
 FILE_OPTIONS = ("variant", "use_safetensors", "trust_remote_code")
 # Files that stand in for a missing block, and the method that each implies.

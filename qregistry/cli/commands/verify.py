@@ -17,7 +17,7 @@ def verify(
     json: options.Json = False,
 ) -> None:
     """Check a bundle's files, and compare its outputs with the quantized torch model's."""
-    opened = Bundle.open(bundle.expanduser())
+    opened = Bundle.open(bundle)
     whole = model and require("qregistry_torch.export", "torch,onnx").open_model(model)[0]
     found = verification.verify(opened, whole)
     if json:
