@@ -91,6 +91,7 @@ FROM_HEADERS = [
     ("gptq-int4", setting(checkpoint_format="marlin"), "marlin"),
     ("awq-gemm", setting(version="GEMV"), "gemv"),
     ("gptq-int4-desc-act", drop(f"{UP}.g_idx"), "up_proj: its g_idx is missing"),
+    ("ct-w4a16-actorder-legacy", drop(f"{UP}.weight_g_idx"), "up_proj: its weight_g_idx is miss"),
     ("modelopt-int4-awq", drop(f"{DOWN}.pre_quant_scale"), "down_proj: its pre_quant_scale is"),
     ("modelopt-w4a8-awq", drop_all("pre_quant_scale"), "proj: its pre_quant_scale is missing"),
     ("awq-gemm", change(f"{UP}.lora_A.weight", lambda _: np.ones((2, 8), "f")), "lora_A.* no mean"),
@@ -425,19 +426,18 @@ def test_a_fastdeploy_block_over_float_weights_quantizes_them(tmp_path):
     assert 0 < error(found, model.get_submodule(UP).weight) < 0.01
 
 
-def test_quantized_weights_in_a_pickle_are_not_loaded_without_their_scales(tmp_path):
+def test_quantized_weights_in_a_pickle_are_read_with_their_scales(tmp_path):
     torch, load_file = (
         pytest.importorskip("torch"),
         pytest.importorskip("safetensors.torch").load_file,
     )
     folder = edited("modelopt-fp8", tmp_path, lambda *_: None)
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
-    with pytest.raises(qr.QuantizationError, match="told to read other files"):
-        qr.load(folder, use_safetensors=False)
+    expected = qr.read_weight(STORED / "modelopt-fp8", UP)
+    (folder / "model.safetensors").write_text("not read")
+    layer = qr.load(folder, use_safetensors=False).get_submodule(UP)
+    assert np.array_equal(layer.dequantize(), expected)
     (folder / "model.safetensors").unlink()
-    assert np.array_equal(
-        qr.load(folder).get_submodule(UP).dequantize(), qr.read_weight(folder, UP)
-    )
     (folder / "pytorch_model.bin").unlink()
     with pytest.raises(qr.QuantizationError, match="holds no weights"):
         qr.load(folder)
