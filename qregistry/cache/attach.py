@@ -66,9 +66,8 @@ def attach(model: Any, library: Library, trial: Applied | None = None) -> None:
             "kv_cache_quant_type, or load it with kv_cache=None"
         ) from error.__cause__
     applied = trial or model.qregistry
-    if _caches_latents(inner, probe) and not (
-        applied.cache.per_channel or applied.cache.zero_point
-    ):
+    by_channel = applied.cache and (applied.cache.per_channel or applied.cache.zero_point)
+    if _caches_latents(inner, probe) and not by_channel:
         # Producers measure the expanded keys and values, so their scales do not fit the latents.
         applied = replace(applied, cache_scales={})
     recipes = _recipes(probe.samples, applied)

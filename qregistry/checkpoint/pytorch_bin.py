@@ -48,11 +48,27 @@ class _StateDict(dict):
     """Unlike a plain dict, it takes the `_metadata` attribute that torch sets."""
 
 
+def _rebuild(
+    storage: _Storage,
+    start: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+    hooks: object,
+    dtype: object = None,
+    *metadata: object,
+) -> _Tensor:
+    """Only version 3 of torch's function has a `dtype`; version 2 may have metadata there."""
+    return _Tensor(
+        storage, start, shape, strides, dtype if isinstance(dtype, str) else storage.dtype
+    )
+
+
 # Stand-ins for torch's functions. The tensors that they return only say where the data lies.
 _ALLOWED = {
     ("collections", "OrderedDict"): _StateDict,
-    ("torch._utils", "_rebuild_tensor_v2"): lambda *a: _Tensor(*a[:4], a[0].dtype),
-    ("torch._utils", "_rebuild_tensor_v3"): lambda *a: _Tensor(*a[:4], a[6]),
+    ("torch._utils", "_rebuild_tensor_v2"): _rebuild,
+    ("torch._utils", "_rebuild_tensor_v3"): _rebuild,
     ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
     ("torch._utils", "_rebuild_parameter_with_state"): lambda tensor, *_: tensor,
     ("torch.storage", "UntypedStorage"): "uint8",

@@ -79,7 +79,7 @@ class Format(ABC):
         if unused:
             raise QuantizationError(f"{', '.join(sorted(unused))} has no meaning in {scheme}")
 
-    def check_together(self, schemes: Mapping[Layer, Scheme], block: Mapping[str, Any]) -> None:
+    def check_together(self, schemes: Mapping[Layer, Scheme], block: dict[str, Any]) -> None:
         """Refuse what only all of a checkpoint's layers, and its quantization block, can show."""
         return
 
