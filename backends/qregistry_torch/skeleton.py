@@ -54,9 +54,13 @@ def _build(plan: Plan) -> torch.nn.Module | None:
                 return getattr(diffusers, names[0]).from_config(settings)
         import transformers
 
+        from . import hub_kernels
+
         cls = getattr(transformers, names[0].replace("4_5_For", "4_5For"))
-        with torch.device("meta"):
-            model = cls._from_config(cls.config_class.from_dict(settings))
+        config = cls.config_class.from_dict(settings)
+        hub_kernels.drop_stored_choices(config, {})
+        with torch.device("meta"), hub_kernels.only_as_requested({}):
+            model = cls._from_config(config)
         model.tie_weights()
         return model
     except Exception:  # an unknown class, or a config for another release: the headers must do
