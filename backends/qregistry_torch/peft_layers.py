@@ -288,14 +288,18 @@ class _Hooks:
             return y
         if self.shard.style.axis:
             return backend_of(module).join(y, gather=False)
-        parts = y.unflatten(-1, (self.shard.style.parts, self.shard.size, -1))
-        return parts[..., self.shard.rank, :].flatten(-2)
+        own_rows = partial(self.shard.index, y.shape[-1])
+        return y.index_select(-1, self._constant("own rows", own_rows, y.device))
 
     def _scaled(self, x: Tensor, side: str) -> Tensor:
         factors: np.ndarray = getattr(self.fold, side)
         if len(factors) == 1:
             return x
-        if (side, x.device) not in self._tensors:
+        return (x * self._constant(side, lambda: factors, x.device)).to(x.dtype)
+
+    def _constant(self, name: str, make: Callable[[], np.ndarray], device: torch.device) -> Tensor:
+        """Copied to each device once, as a tensor that autograd can keep."""
+        if (name, device) not in self._tensors:
             with torch.inference_mode(False):
-                self._tensors[side, x.device] = torch.from_numpy(factors).to(x.device)
-        return (x * self._tensors[side, x.device]).to(x.dtype)
+                self._tensors[name, device] = torch.from_numpy(make()).to(device)
+        return self._tensors[name, device]
