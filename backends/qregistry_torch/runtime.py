@@ -77,7 +77,7 @@ class TorchRuntime(Runtime):
 
     def has_scaled_matmul(self, device: Device, blocks: bool) -> bool:
         if blocks:
-            return device.capability == 90
+            return device.capability == 90 and TorchVersion(torch.version.cuda or "0") >= (12, 9)
         # Until 2.12, torch clears the workspace of its sm_89 row-wise kernel on the default stream.
         return device.capability != 89 or TorchVersion(torch.__version__) >= (2, 12)
 

@@ -24,12 +24,14 @@ class Kernel:
         product: The name of a `Product` subclass, whose constructor may raise `KernelFailure`.
         refusal: Why it cannot run a problem, if so. That is worth a warning.
         applies: Whether it is meant for a problem at all.
+        standby: It stands in for the kernels before it, and is not listed where one accepts.
     """
 
     name: str
     product: str
     refusal: Callable[[Problem], str | None] = lambda problem: None
     applies: Callable[[Problem], bool] = lambda problem: True
+    standby: bool = False
 
     def build(self, problem: Problem, runtime: Runtime) -> Product | None:
         if not self.applies(problem):
@@ -61,8 +63,14 @@ KERNELS = [
         "qregistry.kernels.plain:PlainProduct",
         refusal=lambda problem: missing_package("triton"),
         applies=lambda problem: problem.device.type in ("cuda", "rocm"),
+        standby=True,
     ),
-    Kernel("dequantize", "qregistry.kernels.dequantize:DequantizingProduct", applies=_on_gpu),
+    Kernel(
+        "dequantize",
+        "qregistry.kernels.dequantize:DequantizingProduct",
+        applies=_on_gpu,
+        standby=True,
+    ),
     Kernel(
         "cpu",
         "qregistry.kernels.cpu.product:CpuProduct",
@@ -87,7 +95,8 @@ def check_activations(activations: str) -> None:
 
 def candidates(problem: Problem) -> list[Kernel]:
     """The kernels that accept a problem, best first. The last is always the reference."""
-    return [kernel for kernel in KERNELS if kernel.applies(problem) and not kernel.refusal(problem)]
+    best, *others = (k for k in KERNELS if k.applies(problem) and not k.refusal(problem))
+    return [best, *(kernel for kernel in others if best.standby or not kernel.standby)]
 
 
 def product_for(problem: Problem, runtime: Runtime) -> Product:

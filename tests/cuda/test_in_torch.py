@@ -10,6 +10,7 @@ import pytest
 import qregistry as qr
 from cuda.cases import case
 from gpu_fixtures import on, sized
+from qregistry.backend import get_backend
 from qregistry.kernels import dispatch, product_for
 from qregistry.kernels.cuda.driver import open_gpu
 from qregistry.kernels.reference import Product
@@ -83,9 +84,10 @@ def scaled_mm(a, b, scale_a, scale_b, out_dtype):
 
 
 @pytest.mark.parametrize("method", ["wfp8afp8", "block_wise_fp8"])
-def test_many_rows_of_fp8_go_to_the_vendor_if_it_takes_them(torch, gpu, method):
-    if gpu.capability != 90:
-        pytest.skip("elsewhere, which scales cuBLAS takes depends on its version")
+def test_many_rows_of_fp8_go_to_the_vendor_if_it_takes_them(torch, gpu, monkeypatch, method):
+    monkeypatch.setattr(torch.version, "cuda", sized(torch.version.cuda, "12.9"))
+    if not get_backend("torch").has_scaled_matmul(gpu, blocks=True):
+        pytest.skip("cuBLAS takes both kinds of scales only on sm_90, from CUDA 12.9")
     model, x = model_and_input(torch, method, 129, sizes=(512, 256))
     with mock.patch("torch._scaled_mm", side_effect=sized(torch._scaled_mm, scaled_mm)) as vendor:
         theirs = model(x)

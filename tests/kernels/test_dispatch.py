@@ -147,3 +147,12 @@ def test_row_wise_fp8_is_not_lent_where_it_ignores_the_stream(version, capabilit
     with mock.patch.object(torch, "__version__", version):
         found = get_backend("torch").has_scaled_matmul(Device("cuda", 0, capability), blocks=False)
     assert found == lent
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "lent"), [("12.8", 90, False), ("13.0", 90, True), ("13.0", 89, False)]
+)
+def test_block_fp8_is_lent_only_where_cublas_has_it(cuda, capability, lent):
+    with mock.patch.object(torch.version, "cuda", cuda):
+        found = get_backend("torch").has_scaled_matmul(Device("cuda", 0, capability), blocks=True)
+    assert found == lent
