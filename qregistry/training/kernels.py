@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..elements import EXPONENT_FIELD
+from ..kernels.cuda.floats import from_bits, to_bits
 from . import codec
 
 TILE = tl.constexpr(64)
@@ -60,8 +61,8 @@ def expand(CODES, SCALES, OUT, R, C, PAIRS, WIDTH: tl.constexpr):
     bits = _load(SCALES, _span(top), _span(left, WIDTH), R, tl.cdiv(C, WIDTH)).to(tl.int32)
     codes = tl.interleave(pairs & 15, pairs >> 4)
     # A small float's bits, placed in a float32, are its value over a power of two.
-    values = _float(((codes & 7) << 22) | ((codes & 8) << 28)) * 2.0**126
-    scales = _e8m0(bits) if WIDTH == 32 else _float(bits << 20) * 2.0**120
+    values = from_bits(((codes & 7) << 22) | ((codes & 8) << 28)) * 2.0**126
+    scales = _e8m0(bits) if WIDTH == 32 else from_bits(bits << 20) * 2.0**120
     values = tl.reshape(values, (TILE, TILE // WIDTH, WIDTH)) * scales[:, :, None]
     _store(OUT, _span(top), _span(left), R, C, tl.reshape(values, (TILE, TILE)))
 
@@ -85,22 +86,22 @@ def _copy(
     BLOCKS: tl.constexpr = TILE // WIDTH
     rows, columns = _span(top), _span(left)
     blocks = tl.reshape(tile, (TILE, BLOCKS, WIDTH)).to(tl.float32)
-    largest = tl.max(_bits(blocks) & 0x7FFFFFFF, 2)
+    largest = tl.max(to_bits(blocks) & 0x7FFFFFFF, 2)
     if HEIGHT > 1:
         tall = tl.max(tl.reshape(largest, (TILE // HEIGHT, HEIGHT, BLOCKS)), 1, keep_dims=True)
         tall = tl.broadcast_to(tall, (TILE // HEIGHT, HEIGHT, BLOCKS))
         largest = tl.reshape(tall, (TILE, BLOCKS))
-    scales, scale_bits, factors = _fit(_float(largest), AMAX, WIDTH == 32, STOCHASTIC)
+    scales, scale_bits, factors = _fit(from_bits(largest), AMAX, WIDTH == 32, STOCHASTIC)
     scaled = blocks * factors[:, :, None]
     size = tl.minimum(tl.maximum(tl.abs(scaled), 0.0), 6.0)  # this maximum turns NaN into 0
     if STOCHASTIC:  # inverting the exponent's bits of a power of two p gives 2 / p
         binade = _binade(size, 0)
         noise = tl.reshape(_noise(rows, columns, KEY), (TILE, BLOCKS, WIDTH))
-        size = tl.floor(size * _float(binade ^ EXPONENT) + noise) * (_float(binade) * 0.5)
+        size = tl.floor(size * from_bits(binade ^ EXPONENT) + noise) * (from_bits(binade) * 0.5)
     nearest, codes = _round(size, 1, 0)
     if SCALES is None:
         size = size if STOCHASTIC else nearest
-        values = _float(_bits(size) | (_bits(scaled) & -0x80000000)) * scales[:, :, None]
+        values = from_bits(to_bits(size) | (to_bits(scaled) & -0x80000000)) * scales[:, :, None]
         _store(OUT, rows, columns, R, C, tl.reshape(values, (TILE, TILE)))
     else:
         codes = tl.where(scaled < 0, codes | 8, codes)
@@ -115,8 +116,8 @@ def _fit(largest, AMAX, MXFP4: tl.constexpr, STOCHASTIC: tl.constexpr):
     """Each block's scale, its bits, and the factor on its values."""
     wanted = tl.div_rn(largest, 6.0)
     if MXFP4:
-        bits = (tl.minimum(_bits(wanted), EXPONENT) + 0x7FFFFF) >> 23
-        bits = tl.where(_bits(wanted) > 1 << 22, bits, 0)
+        bits = (tl.minimum(to_bits(wanted), EXPONENT) + 0x7FFFFF) >> 23
+        bits = tl.where(to_bits(wanted) > 1 << 22, bits, 0)
         scales = _e8m0(bits)
         factors = tl.div_rn(1.0, scales)
     else:
@@ -125,7 +126,9 @@ def _fit(largest, AMAX, MXFP4: tl.constexpr, STOCHASTIC: tl.constexpr):
         wanted = _at_most(wanted * gain, 448.0)
         if STOCHASTIC:
             binade = _binade(wanted, -6)
-            wanted = tl.ceil(wanted * (_float(binade ^ EXPONENT) * 4)) * (_float(binade) * 0.125)
+            wanted = tl.ceil(wanted * (from_bits(binade ^ EXPONENT) * 4)) * (
+                from_bits(binade) * 0.125
+            )
         scales, bits = _round(wanted, 3, -6)
         bits = tl.where(scales != scales, 0x7F, bits)
         factors = _at_most(tl.div_rn(1.0, scales * tl.div_rn(1.0, gain)), FLOAT_MAX)
@@ -137,14 +140,14 @@ def _round(size, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr):
     """`Element.round` and `Element.encode`, for magnitudes within range."""
     binade = _binade(size, MIN_EXPONENT)
     magic = binade + ((23 - MANTISSA) << 23)
-    total = size + _float(magic)
+    total = size + from_bits(magic)
     below = (binade >> (23 - MANTISSA)) - ((127 + MIN_EXPONENT) << MANTISSA)
-    return total - _float(magic), _bits(total) - magic + below
+    return total - from_bits(magic), to_bits(total) - magic + below
 
 
 @triton.jit
 def _binade(size, MIN_EXPONENT: tl.constexpr):
-    return tl.maximum(_bits(size) & EXPONENT, (127 + MIN_EXPONENT) << 23)
+    return tl.maximum(to_bits(size) & EXPONENT, (127 + MIN_EXPONENT) << 23)
 
 
 @triton.jit
@@ -161,7 +164,7 @@ def _transform(tile, SIGNED: tl.constexpr):
 @triton.jit
 def _noise(rows, columns, KEY):
     bits = _mix(_mix(rows ^ KEY)[:, None] + columns[None, :])
-    return _float((bits >> 9) & 0x7FFF80 | 0x3F800040) - 1.0
+    return from_bits((bits >> 9) & 0x7FFF80 | 0x3F800040) - 1.0
 
 
 @triton.jit
@@ -173,17 +176,17 @@ def _mix(bits):
 
 @triton.jit
 def _raise(AMAX, tile, POW_2: tl.constexpr):
-    largest = tl.max(_bits(tile.to(tl.float32)) & 0x7FFFFFFF)
+    largest = tl.max(to_bits(tile.to(tl.float32)) & 0x7FFFFFFF)
     if POW_2:
-        second = tl.maximum(_bits(tl.div_rn(_float(largest), TOP)), 1 << 23)
+        second = tl.maximum(to_bits(tl.div_rn(from_bits(largest), TOP)), 1 << 23)
         second = (tl.minimum(second, EXPONENT) + 0x7FFFFF) & EXPONENT
-        largest = _bits(_float(second) * TOP)
+        largest = to_bits(from_bits(second) * TOP)
     tl.atomic_max(AMAX.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
 
 
 @triton.jit
 def _e8m0(bits):
-    return _float(tl.maximum(bits << 23, 1 << 22))
+    return from_bits(tl.maximum(bits << 23, 1 << 22))
 
 
 @triton.jit
@@ -213,13 +216,3 @@ def _store(OUT, rows, columns, R, C, values):
 @triton.jit
 def _at_most(values, limit):
     return tl.minimum(values, limit, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _bits(values):
-    return values.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _float(bits):
-    return bits.to(tl.float32, bitcast=True)

@@ -9,7 +9,7 @@ import torch.utils._device
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .memory import Residence, gpu_named, gpu_of, storage_of
+from .memory import Residence, gpu_named, gpu_of, place, storage_of
 
 _Base = torch._C.TensorBase
 _FILLS = ("empty", "zeros", "ones", "full")
@@ -150,7 +150,20 @@ def _make_wrapper(cls, *arguments, device=None, **options):
     return tensor
 
 
+def _saved_location(storage):
+    residence = getattr(storage, "residence", None)
+    return residence and f"cuda:{residence.device}"
+
+
+def _restored(storage, location):
+    if not location.startswith("cuda"):
+        return None
+    place(torch.empty(0, dtype=torch.uint8).set_(storage), gpu_named(location))
+    return storage
+
+
 def install():
+    torch.serialization.register_package(0, _saved_location, _restored)  # pickling uses it too
     Tensor.device = property(_device)
     Tensor.is_cuda = property(lambda tensor: gpu_of(tensor) is not None)
     Tensor.is_cpu = property(lambda tensor: tensor.device.type == "cpu")
