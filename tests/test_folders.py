@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 import qregistry as qr
 from qregistry.checkpoint import Checkpoint
 from qregistry.loading import Plan, completeness
-from support import MOE_MODELS, error, read_tensors, tiny_model, write_checkpoint
+from support import CHECKPOINTS, DATA, MOE_MODELS, error, read_tensors, tiny_model, write_checkpoint
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -166,6 +166,12 @@ def test_each_missing_tensor_is_found(family, tmp_path, monkeypatch):
         checkpoint.tensors = {key: h for key, h in whole.tensors.items() if key != name}
         with pytest.raises(qr.QuantizationError, match="has no tensor for"):
             completeness.check_complete(Plan(checkpoint, None))
+
+
+def test_the_reference_checkpoints_lack_nothing():
+    for name in CHECKPOINTS:
+        checkpoint = Checkpoint.of(DATA / "checkpoints" / name)
+        completeness.check_complete(Plan(checkpoint, qr.resolve(None, checkpoint)))
 
 
 def test_without_a_framework_an_odd_block_of_another_family_draws_a_warning(tmp_path, monkeypatch):

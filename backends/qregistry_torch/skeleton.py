@@ -16,6 +16,9 @@ def missing_tensors(plan: Plan) -> list[str] | None:
         f"{name}.{suffix}" for name, module in plan.modules.items() for suffix in module.tensors
     }
     stored |= plan.checkpoint.tensors.keys() | {f"{name}.weight" for name in plan.entries}
+    # A stack of quantized experts lies under other names, such as `down_proj_blocks`.
+    quantized = [name for name, entry in plan.entries.items() if entry.format]
+    stored |= {re.sub(r"(?<=\bexperts)\.\d+", "", name) for name in quantized}
     model = _build(plan)
     if model is None:
         return None
