@@ -28,6 +28,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
         raise QuantizationError(f"the paddle backend does not take {[*options] or 'remote code'}")
     if not loader.empty:
         checkpoint.require_weights()
+    assert checkpoint.folder
     folder = str(utf8_folder(checkpoint.folder))
     if loader.ranks > 1:
         loader.backend.rank(loader.ranks)  # this picks the process's GPU

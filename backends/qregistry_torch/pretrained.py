@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -36,11 +36,22 @@ def parse_device(device: Any) -> torch.device:
         raise QuantizationError(f"the device {device} cannot be used: {reason:.200}") from error
 
 
+class _Request(NamedTuple):
+    """The model to make. `folder` is the checkpoint's, as transformers can read it."""
+
+    folder: Path
+    cls: Any
+    config: Any
+    device: torch.device
+    dtype: torch.dtype | None
+
+
 def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     dtype = parse_dtype(dtype)
     device = _device_of_rank(device, loader) if loader.ranks > 1 else parse_device(device)
     options.setdefault("trust_remote_code", False)
     checkpoint = loader.plan.checkpoint
+    assert checkpoint.folder
     folder = utf8_folder(checkpoint.folder)
     with about(checkpoint.folder):
         config, others = _read_config(folder, options)
@@ -48,7 +59,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     by_hand = loader.plan.paddle_layout or loader.ranks > 1 or loader.empty
     build = _build_and_fill if by_hand else _from_pretrained
     with hub_kernels.only_as_requested(options):
-        model = build(loader, folder, cls, config, device, dtype, others)
+        model = build(loader, _Request(folder, cls, config, device, dtype), others)
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     return model
 
@@ -81,15 +92,8 @@ def _read_config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, 
     return config, others | {"trust_remote_code": options["trust_remote_code"]}
 
 
-def _from_pretrained(
-    loader: Loader,
-    folder: Path,
-    cls: Any,
-    config: Any,
-    device: torch.device,
-    dtype: torch.dtype | None,
-    options: dict[str, Any],
-) -> Any:
+def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any]) -> Any:
+    folder, cls, config, device, dtype = request
     checkpoint = loader.plan.checkpoint
     options.setdefault("device_map", {"": device})
     if loader.plan.config:
@@ -125,16 +129,9 @@ def _model_class(config: Any, remote: bool) -> Any:
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 
-def _build_and_fill(
-    loader: Loader,
-    folder: Path,
-    cls: Any,
-    config: Any,
-    device: torch.device,
-    dtype: torch.dtype | None,
-    options: dict[str, Any],
-) -> Any:
+def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) -> Any:
     """For what `from_pretrained` cannot do: Paddle's files, slices of weights, and no weights."""
+    folder, cls, config, device, dtype = request
     if others := options.keys() - {*FILE_OPTIONS, "use_kernels"}:
         raise QuantizationError(f"{some(others)} cannot be used with this checkpoint or mode")
     if hasattr(cls, "from_config"):

@@ -145,7 +145,7 @@ def _has_usual_forward(module: nn.Module, model: Any) -> bool:
         return False
     kernelized = hasattr(module, "_kernel_repo") or getattr(model, "use_kernels", False)
     is_kernel = kernelized and hasattr(module, "kernel_layer_name")
-    return is_kernel or module.forward.__func__ is type(module).forward
+    return is_kernel or module.forward.__func__ is inspect.getattr_static(type(module), "forward")
 
 
 def _require_plain_generation(model: Any, length: int) -> None:
