@@ -39,9 +39,9 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "Form":
         codec, number = problem.codecs[0], problem.codecs[0].number
-        padded, members = (
-            max(triton.next_power_of_2(count), 16) for count in (codec.size, problem.group)
-        )
+        # Triton 3.6 multiplies unpacked 4-bit codes wrongly over fewer than 32 channels.
+        padded = max(triton.next_power_of_2(codec.size), 32)
+        members = max(triton.next_power_of_2(problem.group), 16)
         # Before sm_89 no instruction converts E4M3, and its bits in a float16 mean 256 times less.
         gain = 256.0 if number.is_float and problem.device.capability < 89 else 1.0
         return cls(

@@ -80,6 +80,15 @@ def test_every_form_has_the_plain_paths_bits(setting, shape, dtype, place, rng):
             assert np.array_equal(to_numpy(each.values), codec.expand(wanted, quantizer, columns))
 
 
+@on(90, 100)
+def test_the_transform_keeps_all_bits_of_float32(place):
+    values = np.zeros((64, 64), "f4")
+    values[3, 5] = 1 + 2**-20  # each entry of the transform is a quarter, with some sign
+    fused = Launches(place.runtime, "float32", place.device)
+    _, column = fused.quantize(place.tensor(values), SETTINGS["t1x16_rht"], ["packed"] * 2, [0, 0])
+    assert to_numpy(column.amax).item() == (1 + 2**-20) / 4
+
+
 @pytest.mark.parametrize("setting", ["t1x16_rht", "unsigned", "stochastic", "mxfp4"])
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 def test_overflow_stays_visible(setting, bad, place):
