@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import qregistry as qr
-from cuda.cases import case
+from cuda.cases import ROUNDING, case
 from gpu_fixtures import on, sized
 from qregistry.backend import get_backend
 from qregistry.kernels import dispatch, product_for
@@ -184,11 +184,12 @@ def test_torch_compile_makes_one_graph_that_runs_on_the_gpu(torch, traced_on, co
 
 
 @on(90, 80, 100)
-def test_the_input_gradient(torch):
-    model, x = model_and_input(torch, rows=70, sizes=(200, 136))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_input_gradient(torch, dtype):
+    model, x = model_and_input(torch, rows=70, sizes=(200, 136), dtype=dtype)
     with torch.enable_grad():
         model(x.requires_grad_()).sum().backward()
-    assert error(x.grad[-1], model[0].dequantize().sum(0)) < 6e-3
+    assert error(x.grad[-1], model[0].dequantize().sum(0)) < ROUNDING[dtype]
 
 
 def test_a_very_large_result(torch):

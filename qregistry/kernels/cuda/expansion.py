@@ -17,6 +17,7 @@ from .decoders import load_groups, row_terms
 from .form import WEIGHTS, form_of, parameter_types
 from .portable import planes
 from .routing import Sorter, find_block, find_rows
+from .support import dot_warps
 
 GRADIENT_ROWS = 64
 
@@ -87,7 +88,8 @@ def _build(problem: Problem, function: object, out: str, k: int, gathered: bool)
     types |= {"OUT": launch.pointer(out), "DY": launch.pointer(problem.dtype, aligned=False)}
     constants = {"F": form, "K": k, "GATHERED": gathered}
     constants |= {"BM": GRADIENT_ROWS} if function is gradient else {}
-    program = launch.Program(function, types, constants, num_warps=4, num_stages=2)
+    warps = dot_warps(problem.dtype, problem.device) if function is gradient else 4
+    program = launch.Program(function, types, constants, num_warps=warps, num_stages=2)
     return launch.build(program, problem.device)
 
 

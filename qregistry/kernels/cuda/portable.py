@@ -10,6 +10,7 @@ from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale
 from .family import Family, Size
 from .form import form_of, operand_of
 from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
+from .support import dot_warps
 
 
 @triton.jit
@@ -85,4 +86,5 @@ class Portable(Family):
         if size.rows > 128 and operand != "float32" and not form.span:
             self.block_rows = 128
         stages = 2 if operand == "float32" or self.block_rows == 128 else 3
-        self.build(problem, portable, operand, form, {}, num_warps=4, num_stages=stages)
+        warps = dot_warps(problem.dtype, problem.device)
+        self.build(problem, portable, operand, form, {}, num_warps=warps, num_stages=stages)

@@ -50,6 +50,14 @@ def has_product(layout: Layout, device: Device) -> bool:
     return fits and math.gcd(layout.chunk, group) % PLANE == 0 and not (group and layout.gathered)
 
 
+def dot_warps(dtype: str, device: Device) -> int:
+    """Warps for a kernel that uses `tl.dot`.
+
+    Given 4 or 8 on sm_100, Triton 3.6 rounds float32 operands to TF32 in spite of `ieee`.
+    """
+    return 16 if dtype == "float32" and 100 <= device.capability < 120 else 4
+
+
 def input_group(layout: Layout) -> int:
     """Columns that share an input scale, or 0 where a whole row does."""
     grid = layout.scheme.input
