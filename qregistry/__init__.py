@@ -4,20 +4,20 @@ import pkgutil
 from typing import Any
 
 from .api import load, load_weights, quantize, read_weight
-from .config import QuantConfig, QuantConfigBase
+from .blocks import parse_quantization
+from .config import METHODS, QuantConfig
 from .errors import QuantizationError, QuantizationWarning
 from .fastdeploy import add_argument, get_quantization_config, parse_quant_config
-from .flags import parse_quantization
 from .generation import generate
 from .linear import LinearMethod
 from .names import Layer
-from .registry import METHODS
 from .resolution import resolve
 from .scheme import Grid, Scheme
 from .updating import update_weights
 from .weight import QuantizedWeight
 
 register = METHODS.register
+QuantConfigBase = QuantConfig  # FastDeploy's name
 
 __all__ = [
     "Grid",

@@ -1,7 +1,6 @@
 """Loading and quantizing whole models."""
 
 import pkgutil
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
@@ -9,20 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from qregistry.components.policy import expand_policy
+from qregistry.config import build_config
+from qregistry.flags import Spec, read_flag
+
 from . import models
 from .backend import Backend, backend_of, get_backend
 from .checkpoint import Checkpoint
 from .checkpoint.folder import FILE_OPTIONS
 from .checkpoint.hub import HUB_OPTIONS
-from .components.policy import flag_for
 from .errors import QuantizationError, some, unknown, warn
-from .flags import Spec, build
 from .kernels import check_activations
 from .loading import Loader, Plan
 from .loading.folds import restore_folds
 from .loading.sources import Sources
 from .names import family
-from .resolution import resolve
+from .resolution import resolve, resolve_quietly
 from .writing.pretrained import intercept_saves
 from .writing.source import origin
 
@@ -54,6 +55,7 @@ def load(
         options: Passed to the model library, such as `revision` and `device_map`.
     """
     check_activations(activations)
+    flag = read_flag(quantization)
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     file_options = {key: options[key] for key in FILE_OPTIONS if key in options}
     checkpoint = Checkpoint.of(path, **hub_options, **file_options)
@@ -63,12 +65,11 @@ def load(
         if kv_cache not in ("auto", None):
             raise QuantizationError("a diffusers model has no KV cache; leave out kv_cache")
         diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:load")
-        return diffusion(path, quantization, device, dtype, activations, **hub_options, **options)
+        return diffusion(path, flag, device, dtype, activations, **hub_options, **options)
     if checkpoint.remote and not dynamic_load_weight:
-        with warnings.catch_warnings(action="ignore"):
-            resolve(quantization, checkpoint)  # a broken flag should not wait for a download
+        resolve_quietly(flag, checkpoint)  # a broken flag should not wait for a download
         checkpoint = Checkpoint.of(path, weights=True, **hub_options, **file_options)
-    config = resolve(quantization, checkpoint, tensor_parallel_size, dynamic_load_weight)
+    config = resolve(flag, checkpoint, tensor_parallel_size, dynamic_load_weight)
     if dynamic_load_weight:
         checkpoint.tensors = {}
     plan, empty = Plan(checkpoint, config), dynamic_load_weight
@@ -108,7 +109,7 @@ def quantize(
     check_activations(activations)
     if any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__):
         diffusion = pkgutil.resolve_name("qregistry_torch.diffusion:quantize")
-        return diffusion(model, quantization, calibration, activations)
+        return diffusion(model, read_flag(quantization), calibration, activations)
     backend = backend_of(model)
     with backend.full_precision(), backend.without_adapters(model) as base:
         _quantize(base, backend, quantization, calibration, activations)
@@ -119,7 +120,9 @@ def _quantize(
     model: Any, backend: Backend, quantization: Spec, calibration: Any, activations: str
 ) -> None:
     settings, calibrated = settings_of(model), calibration is not None
-    flag = flag_for(quantization, settings, lambda: dict(backend.modules(model)), calibrated)
+    flag = expand_policy(
+        read_flag(quantization), settings, lambda: dict(backend.modules(model)), calibrated
+    )
     config = resolve(flag, settings)
     if config is None:
         return
@@ -177,7 +180,9 @@ def finish_loading(model: Any, loader: Loader, kv_cache: str | None = "auto") ->
         models.warn_of_idle_options(config, plan.unused_rules(), has_experts or not plan.entries)
     cache = plan.cache
     if kv_cache != "auto":
-        cache = None if kv_cache is None else build({"kv_cache_quant_type": kv_cache}).kv_cache
+        cache = (
+            None if kv_cache is None else build_config({"kv_cache_quant_type": kv_cache}).kv_cache
+        )
     scales = plan.cache_scales if cache is None or cache == plan.cache else {}
     applied = models.Applied(config, plan.checkpoint.folder, cache, scales, shards=loader.shards)
     with backend.full_precision():

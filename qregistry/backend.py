@@ -13,7 +13,7 @@ from .arrays import Array, Tensor
 from .errors import QuantizationError
 from .kernels.runtime import Runtime
 from .names import Kind, Layer
-from .registry import BACKENDS
+from .registry import Registry
 from .scheme import Shape
 
 if TYPE_CHECKING:
@@ -177,6 +177,9 @@ class Backend(Runtime):
     ) -> None:
         """Decode greedily, calling `emit` with each new token."""
         raise QuantizationError(f"the {self.name} backend does not generate text")
+
+
+BACKENDS: Registry[Backend] = Registry("backend", "qregistry.backends", Backend)
 
 
 def get_backend(name: str | None = None) -> Backend:

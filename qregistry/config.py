@@ -1,25 +1,49 @@
 """The base of every method: its options, and the decision that it makes for each layer."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import PrivateAttr
 
 from .backend import backend_of
+from .blocks import ALIASES, EXTRA_KEYS, SKIP_KEYS, Block, method_name, preset_names, read_block
 from .errors import QuantizationError, about, unknown
 from .formats.base import Format
 from .linear import LinearMethod, PackedLinearMethod
 from .names import ORDINARY, Kind, Layer, classify, in_language_model
 from .options import Listed, Lower, Options, spelled
-from .registry import METHODS
+from .registry import Registry, fold
 from .rules import Rules
 from .scheme import NVFP4, CacheScheme, CacheType, Scheme, Shape
 
-SKIP_KEYS = ("skip", "ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 UNCLASSIFIED = "not classified"
+DENSE, EXPERTS = "dense layers", "experts"  # keys of `QuantConfig.schemes`
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """How `resolve` came to a config.
+
+    Attributes:
+        stored: The checkpoint's block.
+        asked: The flag's block.
+        overruled: The part of `asked` that does not apply, because the checkpoint says otherwise.
+        additions: The part of `asked` that applies beside stored weights: rules and a cache type.
+        language_model_only: The stored block lay under `text_config`.
+        warnings: What the user should hear of all this.
+    """
+
+    source: Literal["checkpoint", "flag"] = "flag"
+    stored: Block | None = None
+    asked: Block | None = None
+    overruled: Block | None = None
+    additions: Block = field(default_factory=dict)
+    language_model_only: bool = False
+    dynamic_load_weight: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 class Decision(NamedTuple):
@@ -58,17 +82,23 @@ class QuantConfig(Options):
     runtime: Any = None
 
     _block: dict[str, Any] = PrivateAttr(default_factory=dict)
-    _source: Literal["checkpoint", "flag"] = "flag"
-    _nested: bool = False  # the block lay under text_config
-    _dynamic: bool = False
-    _flag: "QuantConfig | None" = None  # its rules and cache apply where the checkpoint is silent
+    _resolution: Resolution | None = None
+    _additions: "QuantConfig | None" = None
 
     # What a method defines
 
     def scheme(self, layer: Layer) -> Scheme | None:
         """The scheme of a layer that no rule has claimed, or None to leave it float."""
         delegate = self.delegate(layer)
-        return delegate.scheme(layer) if delegate else None
+        return delegate.scheme(layer) if delegate else self.default_scheme(bool(layer.stored))
+
+    def default_scheme(self, stored: bool) -> Scheme | None:
+        """The scheme, where nothing is known of a layer but whether it is stored quantized."""
+        return None
+
+    def schemes(self, stored: bool) -> dict[str, Scheme | None]:
+        """What the block alone says: a scheme for `DENSE`, `EXPERTS` and any layers it lists."""
+        return dict.fromkeys((DENSE, EXPERTS), self.default_scheme(stored))
 
     def delegate(self, layer: Layer) -> "QuantConfig | None":
         """The method that this one hands a layer to, with its own `skip` and `rules`."""
@@ -86,25 +116,27 @@ class QuantConfig(Options):
         """Whether the method applies to a layer without a rule that names it."""
         return layer.kind in ORDINARY
 
-    def targets(self) -> dict[str, Scheme | None]:
-        """Patterns to which the block itself gives a scheme, for `explain`."""
-        return {}
+    def is_cache_only(self) -> bool:
+        """Whether the block, its rules aside, says nothing of weights."""
+        return False
+
+    def warning_without_experts(self) -> str | None:
+        """What a user should hear if the model turns out to have no experts."""
+        return None
 
     def skip_patterns(self) -> list[str]:
         return self.skip
 
     def cache_scheme(self) -> CacheScheme | None:
-        kind: Any = self.kv_cache_quant_type
-        if kind and self.has_zero_point and not kind.endswith("_zp"):
-            kind += "_zp"
-            if kind not in get_args(CacheType):
-                raise QuantizationError(f"a {self.kv_cache_quant_type} cache has no zero point")
-        return kind and CacheScheme(kind, self.is_channel_wise or kind == "int4_zp")
+        """The cache that this block itself names."""
+        if self.kv_cache_quant_type is None:
+            return None
+        return CacheScheme.of(self.kv_cache_quant_type, self.is_channel_wise, self.has_zero_point)
 
-    # What callers use
+    # Making one
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def from_config(cls, config: Block) -> Self:
         """Validate a block of options. Unknown keys are kept and have no effect."""
         with about(METHODS.name_of(cls) or "quantization"):
             self = cls.parse(config)
@@ -112,28 +144,47 @@ class QuantConfig(Options):
             _ = self._rules, self._skips, self.kv_cache  # fail now, not at the first layer
         return self
 
-    @staticmethod
-    def get_from_keys(config: Mapping[str, Any], keys: list[str]) -> Any:
-        for key in keys:
-            if key in config:
-                return config[key]
-        raise QuantizationError(f"the quantization config has none of {', '.join(keys)}")
+    def resolved(self, resolution: Resolution, **fields: object) -> Self:
+        """A read-only copy that carries its resolution, with these fields settled."""
+        result = self.model_copy(update=fields)
+        result._block = self._options() | fields
+        result._resolution = resolution
+        additions = resolution.additions
+        result._additions = QuantConfig.from_config(additions) if additions else None
+        return result
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in type(self).model_fields and self._resolution:
+            raise QuantizationError(f"a resolved config is read-only; pass {name} to resolve")
+        super().__setattr__(name, value)
+
+    # What callers use
 
     def name(self) -> str:
         return METHODS.name_of(type(self)) or type(self).__name__
 
     @property
-    def source(self) -> Literal["checkpoint", "flag"]:
-        return self._source
+    def resolution(self) -> Resolution:
+        return self._resolution or Resolution()
 
     @property
-    def dynamic_load_weight(self) -> bool:
-        return self._dynamic
+    def source(self) -> Literal["checkpoint", "flag"]:
+        return self.resolution.source
+
+    @property
+    def expects_stored_weights(self) -> bool:
+        return self.is_quantized and not self.resolution.dynamic_load_weight
+
+    @cached_property
+    def makes_own_layers(self) -> bool:
+        """A plugin that overrides `get_quant_method` is handed float layers after loading."""
+        return type(self).get_quant_method is not QuantConfig.get_quant_method
 
     @property
     def promises_scales(self) -> bool:
         """A checkpoint's `quant_method` block describes stored weights, never ones to quantize."""
-        return self._source == "checkpoint" and self.quantization is None and not self._dynamic
+        in_hub_dialect = self.source == "checkpoint" and self.quantization is None
+        return in_hub_dialect and not self.resolution.dynamic_load_weight
 
     @property
     def kv_cache(self) -> CacheScheme | None:
@@ -143,7 +194,9 @@ class QuantConfig(Options):
             raise QuantizationError(
                 f"a model has one KV cache type, not {' and '.join(sorted(map(str, named)))}"
             )
-        return named.pop() if named else self._flag and self._flag.kv_cache
+        if named:
+            return named.pop()
+        return self._additions.kv_cache if self._additions else None
 
     def nested(self) -> Iterator["QuantConfig"]:
         """This config, and those of its rules and delegates at any depth."""
@@ -154,9 +207,8 @@ class QuantConfig(Options):
 
     def to_dict(self) -> dict[str, Any]:
         """The block that this config was made from, with `is_quantized` settled."""
-        block = copy.deepcopy(self._block) or self.model_dump(exclude_unset=True)
         named = {} if self.quant_method or self.promises_scales else {"quantization": self.name()}
-        return block | named | {"is_quantized": self.is_quantized}
+        return self._options() | named | {"is_quantized": self.is_quantized}
 
     def scheme_for(
         self, name: str, shape: Shape | None = None, kind: Kind | None = None
@@ -177,25 +229,16 @@ class QuantConfig(Options):
             return owner.get_quant_method(layer, prefix)
         return PackedLinearMethod(scheme, backend) if scheme else None
 
-    @property
-    def makes_own_layers(self) -> bool:
-        """A plugin that overrides `get_quant_method` is handed float layers after loading."""
-        return type(self).get_quant_method is not QuantConfig.get_quant_method
-
     def decide(self, layer: Layer) -> Decision:
         """What happens to a layer. The checkpoint speaks first, then the flag's rules."""
         if layer.stored is None:
-            stored = self.is_quantized and not self._dynamic and self.expects(layer)
-            layer = replace(layer, stored=stored)
+            layer = replace(layer, stored=self.expects_stored_weights and self.expects(layer))
         if layer.stored:
-            own = self._by_rule(layer) or Decision(self.scheme(layer), "", self)
-            scheme = own.scheme
-            if self.dynamic_fp4_inputs and scheme and scheme.weight == NVFP4 and not scheme.input:
-                own = own._replace(scheme=replace(scheme, input=NVFP4))
-            return own._replace(reason=f"stored as {(own.owner or self).name()}")
-        by_flag = self._flag and self._flag._by_rule(layer)
-        if by_flag or self.promises_scales:
-            return by_flag or Decision(None, "stored in float")
+            return self._as_stored(layer)
+        if self._additions and (by_flag := self._additions._by_rule(layer)):
+            return by_flag
+        if self.promises_scales:
+            return Decision(None, "stored in float")
         return self._by_rule(layer) or self._by_default(layer)
 
     def expects(self, layer: Layer) -> bool:
@@ -204,18 +247,28 @@ class QuantConfig(Options):
 
     def unused_rules(self, names: list[str]) -> list[str]:
         """The user's patterns that match none of these layers."""
-        config = self if self._source == "flag" else self._flag
-        if config is None:
+        users = self if self.source == "flag" else self._additions
+        if users is None:
             return []
-        lists = [rules for each in config.nested() for rules in (each._skips, each._rules)]
+        lists = [rules for each in users.nested() for rules in (each._skips, each._rules)]
         return list(dict.fromkeys(pattern for rules in lists for pattern in rules.unused(names)))
 
     def all_rules(self) -> list[tuple[str, str]]:
         """Each pattern with its effect, in order of priority."""
-        own = [(pattern, "skip") for pattern in self._skips.values]
-        own += [(p, c.name() if c else "skip") for p, c in self._rules.values.items()]
-        others = [*self.delegates(), self._flag] if self._flag else self.delegates()
-        return own + [rule for other in others for rule in other.all_rules()]
+        found = [(pattern, "skip") for pattern in self._skips.values]
+        found += [(p, inner.name() if inner else "skip") for p, inner in self._rules.values.items()]
+        for other in filter(None, (*self.delegates(), self._additions)):
+            found += other.all_rules()
+        return found
+
+    def _options(self) -> dict[str, Any]:
+        return copy.deepcopy(self._block) or self.model_dump(exclude_unset=True)
+
+    def _as_stored(self, layer: Layer) -> Decision:
+        scheme, _, owner = self._by_rule(layer) or Decision(self.scheme(layer), "", self)
+        if self.dynamic_fp4_inputs and scheme and scheme.weight == NVFP4 and not scheme.input:
+            scheme = replace(scheme, input=NVFP4)
+        return Decision(scheme, f"stored as {(owner or self).name()}", owner)
 
     def _by_rule(self, layer: Layer) -> Decision | None:
         if not layer.stored and (pattern := self._skips.match(layer.name)):
@@ -231,7 +284,7 @@ class QuantConfig(Options):
         return Decision(scheme, f"rule {pattern}", owner)
 
     def _by_default(self, layer: Layer) -> Decision:
-        if self._nested and not in_language_model(layer.name):
+        if self.resolution.language_model_only and not in_language_model(layer.name):
             return Decision(None, "outside the language model")
         if not self.covers(layer):
             return Decision(None, UNCLASSIFIED if layer.kind == "unknown" else layer.kind)
@@ -249,13 +302,46 @@ class QuantConfig(Options):
 
     @cached_property
     def _rules(self) -> "Rules[QuantConfig | None]":
-        from .flags import rule_config  # rules hold flags, and flags build configs
-
         values = {}
-        for pattern, spec in self.rules.items():
+        for pattern, value in self.rules.items():
             with about(f"rule {pattern!r}"):
-                values[pattern] = rule_config(spec)
+                values[pattern] = rule_config(value)
         return Rules(values)
 
 
-QuantConfigBase = QuantConfig
+METHODS: Registry[type[QuantConfig]] = Registry(
+    "quantization method", "qregistry.methods", QuantConfig
+)
+
+
+def method_class(block: Block) -> type[QuantConfig]:
+    """The config class for a block that a user wrote."""
+    if block.keys() <= EXTRA_KEYS and block.keys() & {"rules", "kv_cache_quant_type"}:
+        return METHODS.get("mix_quant")
+    name = method_name(block, METHODS)
+    if "quantization" in block:
+        name = ALIASES.get(fold(str(name)), name)
+        if name not in METHODS:
+            choices = [*METHODS.names(), *ALIASES, *preset_names()]
+            raise unknown("quantization method", name, choices)
+    return METHODS.get(name)
+
+
+def build_config(block: Block) -> QuantConfig:
+    """The config for a block that a user wrote, in which an unknown key is an error."""
+    config = method_class(block).from_config(block)
+    with about(config.name()):
+        config.refuse_unknown()
+    return config
+
+
+def rule_config(value: object) -> QuantConfig | None:
+    """The config that a rule's value stands for; None for `skip`."""
+    if value is None:
+        raise QuantizationError("it has no value; give a method, or skip")
+    if isinstance(value, QuantConfig):
+        return value
+    if isinstance(value, str) and fold(value) in ("skip", "float"):
+        return None
+    block = read_block(value, METHODS)
+    return None if block is None else build_config(block)

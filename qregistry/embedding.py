@@ -9,7 +9,7 @@ import numpy as np
 
 from .arrays import Array, Tensor, beside, bitcast, cast, namespace
 from .backend import Backend
-from .elements import decode_ccq, decode_scale
+from .elements import decode_scale
 from .errors import QuantizationError
 from .hadamard import sylvester
 from .layout import TILE, Layout
@@ -70,8 +70,8 @@ def _effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) ->
 
 def _code_values(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Array:
     codes, number = layout.unpack_codes(arrays["codes"], rows), layout.scheme.weight.number
-    if number.name == "ccq":
-        return decode_ccq(codes, bitcast(arrays["code_map"], "float32")[rows])
+    if number.has_code_map:
+        return number.decode(codes, bitcast(arrays["code_map"], "float32")[rows])
     if number.is_float:
         return _table(codes, (number.name,), lambda: number.table)[cast(codes, "int64")]
     return cast(codes, "float32")

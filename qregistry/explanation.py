@@ -13,7 +13,7 @@ from .kernels.runtime import Device
 from .layout import Layout
 from .loading import Plan
 from .loading.plan import Entry
-from .names import Layer, family
+from .names import family
 from .scheme import Scheme, Shape
 
 
@@ -118,12 +118,8 @@ def _by_family(headers: list) -> dict[str, int]:
 
 def _defaults(config: QuantConfig) -> dict[str, str]:
     """The schemes that the method gives when no rule applies."""
-    stored = config.is_quantized and not config.dynamic_load_weight
-    layers = {
-        "dense layers": Layer("layers.99.mlp.up_proj", "linear", None, stored),
-        "experts": Layer("layers.99.mlp.experts.0.up_proj", "expert", None, stored),
-    }
-    schemes = {label: config.scheme(layer) for label, layer in layers.items()} | config.targets()
+    stored = config.expects_stored_weights
+    schemes = config.schemes(stored)
     return {
         label: str(scheme if stored else scheme.dynamic())
         for label, scheme in schemes.items()

@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from .config import QuantConfig
-from .registry import ALIASES, METHODS, fold
+from .blocks import ALIASES
+from .config import METHODS, QuantConfig
+from .registry import fold
 from .resolution import resolve
 
 

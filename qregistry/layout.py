@@ -5,7 +5,7 @@ A weight is padded to T tiles of 64 rows and S strips of 128 columns. Its buffer
     codes         up to 4 bits: int16 [T, S, 64, 32]. Nibble j of word c is column 32 * j + c of
                   the strip. Integers are stored plus 8.
                   5 to 8 bits: uint8 [64 T, 128 S], row-major; integers in two's complement.
-                  CCQ: uint8 [64 T, 32 S], row-major.
+                  2-bit codes, four to a byte: uint8 [64 T, 32 S], row-major.
     scales        [T, C, R] bits of the scale type: one per `chunk` columns, and one per row
                   (R = 64) or for the whole tile (R = 1). Padding has finite values.
     zeros         int8 [T, C, R], in signed code units
@@ -88,8 +88,7 @@ class Layout:
     @property
     def bits(self) -> int:
         """Bits per stored code."""
-        number = self.scheme.weight.number
-        return 2 if number.name == "ccq" else 4 if number.bits <= 4 else 8
+        return self.scheme.weight.number.storage_bits
 
     @property
     def scale_rows(self) -> int:
@@ -100,24 +99,32 @@ class Layout:
     @cached_property
     def buffers(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of each buffer."""
-        scheme, grid, rows = self.scheme, self.scheme.weight, self.tiles * TILE
-        scales = (self.tiles, self.chunks, self.scale_rows)
-        static = bool(scheme.input and scheme.input.static)
-        nibbles = ((self.tiles, self.width // STRIP, TILE, 32), "int16")
-        table = {
-            "codes": nibbles if self.bits == 4 else ((rows, self.width * self.bits // 8), "uint8"),
-            "scales": (scales, SCALE_CARRIERS[grid.scale]),
-            "zeros": grid.zero_point and (scales, "int8"),
-            "second_scale": grid.second_scale and ((rows,), "int32"),
-            "code_map": self.bits == 2 and ((rows, 2), "int32"),
-            "columns": self.gathered and ((self.width,), "int32"),
-            "groups": self.gathered and ((self.chunks,), "int32"),
-            "column_scale": scheme.column_scale and ((self.k,), "int32"),
-            "input_scale": static and ((1,), "int32"),
-            "input_zero": static and scheme.input and scheme.input.zero_point and ((1,), "int32"),
-        }
+        scheme, grid = self.scheme, self.scheme.weight
+        rows = self.tiles * TILE
+        per_chunk = (self.tiles, self.chunks, self.scale_rows)
+        table: dict[str, tuple[tuple[int, ...], str]] = {}
+        if self.bits == 4:
+            table["codes"] = (self.tiles, self.width // STRIP, TILE, 32), "int16"
+        else:
+            table["codes"] = (rows, self.width * self.bits // 8), "uint8"
+        table["scales"] = per_chunk, SCALE_CARRIERS[grid.scale]
+        if grid.zero_point:
+            table["zeros"] = per_chunk, "int8"
+        if grid.second_scale:
+            table["second_scale"] = (rows,), "int32"
+        if grid.number.has_code_map:
+            table["code_map"] = (rows, 2), "int32"
+        if self.gathered:
+            table["columns"] = (self.width,), "int32"
+            table["groups"] = (self.chunks,), "int32"
+        if scheme.column_scale:
+            table["column_scale"] = (self.k,), "int32"
+        if scheme.input and scheme.input.static:
+            table["input_scale"] = (1,), "int32"
+            if scheme.input.zero_point:
+                table["input_zero"] = (1,), "int32"
         lead = (self.experts,) if self.experts else ()
-        return {name: (lead + e[0], e[1]) for name, e in table.items() if isinstance(e, tuple)}
+        return {name: (lead + shape, dtype) for name, (shape, dtype) in table.items()}
 
     @property
     def tag(self) -> str:
@@ -176,7 +183,7 @@ class Layout:
             if scheme.permuted:
                 out["group_index"] = beside(codes, index, "int32")
         else:
-            codes = codes[:, : self.k // 4 if self.bits == 2 else self.k]
+            codes = codes[:, : self.k // grid.number.values_per_code]
             chunks = np.arange(0, self.k, group) // self.chunk
         top = rows[::height, None]
         at = top // TILE, beside(codes, chunks), top % self.scale_rows
@@ -211,10 +218,10 @@ class Layout:
 
     def unpack_codes(self, codes: Array, rows: Array) -> Array:
         """Some rows' stored columns, one code per byte."""
-        signed = self.bits > 2 and not self.scheme.weight.number.is_float
+        number = self.scheme.weight.number
         if self.bits != 4:
-            return bitcast(codes[rows], "int8" if signed else "uint8")
+            return bitcast(codes[rows], number.code_dtype)
         words = codes[rows // TILE, :, rows % TILE]
         planes = [cast((words >> shift) & 15, "uint8") for shift in (0, 4, 8, 12)]
         nibbles = namespace(codes).stack(planes, axis=2).reshape(len(rows), self.width)
-        return bitcast(nibbles, "int8") - 8 if signed else nibbles
+        return bitcast(nibbles, "int8") - 8 if number.is_integer else nibbles

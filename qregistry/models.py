@@ -12,7 +12,6 @@ from .errors import QuantizationError, about, some, warn
 from .linear import LinearMethod, PackedLinearMethod
 from .loading.cache_scales import CacheScales
 from .parallel import Shard
-from .resolution import no_experts_message
 from .scheme import CacheScheme
 
 
@@ -116,8 +115,5 @@ def check_weights(model: Any, chosen: list[tuple[Slot, Decision]], backend: Back
 def warn_of_idle_options(config: QuantConfig, unused_rules: list[str], has_experts: bool) -> None:
     if unused_rules:
         warn(f"these rules match no layer: {some(unused_rules, 10)}")
-    wanted = getattr(config, "moe_quant_type", None)
-    if wanted == "w4afp8" and config.source == "flag" and not has_experts:
-        warn(no_experts_message(wanted, str(getattr(config, "dense_quant_type", None))))
-    elif config.name() == "wint2" and not has_experts:
-        warn("this model has no experts, so no layer will be 2-bit; for 4 bits, pass wint4")
+    if not has_experts and (message := config.warning_without_experts()):
+        warn(message)

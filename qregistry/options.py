@@ -59,22 +59,28 @@ def tidy(block: Mapping[Any, Any]) -> dict[str, Any]:
     return tidied
 
 
-class Options(BaseModel):
-    """Keeps unknown keys, which producers write; `refuse_unknown` is for what users type."""
+class Validated(BaseModel):
+    """A pydantic model whose errors are ours."""
 
-    model_config = ConfigDict(extra="allow", protected_namespaces=(), defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy(cls, block: Any) -> Any:
-        return tidy(block) if isinstance(block, Mapping) else block
+    model_config = ConfigDict(protected_namespaces=(), defer_build=True)
 
     @classmethod
-    def parse(cls, block: Any) -> Self:
+    def parse(cls, block: object) -> Self:
         try:
             return cls.model_validate(block)
         except ValidationError as error:
             raise QuantizationError("; ".join(map(describe_error, error.errors()[:3]))) from None
+
+
+class Options(Validated):
+    """Keeps unknown keys, which producers write; `refuse_unknown` is for what users type."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, block: object) -> object:
+        return tidy(block) if isinstance(block, Mapping) else block
 
     @classmethod
     def keys(cls) -> list[str]:
@@ -93,4 +99,6 @@ def describe_error(error: Any) -> str:
     key, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         return f"{key} is required"
+    if error["type"] == "extra_forbidden":
+        return f"unknown field {key!r:.100}"
     return f"{key}: {message} (got {error['input']!r:.60})" if key else message

@@ -88,7 +88,7 @@ class Shard:
         if scheme and self.style.axis:
             if scheme.permuted and layer.is_expert:
                 return "experts in activation order cannot be divided"
-            unit = max(scheme.hadamard or 1, 64 if scheme.weight.element == "ccq" else 1)
+            unit = max(scheme.hadamard or 1, scheme.weight.number.column_multiple)
         if length % (unit * self.size) and self.size > 1:
             return f"its width {length} is not {self.size} times a multiple of {unit}"
         return None

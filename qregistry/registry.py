@@ -1,15 +1,18 @@
 """Names to objects, imported when first asked for. Plugins arrive by entry point or decorator."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
-from .errors import QuantizationError, unknown
+from .errors import QuantizationError, unknown, warn
 
 T = TypeVar("T")
+Registered = TypeVar("Registered")
+
+_entry_points = cache(entry_points)  # one scan of the installed packages serves every group
 
 
 def fold(name: str) -> str:
@@ -18,127 +21,104 @@ def fold(name: str) -> str:
 
 
 @dataclass
-class Entry:
+class _Claim(Generic[T]):
+    """One package's claim to a name. `value` is None until it has been imported."""
+
     name: str
-    target: str  # module:attribute
+    path: str  # module:attribute
     owner: str
-    value: Any = None
+    value: T | None = None
 
 
-class Registry:
+class Registry(Generic[T]):
     """The objects of one entry-point group, each an instance or a subclass of `base`."""
 
-    def __init__(
-        self, what: str, group: str, base: str, built_in: Mapping[str, str] | None = None
-    ) -> None:
-        self.what, self.group, self.base, self.built_in = what, group, base, built_in or {}
+    def __init__(self, noun: str, group: str, base: type) -> None:
+        self.noun = noun
+        self.group = group
+        self.base = base
 
     @cached_property
-    def _entries(self) -> dict[str, list[Entry]]:
-        found = [Entry(name, target, "qregistry") for name, target in self.built_in.items()]
-        for point in entry_points(group=self.group):
-            found.append(Entry(point.name, point.value, point.dist.name if point.dist else "?"))
-        entries: dict[str, list[Entry]] = {}
-        for entry in found:
-            entries.setdefault(fold(entry.name), []).append(entry)
-        return entries
+    def _claims(self) -> dict[str, list[_Claim[T]]]:
+        claims: dict[str, list[_Claim[T]]] = {}
+        for point in _entry_points().select(group=self.group):
+            owner = point.dist.name if point.dist else "?"
+            claims.setdefault(fold(point.name), []).append(_Claim(point.name, point.value, owner))
+        return claims
 
-    def __contains__(self, name: str) -> bool:
-        return fold(name) in self._entries
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and fold(name) in self._claims
 
     def names(self) -> list[str]:
-        return [entries[0].name for entries in self._entries.values()]
+        return [claims[0].name for claims in self._claims.values()]
 
     def owner(self, name: str) -> str:
         """The distribution or module that a name came from."""
-        return " and ".join(entry.owner for entry in self._entries[fold(name)])
+        return " and ".join(claim.owner for claim in self._claims[fold(name)])
 
-    def get(self, name: str) -> Any:
-        if not isinstance(name, str) or name not in self:
-            raise unknown(self.what, name, self.names())
-        entry, *rivals = self._entries[fold(name)]
+    def get(self, name: str) -> T:
+        if name not in self:
+            raise unknown(self.noun, name, self.names())
+        claim, *rivals = self._claims[fold(name)]
         if rivals:
-            raise self._duplicate(entry, rivals[0])
-        if entry.value is None:
+            raise self._duplicate(claim, rivals[0])
+        if claim.value is None:
             try:
-                entry.value = self._checked(pkgutil.resolve_name(entry.target))
+                claim.value = self._checked(pkgutil.resolve_name(claim.path))
             except Exception as error:  # a broken plugin breaks only its own name
                 raise QuantizationError(
-                    f"the {self.what} {entry.name!r} from {entry.owner} fails to load: {error}"
+                    f"the {self.noun} {claim.name!r} from {claim.owner} fails to load: {error}"
                 ) from error
-        return entry.value
+        return claim.value
 
-    def register(self, name: str) -> Callable[[T], T]:
-        """A decorator that adds a class under `name`."""
+    def values(self) -> list[T]:
+        """All that load, for a choice among them. The others draw a warning."""
+        found = []
+        for name in self.names():
+            try:
+                found.append(self.get(name))
+            except QuantizationError as error:
+                warn(str(error))
+        return found
 
-        def add(value: Any) -> Any:
-            new = Entry(name, _target(value), value.__module__, self._checked(value))
-            entry = self._entries.setdefault(fold(name), [new])[0]
+    def register(self, name: str) -> Callable[[Registered], Registered]:
+        """A decorator that adds a class, or a function that adds an instance, under `name`."""
+
+        def add(value: Registered) -> Registered:
+            cls = value if isinstance(value, type) else type(value)
+            new = _Claim(name, _path(cls), cls.__module__, self._checked(value))
+            claim = self._claims.setdefault(fold(name), [new])[0]
             # The same class may also be an entry point, under its own module or a parent package.
-            module, _, attribute = entry.target.partition(":")
-            if attribute != value.__qualname__ or not f"{new.owner}.".startswith(f"{module}."):
-                raise self._duplicate(entry, new)
-            entry.value = value
+            module, _, attribute = claim.path.partition(":")
+            if attribute != cls.__qualname__ or not f"{new.owner}.".startswith(f"{module}."):
+                raise self._duplicate(claim, new)
+            claim.value = new.value
             return value
 
         return add
 
     def remove(self, name: str) -> None:
-        del self._entries[fold(name)]
+        del self._claims[fold(name)]
 
     def name_of(self, cls: type) -> str | None:
         """The name of a class, or of its nearest registered base."""
         for base in cls.__mro__:
-            for entry, *_ in self._entries.values():
-                if entry.value is base or entry.target == _target(base):
-                    return entry.name
+            for claim, *_ in self._claims.values():
+                if claim.value is base or claim.path == _path(base):
+                    return claim.name
         return None
 
-    def _checked(self, value: Any) -> Any:
-        base = pkgutil.resolve_name(self.base)
-        if not issubclass(value if isinstance(value, type) else type(value), base):
-            raise QuantizationError(f"{value!r} is not a {base.__name__}")
-        return value
+    def _checked(self, value: object) -> T:
+        if not issubclass(value if isinstance(value, type) else type(value), self.base):
+            raise QuantizationError(f"{value!r} is not a {self.base.__name__}")
+        return value  # type: ignore[return-value]
 
-    def _duplicate(self, first: Entry, second: Entry) -> QuantizationError:
+    def _duplicate(self, first: _Claim[T], second: _Claim[T]) -> QuantizationError:
         return QuantizationError(
-            f"the {self.what} {first.name!r} is claimed by both {first.owner} ({first.target}) "
-            f"and {second.owner} ({second.target}); rename or uninstall one"
+            f"the {self.noun} {first.name!r} is claimed by both {first.owner} ({first.path}) "
+            f"and {second.owner} ({second.path}); rename or uninstall one"
         )
 
 
-def _target(value: Any) -> str:
-    return f"{value.__module__}:{value.__qualname__}"
-
-
-METHODS = Registry(
-    "quantization method",
-    "qregistry.methods",
-    "qregistry.config:QuantConfig",
-    {
-        "wint4": "qregistry.methods.weight_only:WINT4Config",
-        "wint8": "qregistry.methods.weight_only:WINT8Config",
-        "weight_only": "qregistry.methods.weight_only:WeightOnlyConfig",
-        "wint2": "qregistry.methods.mixed:WINT2Config",
-        "block_wise_fp8": "qregistry.methods.fp8:BlockWiseFP8Config",
-        "wfp8afp8": "qregistry.methods.fp8:WFP8AFP8Config",
-        "tensor_wise_fp8": "qregistry.methods.fp8:TensorWiseFP8Config",
-        "w8a8": "qregistry.methods.integer:W8A8Config",
-        "w4a8": "qregistry.methods.integer:W4A8Config",
-        "w4afp8": "qregistry.methods.integer:W4AFP8Config",
-        "modelopt_fp4": "qregistry.methods.fp4:ModelOptNvFp4Config",
-        "mxfp4": "qregistry.methods.fp4:MXFP4Config",
-        "mix_quant": "qregistry.methods.mixed:MixQuantConfig",
-        "kvcache": "qregistry.methods.mixed:KvCacheQuantConfig",
-        "modelopt": "qregistry.methods.modelopt:ModelOptConfig",
-        "fp8_per_tensor": "qregistry.methods.fp8:PerTensorFP8Config",
-        "compressed-tensors": "qregistry.methods.compressed_tensors:CompressedTensorsConfig",
-        "gptq": "qregistry.methods.gptq:GPTQConfig",
-        "awq": "qregistry.methods.gptq:AWQConfig",
-        "qregistry": "qregistry.methods.native:NativeConfig",
-    },
-)
-BACKENDS = Registry("backend", "qregistry.backends", "qregistry.backend:Backend")
-
-# Spellings that only a flag may use; in a checkpoint they mean other things.
-ALIASES = {"fp8": "wfp8afp8", "nvfp4": "modelopt_fp4"}
+def _path(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"

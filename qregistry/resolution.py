@@ -1,21 +1,32 @@
 """The priority rules: from a flag and a checkpoint to one config."""
 
+import json
 import math
-from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from .blocks import (
+    CACHE_KEYS,
+    EXTRA_KEYS,
+    READING_KEYS,
+    Block,
+    bare_name,
+    flatten,
+    method_name,
+    producer,
+)
 from .checkpoint import Checkpoint
-from .components.policy import flag_for
-from .config import QuantConfig
-from .dialects import flatten, method_of, producer
+from .components.policy import expand_policy
+from .config import DENSE, EXPERTS, METHODS, QuantConfig, Resolution, build_config
 from .errors import QuantizationError, about, warn
-from .flags import CACHE_KEYS, EXTRA_KEYS, READING_KEYS, Spec, build, describe, is_plain, read_flag
-from .names import Layer
-from .registry import METHODS, fold
+from .families import family_of
+from .flags import Flag, Spec, read_flag
+from .methods.mixed import no_experts_message
+from .registry import fold
 from .scheme import Scheme
 
-Model: TypeAlias = str | PathLike | Mapping[str, Any] | Checkpoint | None
+Model: TypeAlias = str | PathLike | Block | Checkpoint | None
 
 MAX_HADAMARD = 512
 _EXPERT_KEYS = ("moe_intermediate_size", "num_experts", "num_local_experts", "moe_num_experts")
@@ -29,149 +40,174 @@ def resolve(
 ) -> QuantConfig | None:
     """The config that applies, or None if nothing is asked for or stored.
 
+    It is read-only, and its `resolution` says what was stored, asked for and overruled.
+
     Args:
         quantization: A name, JSON text, a dict, a preset's name or the path of a YAML file.
         model: A folder, a hub id, or config.json as a dict.
         tensor_parallel_size: The number of ranks that will share each layer.
         dynamic_load_weight: Weights arrive later, through `update_weights`.
     """
-    if not isinstance(tensor_parallel_size, int) or tensor_parallel_size < 1:
-        raise QuantizationError(f"tensor_parallel_size is 1 or more, not {tensor_parallel_size!r}")
-    checkpoint = Checkpoint.of(model)
-    flag = read_flag(quantization)
-    if flag and flag.keys() & {"quantization", "components"}:
-        flag = read_flag(flag_for(quantization, checkpoint.config, lambda: checkpoint.tensors))
-    config = _stored(checkpoint, flag or {})
-    if flag is not None and config is not None and _has_weights(config):
-        config._flag = _beside_checkpoint(flag, config)
-    elif flag is not None:
-        cache_only = config
-        if isinstance(quantization, QuantConfig):
-            config = quantization.model_copy()
-        else:
-            config = build(_rewrite(flag, checkpoint, tensor_parallel_size))
-        # With no block, FastDeploy takes the flag as the description of stored weights.
-        config.is_quantized = cache_only is None and checkpoint.is_quantized(None)
-        config._source = "flag"
-        if cache_only is not None:
-            _keep_stored_cache(config, cache_only)
-    if config is not None and dynamic_load_weight:
-        config.is_quantized = config._dynamic = True
+    config = resolve_quietly(quantization, model, tensor_parallel_size, dynamic_load_weight)
+    for message in config.resolution.warnings if config else ():
+        warn(message)
     return config
 
 
-def _stored(checkpoint: Checkpoint, flag: Mapping[str, Any]) -> QuantConfig | None:
+def resolve_quietly(
+    quantization: Spec, model: Model, ranks: int = 1, dynamic_load_weight: bool = False
+) -> QuantConfig | None:
+    """`resolve`, for callers that act on the resolution themselves."""
+    if not isinstance(ranks, int) or ranks < 1:
+        raise QuantizationError(f"tensor_parallel_size is 1 or more, not {ranks!r}")
+    checkpoint = Checkpoint.of(model)
+    flag = expand_policy(read_flag(quantization), checkpoint.config, lambda: checkpoint.tensors)
+    resolution = Resolution(asked=flag and flag.block, dynamic_load_weight=dynamic_load_weight)
+    stored = _stored_config(checkpoint, resolution)
+    if flag is None:
+        return stored
+    if stored is None or (stored.is_cache_only() and not stored.rules):
+        return _flag_wins(flag, stored, checkpoint, ranks, resolution)
+    return _checkpoint_wins(stored, flag.block)
+
+
+def _stored_config(checkpoint: Checkpoint, resolution: Resolution) -> QuantConfig | None:
     found = checkpoint.quantization_block()
     if found is None:
         return None
+    asked = resolution.asked or {}
     with about(found.origin):
-        block = flatten(found.block) | {key: flag[key] for key in flag.keys() & READING_KEYS}
-        config: QuantConfig = METHODS.get(method_of(block)).from_config(block)
-    config._source, config._nested = "checkpoint", found.nested
-    config.is_quantized = config.promises_scales or checkpoint.is_quantized(block)
-    return config
+        block = flatten(found.block) | {key: asked[key] for key in asked.keys() & READING_KEYS}
+        config = METHODS.get(method_name(block, METHODS)).from_config(block)
+    resolution = replace(
+        resolution, source="checkpoint", stored=found.block, language_model_only=found.nested
+    )
+    in_hub_dialect = config.quantization is None
+    quantized = in_hub_dialect or resolution.dynamic_load_weight or checkpoint.is_quantized(block)
+    return config.resolved(resolution, is_quantized=quantized)
 
 
-def _samples(config: QuantConfig, stored: bool = False) -> list[Scheme | None]:
-    """The schemes of a typical dense layer and a typical expert."""
-    names = {"linear": "layers.99.mlp.up_proj", "expert": "layers.99.mlp.experts.0.up_proj"}
-    return [config.scheme(Layer(n, kind, None, stored)) for kind, n in names.items()]  # type: ignore[arg-type]
+def _checkpoint_wins(stored: QuantConfig, asked: Block) -> QuantConfig:
+    """Only the flag's rules and cache type still apply, and only where the checkpoint is silent."""
+    additions = {key: value for key, value in asked.items() if key in EXTRA_KEYS}
+    overruled = {} if _means_stored_weights(asked, stored) else _method_part(asked)
+    cache = QuantConfig.from_config(additions).kv_cache
+    if cache and stored.kv_cache not in (None, cache):
+        overruled |= _cache_part(asked)
+    resolution = replace(stored.resolution, additions=additions)
+    return stored.resolved(_overruling(resolution, overruled, stored) if overruled else resolution)
 
 
-def _has_weights(config: QuantConfig) -> bool:
-    tables = (getattr(config, key, None) for key in ("config_groups", "quantized_layers", "rules"))
-    return any(_samples(config)) or any(tables) or config.makes_own_layers or not config.kv_cache
-
-
-def _beside_checkpoint(flag: dict[str, Any], stored: QuantConfig) -> QuantConfig:
-    """The part of a flag that still applies over stored weights. Warns about the rest."""
-    method = {key: value for key, value in flag.items() if key not in EXTRA_KEYS}
-    rest = QuantConfig.from_config({key: flag[key] for key in flag.keys() & EXTRA_KEYS})
-    try:
-        agrees = flag and (not method or _names_stored(method, stored))
-        agrees = agrees or _same_numbers(build(flag), stored)
-    except QuantizationError:
-        if not is_plain(flag) or str(flag["quantization"]) not in METHODS:
-            raise
-        agrees = False  # another tool's name, which says too little to compare
-    caches = {rest.kv_cache, stored.kv_cache} - {None}
-    if not agrees or len(caches) > 1:
-        _warn_overruled(describe(flag), stored)
-    return rest
-
-
-def _names_stored(method: Mapping[str, Any], stored: QuantConfig) -> bool:
-    """Whether the flag just says, in some spelling, which tool made the checkpoint."""
-    if not is_plain(method):
-        return False
-    block, name = stored.to_dict(), str(method["quantization"])
-    makers = {producer(block), fold(stored.name())}
-    if makers & {"gptq", "awq"}:
-        makers.add("auto_round")
-    if fold(name) == "fp8":
-        return all(s and s.weight.element == "e4m3" for s in _samples(stored, True))
-    return fold(name) == fold(stored.name()) or (
-        fold(name) not in ("modelopt_fp4",) and producer({"quant_method": name}) in makers
+def _flag_wins(
+    flag: Flag,
+    stored: QuantConfig | None,
+    checkpoint: Checkpoint,
+    ranks: int,
+    resolution: Resolution,
+) -> QuantConfig:
+    """`stored`, if there is one, speaks only of the KV cache, and keeps that."""
+    config = flag.config or build_config(_for_model(flag.block, checkpoint, ranks))
+    dense_only = checkpoint.config and not any(map(checkpoint.setting, _EXPERT_KEYS))
+    if dense_only and bare_name(flag.block) == "wint4" and config.name() != "wint4":
+        resolution = replace(resolution, warnings=(no_experts_message("wint4", "wint8"),))
+    if stored is None:
+        # With no block, FastDeploy takes the flag as the description of stored weights.
+        quantized = resolution.dynamic_load_weight or checkpoint.is_quantized(None)
+        return config.resolved(resolution, is_quantized=quantized)
+    cache = stored.kv_cache
+    assert cache is not None
+    resolution = replace(resolution, stored=stored.resolution.stored)
+    if config.kv_cache not in (None, cache):
+        resolution = _overruling(resolution, _cache_part(flag.block), stored)
+    return config.resolved(
+        resolution,
+        is_quantized=resolution.dynamic_load_weight,
+        kv_cache_quant_type=cache.type,
+        is_channel_wise=cache.per_channel,
+        has_zero_point=cache.zero_point,
     )
 
 
-def _same_numbers(flag: QuantConfig, stored: QuantConfig) -> bool:
-    """Whether each layer that the flag speaks of is stored in the number format it means."""
-    exact = flag.model_fields_set & {"group_size", "symmetric", "sym", "zero_point"}
-
-    def meaning(scheme: Scheme) -> tuple:
-        grid = scheme.weight
-        free = grid.element.startswith("int") and not exact
-        spans = () if free else (grid.group, grid.zero_point)
-        return grid.element, spans, scheme.input and scheme.input.element
-
-    pairs = zip(_samples(flag), _samples(stored, stored.is_quantized), strict=True)
-    return all(a is None or (b is not None and meaning(a) == meaning(b)) for a, b in pairs)
-
-
-def _keep_stored_cache(config: QuantConfig, stored: QuantConfig) -> None:
-    cache = stored.cache_scheme()
-    assert cache is not None
-    if config.kv_cache not in (None, cache):
-        _warn_overruled(f"kv_cache_quant_type {config.kv_cache_quant_type}", stored)
-    config.kv_cache_quant_type, config.is_channel_wise = cache.type, cache.per_channel
-    config.has_zero_point = cache.zero_point
-    config._block = config._block | {key: getattr(config, key) for key in CACHE_KEYS}
-
-
-def _warn_overruled(asked: str, stored: QuantConfig) -> None:
-    warn(
-        f"--quantization {asked} is not applied: the checkpoint says {stored.name()}, and the "
+def _overruling(resolution: Resolution, overruled: Block, stored: QuantConfig) -> Resolution:
+    typed = (
+        overruled["quantization"] if bare_name(overruled) else json.dumps(overruled, default=str)
+    )
+    message = (
+        f"--quantization {typed} is not applied: the checkpoint says {stored.name()}, and the "
         "checkpoint wins. Drop the flag, or start from the float model."
     )
+    return replace(resolution, overruled=overruled, warnings=(*resolution.warnings, message))
 
 
-def _rewrite(flag: dict[str, Any], checkpoint: Checkpoint, ranks: int) -> dict[str, Any]:
+def _method_part(block: Block) -> dict[str, object]:
+    return {key: value for key, value in block.items() if key not in EXTRA_KEYS}
+
+
+def _cache_part(block: Block) -> dict[str, object]:
+    """All of the block, where a rule or a delegate names the cache type."""
+    return {key: value for key, value in block.items() if key in CACHE_KEYS} or dict(block)
+
+
+def _means_stored_weights(asked: Block, stored: QuantConfig) -> bool:
+    method = _method_part(asked)
+    if asked and (not method or _names_producer(bare_name(method), stored)):
+        return True
+    try:
+        return _same_numbers(build_config(asked), stored)
+    except QuantizationError:
+        if bare_name(asked) not in METHODS:
+            raise
+        return False  # another tool's name, which says too little to compare
+
+
+def _names_producer(name: str | None, stored: QuantConfig) -> bool:
+    """Whether a bare name just says, in some spelling, which tool made the checkpoint."""
+    if name is None:
+        return False
+    if name == "fp8":
+        elements = {scheme.weight.element for scheme in stored.schemes(True).values() if scheme}
+        return elements == {"e4m3"}
+    makers = {producer(stored.to_dict()), fold(stored.name())}
+    if makers & {"gptq", "awq"}:
+        makers.add("auto_round")
+    if name == "modelopt_fp4":  # this one also says which of ModelOpt's formats
+        return name in makers
+    return name in makers or producer({"quant_method": name}) in makers
+
+
+def _same_numbers(asked: QuantConfig, stored: QuantConfig) -> bool:
+    """Whether each kind of layer that the flag speaks of is stored in the format that it means."""
+    grouping_given = asked.model_fields_set & {"group_size", "symmetric", "sym", "zero_point"}
+
+    def meaning(scheme: Scheme | None) -> tuple | None:
+        if scheme is None:
+            return None
+        grid = scheme.weight
+        any_grouping = grid.number.is_integer and not grouping_given
+        grouping = None if any_grouping else (grid.group, grid.zero_point)
+        return grid.element, grouping, scheme.input and scheme.input.element
+
+    wanted, found = asked.schemes(False), stored.schemes(stored.is_quantized)
+    kinds = [kind for kind in (DENSE, EXPERTS) if wanted[kind]]
+    if not kinds:  # a plugin may define `scheme` alone, which cannot be compared
+        return asked.is_cache_only()
+    return all(meaning(wanted[kind]) == meaning(found[kind]) for kind in kinds)
+
+
+def _for_model(block: Block, checkpoint: Checkpoint, ranks: int) -> Block:
     """What a bare name means on some models, as in FastDeploy."""
-    name = fold(str(flag["quantization"])) if is_plain(flag) else None
-    if name == "mxfp4" and checkpoint.setting("model_type") == "gpt_oss":
-        return flag | {"skip": ["self_attn"]}  # its format, and its training, cover only experts
-    if name == "wint4" and checkpoint.is_ernie():
-        dense, extra = "wint8", {}
-    elif name == "w4afp8":
-        dense, extra = "block_wise_fp8", {"hadamard_block_size": _hadamard(checkpoint, ranks)}
-    else:
-        return flag
-    dense_only = checkpoint.config and not any(map(checkpoint.setting, _EXPERT_KEYS))
-    if dense_only and name == "wint4":
-        warn(no_experts_message(name, dense))
-    return {"quantization": "mix_quant", "dense_quant_type": dense, "moe_quant_type": name, **extra}
+    name = bare_name(block)
+    if name == "w4afp8":
+        return {
+            "quantization": "mix_quant",
+            "dense_quant_type": "block_wise_fp8",
+            "moe_quant_type": name,
+            "hadamard_block_size": _largest_hadamard(checkpoint, ranks),
+        }
+    return family_of(checkpoint.config).bare_names.get(name or "", block)
 
 
-def no_experts_message(name: str, dense: str) -> str:
-    return (
-        f"this model has no experts, so no layer will be 4-bit: {name} here means {dense} for "
-        "dense layers. For 4 bits, pass "
-        f'{{"quantization": "mix_quant", "dense_quant_type": "{name}"}}.'
-    )
-
-
-def _hadamard(checkpoint: Checkpoint, ranks: int) -> int:
+def _largest_hadamard(checkpoint: Checkpoint, ranks: int) -> int:
     """The largest block that divides every rank's share of every expert."""
     sizes = checkpoint.setting("moe_intermediate_size") or []
     sizes = sizes if isinstance(sizes, list) else [sizes]

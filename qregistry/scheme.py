@@ -1,7 +1,7 @@
 """What a quantized layer is, as frozen data."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from .arrays import ceil_div
 from .elements import ELEMENTS, SCALE_CARRIERS, Element
@@ -19,7 +19,7 @@ class Grid:
     """How one operand, a weight or an input, is quantized: `(code - zero) * scale * second`.
 
     Attributes:
-        element: `int2` to `int8`, `e4m3`, `e2m1` or `ccq`.
+        element: A key of `ELEMENTS`, such as `int4`, `e4m3` or `e2m1`.
         group: Rows and columns that share a scale; -1 is the whole axis.
         scale: The scales' type. `model` stands for the float weight's own 16-bit type.
         second_scale: A float32 factor over all scales, as in NVFP4.
@@ -69,8 +69,12 @@ class Grid:
         rows, columns = self.group
         span = f"group {columns}" if rows == 1 else f"block {rows}x{columns}"
         words = [self.element, {TENSOR: "per tensor", ROW: f"per {row}"}.get(self.group, span)]
-        words += [f"{self.scale} scales"] * (self.scale in ("e4m3", "e8m0"))
-        words += ["zero points"] * self.zero_point + ["static"] * self.static
+        if self.scale in ("e4m3", "e8m0"):
+            words.append(f"{self.scale} scales")
+        if self.zero_point:
+            words.append("zero points")
+        if self.static:
+            words.append("static")
         return " ".join(words)
 
 
@@ -132,8 +136,12 @@ class Scheme:
 
     def __str__(self) -> str:
         parts = [self.weight.describe("channel")]
-        parts += ["activation order"] * self.permuted + ["column scales"] * self.column_scale
-        parts += [f"Hadamard {self.hadamard}"] * bool(self.hadamard)
+        if self.permuted:
+            parts.append("activation order")
+        if self.column_scale:
+            parts.append("column scales")
+        if self.hadamard:
+            parts.append(f"Hadamard {self.hadamard}")
         if self.input:
             parts.append(f"inputs {self.input.describe('token')}")
         return ", ".join(parts)
@@ -150,6 +158,15 @@ class CacheScheme:
 
     type: CacheType
     per_channel: bool = False
+
+    @classmethod
+    def of(cls, name: str, per_channel: bool = False, zero_point: bool = False) -> "CacheScheme":
+        """From FastDeploy's three options, in which a zero point has two spellings."""
+        full = f"{name}_zp" if zero_point and not name.endswith("_zp") else name
+        for known in get_args(CacheType):
+            if known == full:
+                return cls(known, per_channel or known == "int4_zp")
+        raise QuantizationError(f"a {name} cache has no zero point")
 
     @property
     def number(self) -> Element:

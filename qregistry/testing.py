@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from qregistry.backend import BACKENDS
+
 from .api import quantize
 from .backend import Backend, get_backend
 from .flags import Spec
 from .linear import PackedLinearMethod
-from .registry import BACKENDS
 from .resolution import resolve
 
 SHAPES = ((64, 256), (70, 200))

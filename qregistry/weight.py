@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from .arrays import Array, all_finite, beside, namespace, to_numpy
-from .elements import decode_ccq, decode_scale, encode_scale
+from .elements import decode_scale, encode_scale
 from .errors import QuantizationError
 from .hadamard import rotate
 from .scheme import Scheme, Shape
@@ -20,11 +20,11 @@ class QuantizedWeight:
     """A scheme and its arrays, with one code per byte. `Layout` packs it for the kernels.
 
     Attributes:
-        codes: [N, K]; int8 for integers, uint8 bit patterns for floats, uint8 [N, K/4] for CCQ.
+        codes: [N, K / values_per_code], in the element type's `code_dtype`.
         scales: float32 [row groups, column groups], exact in the scheme's scale type.
         zeros: int8, shaped like `scales`, in the codes' signed units.
         second_scale: float32 [N]. One per row, so that fusing layers loses nothing.
-        code_map: float32 [N, 2], CCQ's slope and offset.
+        code_map: float32 [N, 2], for an element type that has one.
         group_index: int32 [K], each column's group when the scheme is `permuted`.
         column_scale: float32 [K], the factor on each input.
         input_scale: float32 [1], the stored input scale (or second scale).
@@ -45,27 +45,23 @@ class QuantizedWeight:
     @classmethod
     def zero(cls, scheme: Scheme, shape: Shape) -> "QuantizedWeight":
         """A weight of zeros, in a scheme that stores nothing about its inputs."""
-        grid, (n, k), ccq = scheme.weight, shape, scheme.weight.element == "ccq"
-        scales = np.zeros(grid.scale_shape(shape), np.float32) + (not ccq)
+        grid, number = scheme.weight, scheme.weight.number
+        n, k = shape
+        # Under a code map no code means zero, so there the scales are.
+        scales = np.full(grid.scale_shape(shape), 0 if number.has_code_map else 1, np.float32)
         return cls(
             scheme,
-            np.zeros(
-                (n, k // 4 if ccq else k), np.uint8 if ccq or grid.number.is_float else np.int8
-            ),
-            scales,
-            np.zeros(scales.shape, np.int8) if grid.zero_point else None,
-            np.ones(n, np.float32) if grid.second_scale else None,
-            np.zeros((n, 2), np.float32) if ccq else None,
+            codes=np.zeros((n, k // number.values_per_code), number.code_dtype),
+            scales=scales,
+            zeros=np.zeros(scales.shape, np.int8) if grid.zero_point else None,
+            second_scale=np.ones(n, np.float32) if grid.second_scale else None,
+            code_map=np.zeros((n, 2), np.float32) if number.has_code_map else None,
         )
 
     @property
     def shape(self) -> Shape:
         rows, columns = self.codes.shape
-        return rows, columns * self._columns_per_code
-
-    @property
-    def _columns_per_code(self) -> int:
-        return 4 if self.scheme.weight.element == "ccq" else 1
+        return rows, columns * self.scheme.weight.number.values_per_code
 
     def arrays(self) -> dict[str, Array]:
         found = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
@@ -87,10 +83,7 @@ class QuantizedWeight:
 
     def values(self) -> Array:
         """float32 [N, K]: what multiplies an input that has been scaled and rotated."""
-        if self.code_map is not None:
-            values = decode_ccq(self.codes, self.code_map)
-        else:
-            values = self.scheme.weight.number.decode(self.codes)
+        values = self.scheme.weight.number.decode(self.codes, self.code_map)
         rows = beside(values, self.row_groups())
         columns = beside(values, self.column_groups(), "int64")
         take = namespace(values).take
@@ -126,7 +119,7 @@ class QuantizedWeight:
 
     def columns(self, start: int, stop: int) -> "QuantizedWeight":
         """A range of columns. Where that cuts through a group, each column keeps its scale."""
-        for size in (self.scheme.hadamard or 1, self._columns_per_code):
+        for size in (self.scheme.hadamard or 1, self.scheme.weight.number.values_per_code):
             if start % size or stop % size:
                 raise QuantizationError(f"columns {start}:{stop} cut through a block of {size}")
         scheme, own = self.scheme, self.column_groups()[start:stop]
@@ -137,7 +130,7 @@ class QuantizedWeight:
         kept, groups = own[::width], None
         if scheme.permuted or not np.array_equal(own, kept.repeat(width)[: len(own)]):
             kept, groups = np.unique(own, return_inverse=True)
-        step = self._columns_per_code
+        step = self.scheme.weight.number.values_per_code
         picks: dict[str, object] = {
             "codes": np.s_[:, start // step : stop // step],
             "scales": np.s_[:, kept],

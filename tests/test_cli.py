@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qregistry as qr
-from qregistry.flags import presets
+from qregistry.blocks import presets
 from support import DATA, SMOLLM, write_checkpoint
 
 UP = "model.layers.0.mlp.up_proj"

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from qregistry.registry import METHODS
+from qregistry.config import METHODS
 from support import DATA, ROOT, tiny_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import qregistry as qr
 from qregistry import elements
-from qregistry.flags import EXTRA_KEYS
+from qregistry.blocks import EXTRA_KEYS
+from qregistry.config import METHODS
 from qregistry.layout import Layout
 from qregistry.methods.mixed import CCQ
 from qregistry.quantizers import fake_quantize, quantize_weight
-from qregistry.registry import METHODS
 from qregistry.scheme import MXFP4, NVFP4, Grid, Scheme
 from qregistry.weight import concatenate
 from support import DATA, ROOT, run_python, to_numpy
@@ -197,9 +197,9 @@ def test_rounding_to_nearest_equals_modelopt(dtype, rng):
         np.testing.assert_array_equal(ours(name).codes, packed._quantized_data.view(torch.uint8))
 
 
-KEYS = sorted({key for name in METHODS.built_in for key in METHODS.get(name).keys()} | EXTRA_KEYS)  # noqa: SIM118
+KEYS = sorted({key for name in METHODS.names() for key in METHODS.get(name).keys()} | EXTRA_KEYS)  # noqa: SIM118
 WORDS = [
-    *METHODS.built_in,
+    *METHODS.names(),
     "fp8",
     "NVFP4",
     "int8",
@@ -229,7 +229,7 @@ BLOCKS = [
     json.loads(path.read_text()).get("quantization_config", {})
     for path in sorted(DATA.glob("checkpoints/*/config.json"))
 ]
-BLOCKS += [{"quantization": name} for name in METHODS.built_in]
+BLOCKS += [{"quantization": name} for name in METHODS.names()]
 
 
 @st.composite

@@ -1,12 +1,13 @@
 """Names, plugins, and what importing costs."""
 
 import shutil
-from importlib.metadata import EntryPoint
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 
 import pytest
 
 import qregistry as qr
 from qregistry import registry
+from qregistry.config import METHODS
 from support import DATA, ROOT, error, run_python, tiny_model
 
 
@@ -15,19 +16,21 @@ def register():
     added = []
     yield lambda name: added.append(name) or qr.register(name)
     for name in added:
-        registry.METHODS.remove(name)
+        METHODS.remove(name)
 
 
-def registry_with(monkeypatch, **points):
-    found = [EntryPoint(name, target, "group") for name, target in points.items()]
-    monkeypatch.setattr(registry, "entry_points", lambda group: found)
-    built_in = {"wint4": registry.METHODS.built_in["wint4"]}
-    return registry.Registry("method", "group", registry.METHODS.base, built_in)
+def registry_with(monkeypatch, **paths):
+    """The installed methods, and these."""
+    added = [EntryPoint(name, path, METHODS.group) for name, path in paths.items()]
+    points = EntryPoints([*entry_points(group=METHODS.group), *added])
+    monkeypatch.setattr(registry, "_entry_points", lambda: points)
+    return registry.Registry("method", METHODS.group, METHODS.base)
 
 
 def test_every_built_in_name_loads_its_class():
-    for name in registry.METHODS.built_in:
-        assert registry.METHODS.name_of(qr.get_quantization_config(name)) == name
+    assert len(METHODS.names()) >= 20
+    for name in METHODS.names():
+        assert METHODS.name_of(qr.get_quantization_config(name)) == name
 
 
 def test_a_broken_plugin_breaks_only_its_own_name(monkeypatch):
@@ -37,6 +40,8 @@ def test_a_broken_plugin_breaks_only_its_own_name(monkeypatch):
         methods.get("absent")
     with pytest.raises(qr.QuantizationError, match="'wrong'.*not a QuantConfig"):
         methods.get("wrong")
+    with pytest.warns(qr.QuantizationWarning, match="fails to load"):
+        assert len(methods.values()) == len(methods.names()) - 2
 
 
 def test_a_duplicate_name_is_an_error_naming_both_owners(monkeypatch):

@@ -1,13 +1,16 @@
 import argparse
 import copy
+import dataclasses
 import json
+import pickle
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import qregistry as qr
-from support import DATA, external
+from support import DATA, external, tiny_model
 
 CASES = json.loads((DATA / "resolution.json").read_text())
 
@@ -237,3 +240,38 @@ def test_published_configs(tmp_path, cli):
                 assert grid or not said or "none" in said, (case["name"], layer)
                 for word in in_words(grid, row)[:detail] if grid else ():
                     assert word in said, (case["name"], layer, word)
+
+
+def test_the_resolution_says_what_was_stored_asked_for_and_overruled():
+    flag = {"quantization": "wint4", "rules": {"lm_head": "wint8"}}
+    with pytest.warns(qr.QuantizationWarning, match="--quantization wint4 is not applied"):
+        config = qr.resolve(flag, stored(FP8))
+    resolution = config.resolution
+    assert (resolution.stored, resolution.asked) == (FP8, flag)
+    assert resolution.overruled == {"quantization": "wint4"}
+    assert resolution.additions == {"rules": {"lm_head": "wint8"}}
+    assert qr.resolve("fp8", stored(FP8)).resolution.overruled is None
+
+
+def test_a_resolved_config_is_read_only_and_leaves_its_flag_alone():
+    flag = qr.get_quantization_config("wint4")(group_size=32)
+    config = qr.resolve(flag, None, dynamic_load_weight=True)
+    assert (config.is_quantized, flag.is_quantized, config.group_size) == (True, False, 32)
+    with pytest.raises(qr.QuantizationError, match="read-only"):
+        config.group_size = 64
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.resolution.source = "checkpoint"
+    assert pickle.loads(pickle.dumps(config)).to_dict() == config.to_dict()
+
+
+@pytest.mark.parametrize("text", ["quantization: wint8", "components: {llm: fp8}"])
+def test_a_flag_file_is_read_once(text, tmp_path, monkeypatch, cli):
+    tiny_model().save_pretrained(tmp_path / "model")
+    (flag := tmp_path / "plan.yaml").write_text(text)
+    opened, real_open = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda p, *a, **k: opened.append(p) or real_open(p, *a, **k))
+    qr.load(tmp_path / "model", flag)
+    qr.quantize(tiny_model(), flag)
+    assert cli("explain", tmp_path / "model", "-q", flag)[0] == 0
+    assert cli("quantize", tmp_path / "model", "-q", flag, "-o", tmp_path / "out")[0] == 0
+    assert opened.count(flag) == 4

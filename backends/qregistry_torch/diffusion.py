@@ -20,7 +20,7 @@ from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.checkpoint.hub import HUB_OPTIONS
 from qregistry.documents import read_document, utf8_folder
 from qregistry.errors import QuantizationError, about, require, some
-from qregistry.flags import Spec, read_flag
+from qregistry.flags import Flag
 from qregistry.loading import Loader, Plan
 from qregistry.models import quantized_layers
 from qregistry.resolution import resolve
@@ -41,7 +41,7 @@ _DENOISER = re.compile(r"(\w+_)?(transformer|unet)(_\w+)?|prior")
 
 def load(
     path: str | PathLike,
-    quantization: Spec,
+    quantization: Flag | None,
     device: Any,
     dtype: Any,
     activations: str,
@@ -70,7 +70,7 @@ def load(
         if name.isidentifier() and name not in options and (folder / name / "config.json").exists()
     }
     denoisers = list(filter(_DENOISER.fullmatch, parts))
-    asked = read_flag(quantization) or additional_config
+    asked = quantization or additional_config
     if asked and not denoisers:
         raise _no_denoiser(folder, parts)
     dtype = parse_dtype(dtype) or _stored_dtype(parts[name] for name in denoisers)
@@ -96,7 +96,7 @@ def load(
     return pipeline
 
 
-def quantize(pipeline: Any, quantization: Spec, calibration: Any, activations: str) -> Any:
+def quantize(pipeline: Any, quantization: Flag | None, calibration: Any, activations: str) -> Any:
     """`calibration` holds calls of the pipeline: each a prompt, its keywords, or a function."""
     options = None if calibration is None else _calibration(pipeline, calibration)
     for name, denoiser in _denoisers(pipeline).items():
@@ -206,7 +206,7 @@ def _stored_dtype(parts: Iterable[Checkpoint]) -> torch.dtype:
 
 
 def _load_model(
-    quantization: Spec,
+    quantization: Flag | None,
     device: torch.device,
     activations: str,
     additional_config: Mapping[str, Any] | None,

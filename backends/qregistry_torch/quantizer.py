@@ -16,8 +16,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qregistry.api import finish_loading
 from qregistry.backend import get_backend
+from qregistry.blocks import flatten, producer
 from qregistry.checkpoint import Checkpoint
-from qregistry.dialects import flatten, producer
 from qregistry.documents import read_document
 from qregistry.errors import QuantizationError, some
 from qregistry.flags import Spec, read_flag
@@ -47,7 +47,7 @@ class QRegistryConfig(QuantizationConfigMixin):
         return cls()  # the plan reads a stored block from the folder
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": self.quant_method, "flag": self.flag}
+        return {"quant_method": self.quant_method, "flag": self.flag and self.flag.block}
 
     def __deepcopy__(self, memo: dict) -> "QRegistryConfig":
         return self

@@ -36,7 +36,7 @@ def calibrate(
     layers = {
         slot.name: (slot, scheme)
         for slot, decision in chosen
-        if (scheme := decision.scheme) and scheme.weight.element != "ccq"
+        if (scheme := decision.scheme) and not scheme.weight.number.has_code_map
         if slot.kind != "embedding" and not decision.by_own_layers
     }
     with harness.framework.evaluating(model):

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from qregistry.blocks import EXTRA_KEYS
+
 from ..documents import read_document
 from ..errors import QuantizationError, some, unknown
-from ..flags import EXTRA_KEYS
 from ..options import tidy
 from ..registry import fold
 

@@ -7,7 +7,7 @@ from .artifacts import (
     trt_boundary_precision,
 )
 from .bundle import Bundle
-from .policy import Policy, component_precisions, flag_for
+from .policy import Policy, component_precisions
 from .verification import verify
 
 __all__ = [
@@ -15,7 +15,6 @@ __all__ = [
     "OptimizationArtifacts",
     "Policy",
     "component_precisions",
-    "flag_for",
     "format_quantization_summary",
     "resolve_dtype",
     "trt_boundary_precision",

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from os import PathLike
-from pathlib import Path
 from typing import Annotated, Any, Self
 
+from ..blocks import EXTRA_KEYS, presets
+from ..config import build_config
 from ..documents import read_document
 from ..errors import QuantizationError, about, some, unknown
-from ..flags import EXTRA_KEYS, Spec, build, presets, read_flag
+from ..flags import Flag, Spec, read_flag
 from ..names import family
 from ..options import Listed, Lower, Options
 from ..registry import fold
@@ -44,7 +44,8 @@ class Policy:
     @classmethod
     def read(cls, spec: Spec) -> Self:
         """From a shipped policy's name, or from a YAML file, JSON or a dict with `components`."""
-        block = dict(read_flag(spec) or {})
+        flag = read_flag(spec) or Flag({})
+        block = dict(flag.block)
         base, rows = fold(str(block.pop("quantization", "none"))), block.pop("components", {})
         if base not in presets("policies"):
             raise unknown("component policy", base, presets("policies"))
@@ -52,13 +53,12 @@ class Policy:
             raise unknown("key of a policy", key, ["quantization", "components", *sorted(_BESIDE)])
         name = base
         if rows or block:
-            is_file = isinstance(spec, str | PathLike) and Path(spec).suffix[1:].isalpha()
-            name = f"{Path(str(spec)).stem if is_file else base} (custom)"
+            name = f"{flag.file.stem if flag.file else base} (custom)"
         self = cls(name, _overlay(_shipped(base), rows), block)
         for component in self.components:
             with about(f"component {component}"):  # fail now, not when a model has it
                 if recipe := self.recipe(component, calibrated=True):
-                    build(recipe)
+                    build_config(recipe)
         return self
 
     def precisions(self) -> dict[str, str]:
@@ -70,7 +70,8 @@ class Policy:
         recipes = _built_in().get(component, {}).get("recipes", {})
         if row.recipe is None and row.precision in QUANTIZED_TAGS.keys() - recipes.keys():
             raise QuantizationError(f"there is no {row.precision} recipe for it; give a `recipe`")
-        recipe = read_flag(recipes.get(row.precision) if row.recipe is None else row.recipe) or {}
+        flag = read_flag(recipes.get(row.precision) if row.recipe is None else row.recipe)
+        recipe = dict(flag.block) if flag else {}
         extra = recipe.pop("calibrated", {})
         if not isinstance(extra, Mapping):
             raise QuantizationError(f"calibrated must be a mapping of options, not {extra!r:.60}")
@@ -131,24 +132,24 @@ def component_precisions(policy: Spec) -> dict[str, str]:
     return Policy.read(policy).precisions()
 
 
-def flag_for(
-    spec: Spec,
+def expand_policy(
+    flag: Flag | None,
     config: Mapping[str, Any] | None,
     names: Callable[[], Iterable[str]],
     calibrated: bool = False,
-) -> Spec:
+) -> Flag | None:
     """A policy as an ordinary flag for one model. Any other flag comes back as it is.
 
     Args:
         config: The model's config.json, which says what a model of one component is.
         names: Gives the names of its modules or tensors, or none if they are not known.
     """
-    block = read_flag(spec) or {}
+    block = flag.block if flag else {}
     name = fold(str(block.get("quantization", "")))
     if "components" not in block and (name == "fp8" or name not in presets("policies")):
-        return spec
-    policy = Policy.read(spec)
-    return policy.flag(policy.find(config or {}, names()), calibrated)
+        return flag
+    policy = Policy.read(flag)
+    return read_flag(policy.flag(policy.find(config or {}, names()), calibrated))
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import array_api_compat
 
 from ..arrays import Array, Tensor, beside, bitcast, cast, ceil_div, namespace
-from ..elements import decode_ccq, decode_scale
+from ..elements import decode_scale
 from ..hadamard import sylvester
 from ..layout import TILE, Layout
 from .reference import Buffers, Problem, Product
@@ -136,9 +136,9 @@ class DequantizingProduct(Product):
             groups = stored(name, layout.chunks, layout.scale_rows)
             return namespace(groups).matrix_transpose(groups)[..., None]
 
-        if grid.element == "ccq":
+        if grid.number.has_code_map:
             code_map = bitcast(stored("code_map", 2), "float32")
-            values, unit = decode_ccq(stored("codes", layout.width // 4), code_map), 1.0
+            values, unit = grid.number.decode(stored("codes", layout.width // 4), code_map), 1.0
         else:
             values, unit = _decode(stored("codes"), layout)
         values = values.reshape(-1, TILE, layout.chunks, layout.chunk)

@@ -11,11 +11,12 @@ from functools import cached_property
 
 import numpy as np
 
+from qregistry.blocks import flatten
+
 from ..arrays import FLOATS, Array
 from ..checkpoint import Checkpoint
 from ..checkpoint.modules import Module, group_modules, has_paddle_layout
 from ..config import Decision, QuantConfig
-from ..dialects import flatten
 from ..errors import QuantizationError, about, some
 from ..formats.base import Format
 from ..formats.gptq import ACTIVATION_SCALES

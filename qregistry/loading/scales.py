@@ -42,7 +42,7 @@ def _check_not_zero(weight: QuantizedWeight, layer: Layer) -> None:
     else:
         return
     # For a weight of zeros, producers write zero scales and one code throughout: 0, or junk.
-    codes = weight.codes if grid.element == "ccq" else grid.number.decode(weight.codes)
+    codes = weight.codes if grid.number.has_code_map else grid.number.decode(weight.codes)
     if codes.min() == codes.max():
         return
     if layer.is_expert and grid.scale == "float16":  # a dead expert's scales underflow

@@ -13,7 +13,9 @@ from ..formats.modelopt import ModelOpt
 from ..formats.mxfp4 import GptOssMXFP4
 from ..names import Layer
 from ..options import Lower
-from ..scheme import Algorithm
+from ..scheme import Algorithm, Scheme
+
+USUAL_GROUPS = (128, 64, 32)
 
 
 class FastDeployConfig(QuantConfig, Conventions):
@@ -33,9 +35,8 @@ class FastDeployConfig(QuantConfig, Conventions):
         return *paddle, GptOssMXFP4(), BlockFP8(), ModelOpt()
 
 
-def group_for(layer: Layer, size: int | None) -> tuple[int, int]:
-    """The user's group size; else the largest usual one that divides the layer's input."""
-    if size is None:
-        inputs = layer.shape[1] if layer.shape else 0
-        size = next((size for size in (128, 64, 32) if inputs % size == 0), 128)
-    return 1, size
+def with_dividing_group(scheme: Scheme, layer: Layer) -> Scheme:
+    """In the largest usual group that divides the layer's input, if any does."""
+    inputs = layer.shape[1] if layer.shape else 0
+    size = next((size for size in USUAL_GROUPS if inputs % size == 0), USUAL_GROUPS[0])
+    return scheme.with_weight(group=(1, size))

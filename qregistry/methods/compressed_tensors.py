@@ -116,8 +116,15 @@ class CompressedTensorsConfig(QuantConfig):
     def covers(self, layer: Layer) -> bool:
         return super().covers(layer) or layer.kind == "head"
 
-    def targets(self) -> dict[str, Scheme | None]:
-        return {family(t): s for t, s in self._targets.values.items() if t != "Linear"}
+    def default_scheme(self, stored: bool) -> Scheme | None:
+        return self._targets.values.get("Linear")
+
+    def schemes(self, stored: bool) -> dict[str, Scheme | None]:
+        listed = {family(t): s for t, s in self._targets.values.items() if t != "Linear"}
+        return super().schemes(stored) | listed
+
+    def is_cache_only(self) -> bool:
+        return not self.config_groups
 
     def formats(self) -> tuple[Format, ...]:
         return CompressedTensors(packed=True), CompressedTensors(packed=False)

@@ -2,7 +2,6 @@
 
 from typing import Annotated, Literal
 
-from ..names import Layer
 from ..options import Upper
 from ..scheme import MXFP4, Scheme
 from .base import FastDeployConfig
@@ -21,5 +20,5 @@ class MXFP4Config(FastDeployConfig):
 
     dequantize: bool = False
 
-    def scheme(self, layer: Layer) -> Scheme:
+    def default_scheme(self, stored: bool) -> Scheme:
         return Scheme(MXFP4, algorithm=self.algorithm)

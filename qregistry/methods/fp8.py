@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Literal
 
-from ..names import Layer
 from ..options import HadamardBlock, Lower, Size
 from ..scheme import ROW, TENSOR, Grid, Scheme
 from .base import FastDeployConfig
@@ -14,7 +13,7 @@ PER_TOKEN = Grid("e4m3", ROW)
 class WFP8AFP8Config(FastDeployConfig):
     """FP8 weights per channel, FP8 inputs per token."""
 
-    def scheme(self, layer: Layer) -> Scheme:
+    def default_scheme(self, stored: bool) -> Scheme:
         return Scheme(Grid("e4m3", ROW), PER_TOKEN, algorithm=self.algorithm)
 
 
@@ -23,9 +22,9 @@ class TensorWiseFP8Config(FastDeployConfig):
 
     hadamard_block_size: HadamardBlock | None = None
 
-    def scheme(self, layer: Layer) -> Scheme:
+    def default_scheme(self, stored: bool) -> Scheme:
         block = self.hadamard_block_size or 0
-        if layer.stored:  # FastDeploy always rotates by 32; its option is for other methods
+        if stored:  # FastDeploy always rotates by 32; its option is for other methods
             block = 0 if self.hadamard_block_size == 0 else 32
         return Scheme(Grid("e4m3", TENSOR), STATIC, hadamard=block, algorithm=self.algorithm)
 
@@ -39,7 +38,7 @@ class PerTensorFP8Config(FastDeployConfig):
     dequantize: bool = False
     modules_to_convert: Any = None
 
-    def scheme(self, layer: Layer) -> Scheme:
+    def default_scheme(self, stored: bool) -> Scheme:
         inputs = STATIC if self.activation_scheme == "static" else PER_TOKEN
         return Scheme(Grid("e4m3", TENSOR), inputs, algorithm=self.algorithm)
 
@@ -50,7 +49,7 @@ class BlockWiseFP8Config(PerTensorFP8Config):
     weight_block_size: tuple[Size, Size] = (128, 128)
     scale_fmt: Annotated[Literal["float", "ue8m0"], Lower] = "float"
 
-    def scheme(self, layer: Layer) -> Scheme:
+    def default_scheme(self, stored: bool) -> Scheme:
         scale = "e8m0" if self.scale_fmt == "ue8m0" else "float32"
         dynamic = Grid("e4m3", (1, self.weight_block_size[1]), scale)
         inputs = STATIC if self.activation_scheme == "static" else dynamic

@@ -49,7 +49,12 @@ class _WordsConfig(QuantConfig):
         return self
 
     def scheme(self, layer: Layer) -> Scheme | None:
-        own = self._overrides.get(layer.name, Override())
+        return self._overridden(self._overrides.get(layer.name, Override()))
+
+    def default_scheme(self, stored: bool) -> Scheme | None:
+        return self._overridden(Override())
+
+    def _overridden(self, own: Override) -> Scheme | None:
         bits = own.bits or self.bits or 0
         if bits > 8:
             return None

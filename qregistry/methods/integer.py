@@ -1,12 +1,13 @@
 """Integer weights with 8-bit inputs, which are scaled as compressed-tensors defines them."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 from ..names import Layer
 from ..options import GroupSize, HadamardBlock, Lower
 from ..scheme import ROW, TENSOR, Grid, Scheme
-from .base import FastDeployConfig, group_for
+from .base import USUAL_GROUPS, FastDeployConfig, with_dividing_group
 
 
 class W8A8Config(FastDeployConfig):
@@ -15,7 +16,7 @@ class W8A8Config(FastDeployConfig):
     activation_scheme: Annotated[Literal["dynamic", "static"], Lower] = "dynamic"
     use_gemm_dequant: bool = False  # FastDeploy's choice between two equivalent kernels
 
-    def scheme(self, layer: Layer) -> Scheme:
+    def default_scheme(self, stored: bool) -> Scheme:
         static = self.activation_scheme == "static"
         inputs = Grid("int8", TENSOR if static else ROW, static=static, fit="range")
         return Scheme(Grid("int8", ROW, "model"), inputs, algorithm=self.algorithm)
@@ -31,14 +32,21 @@ class W4A8Config(FastDeployConfig):
     hadamard_block_size: HadamardBlock = 128
     moe_dynamic_quant: bool = False
 
+    def default_scheme(self, stored: bool) -> Scheme:
+        group = ROW if stored else (1, self.group_size or USUAL_GROUPS[0])
+        weight = Grid("int4", group, "model", zero_point=not self.symmetric)
+        return Scheme(weight, Grid(self.input_element, fit="range"), algorithm=self.algorithm)
+
     def scheme(self, layer: Layer) -> Scheme:
-        block = self.hadamard_block_size if layer.is_expert and layer.leaf == "down_proj" else 0
+        scheme = self.default_scheme(bool(layer.stored))
+        if not layer.stored and self.group_size is None:
+            scheme = with_dividing_group(scheme, layer)
+        if not (layer.is_expert and layer.leaf == "down_proj"):
+            return scheme
+        block = self.hadamard_block_size
         if block and layer.shape and not layer.stored:
             block = math.gcd(block, layer.shape[1])
-        group = ROW if layer.stored else group_for(layer, self.group_size)
-        weight = Grid("int4", group, "model", zero_point=not self.symmetric)
-        inputs = Grid(self.input_element, fit="range")
-        return Scheme(weight, inputs, hadamard=block, algorithm=self.algorithm)
+        return replace(scheme, hadamard=block)
 
 
 class W4AFP8Config(W4A8Config):

@@ -73,11 +73,18 @@ class ModelOptConfig(FastDeployConfig, Algo):
         scheme = algo.own_scheme() if algo else None
         return replace(scheme, algorithm=self.algorithm) if scheme else None
 
+    def default_scheme(self, stored: bool) -> Scheme | None:
+        return self.own_scheme()
+
     def covers(self, layer: Layer) -> bool:
         return super().covers(layer) or layer.name in self.quantized_layers
 
-    def targets(self) -> dict[str, Scheme | None]:
-        return {family(name): algo.own_scheme() for name, algo in self.quantized_layers.items()}
+    def schemes(self, stored: bool) -> dict[str, Scheme | None]:
+        listed = {family(name): algo.own_scheme() for name, algo in self.quantized_layers.items()}
+        return super().schemes(stored) | listed
+
+    def is_cache_only(self) -> bool:
+        return self.quant_algo is None
 
     def formats(self) -> tuple[Format, ...]:
         return (ModelOpt(),)

@@ -61,8 +61,12 @@ class NativeConfig(QuantConfig):
     def covers(self, layer: Layer) -> bool:
         return layer.name in self._schemes
 
-    def targets(self) -> dict[str, Scheme | None]:
-        return {family(name): scheme for name, scheme in self._schemes.items()}
+    def schemes(self, stored: bool) -> dict[str, Scheme | None]:
+        listed = {family(name): scheme for name, scheme in self._schemes.items()}
+        return super().schemes(stored) | listed
+
+    def is_cache_only(self) -> bool:
+        return not self.groups and self.kv_cache_quant_type is not None
 
     def formats(self) -> tuple[Format, ...]:
         return (Native(),)

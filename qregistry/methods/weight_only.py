@@ -7,7 +7,7 @@ from pydantic import model_validator
 from ..names import Layer
 from ..options import GroupSize, Lower
 from ..scheme import ROW, Grid, Scheme
-from .base import FastDeployConfig, group_for
+from .base import USUAL_GROUPS, FastDeployConfig, with_dividing_group
 
 Algo = Annotated[Literal["weight_only_int4", "weight_only_int8"] | None, Lower]
 
@@ -25,16 +25,21 @@ class WeightOnlyConfig(FastDeployConfig):
             raise ValueError('it needs "algo": "weight_only_int8" or "weight_only_int4"')
         return self
 
-    def scheme(self, layer: Layer) -> Scheme:
-        element = str(self.algo)[-4:]
-        if layer.stored:
+    def default_scheme(self, stored: bool) -> Scheme:
+        element = "int4" if self.algo == "weight_only_int4" else "int8"
+        if stored:
             return Scheme(Grid(element, ROW, "model"), algorithm="rtn")
-        fine = element == "int4"  # 8 bits need neither groups nor zero points
-        group = group_for(layer, self.group_size or (None if fine else -1))
-        zero_point = fine if self.symmetric is None else not self.symmetric
-        return Scheme(
-            Grid(element, group, "model", zero_point=zero_point), algorithm=self.algorithm
-        )
+        narrow = element == "int4"  # 8 bits need neither groups nor zero points
+        size = self.group_size or (USUAL_GROUPS[0] if narrow else -1)
+        zero_point = narrow if self.symmetric is None else not self.symmetric
+        grid = Grid(element, (1, size), "model", zero_point=zero_point)
+        return Scheme(grid, algorithm=self.algorithm)
+
+    def scheme(self, layer: Layer) -> Scheme:
+        scheme = self.default_scheme(bool(layer.stored))
+        if self.group_size or scheme.weight.group == ROW:
+            return scheme
+        return with_dividing_group(scheme, layer)
 
 
 class WINT4Config(WeightOnlyConfig):

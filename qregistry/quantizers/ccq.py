@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from ..arrays import Array, beside, cast, namespace, pad
-from ..elements import decode_ccq, round_scale
+from ..elements import CCQ, round_scale
 from ..errors import QuantizationError
 from ..scheme import Scheme
 from ..weight import QuantizedWeight
@@ -17,7 +17,7 @@ from ..weight import QuantizedWeight
 # The best of 12,000 random pairs for Gaussian weights. Every word stays within 15 bits and is
 # exact in float32, so decoders agree whether or not they fuse the multiply and the add.
 CODE_MAP = np.array([[120.9453125, 915.0]], np.float32)
-POINTS = decode_ccq(np.arange(256, dtype=np.uint8)[None], CODE_MAP).reshape(256, 4)
+POINTS = CCQ.decode(np.arange(256, dtype=np.uint8)[None], CODE_MAP).reshape(256, 4)
 STEPS = (0.056, 0.063, 0.071, 0.08, 0.092, 0.11)  # the steps tried, per unit of a group's RMS
 GROUP, MAX_SCALE = 64, 15
 CPU_BATCH, GPU_BATCH = 256, 1 << 14  # groups at a time; each has 16 x 256 distances

@@ -32,7 +32,7 @@ def quantize_stack(
     xp, count, shape = namespace(weights[0]), len(weights), weights[0].shape
     height, width = scheme.weight.group_shape(shape)
     alike = all((weight.shape, weight.dtype) == (shape, weights[0].dtype) for weight in weights)
-    if count == 1 or not alike or shape[0] % height or scheme.weight.element == "ccq":
+    if count == 1 or not alike or shape[0] % height or scheme.weight.number.has_code_map:
         return [quantize_weight(weight, scheme, loops=loops) for weight in weights]
 
     # No group reaches from one expert into the next, so they can be rounded as one tall weight.

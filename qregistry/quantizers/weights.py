@@ -14,6 +14,7 @@ from ..hadamard import rotate
 from ..scheme import Algorithm, Grid, Scheme, Shape
 from ..threads import thread_count, unpin
 from ..weight import QuantizedWeight, concatenate
+from .ccq import encode_ccq
 from .grid import Fit, extremes, fit_range, from_groups, second_scale, snap, to_groups
 from .loops import PLAIN_LOOPS, Loops
 
@@ -48,9 +49,7 @@ def quantize_weight(
         with ThreadPoolExecutor(thread_count(), initializer=unpin) as pool:
             yield from pool.map(one, starts)
 
-    if grid.element == "ccq":
-        from .ccq import encode_ccq
-
+    if grid.number.has_code_map:
         return concatenate([*over_bands(lambda band: encode_ccq(band, scheme))])
     second = shared = None
     if grid.second_scale:

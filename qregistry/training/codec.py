@@ -167,7 +167,7 @@ def _fit(largest: Array, quantizer: Quantizer) -> tuple[Array, Array, Array]:
 def _spacing(values: Array, element: Element) -> Array:
     """The distance between the two numbers of a float type that lie around each value."""
     binade = bitcast(bitcast(values, "int32") & EXPONENT_FIELD, "float32")
-    return binade.clip(2.0**element.min_exponent, None) * 2.0 ** -(element.mantissa or 0)
+    return binade.clip(2.0**element.min_exponent, None) * 2.0**-element.mantissa
 
 
 def _noise(like: Array, key: int) -> Array:

@@ -6,9 +6,10 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from qregistry.blocks import presets
+
 from ..documents import check_size, parse_json, read_document
 from ..errors import QuantizationError, about, unknown
-from ..flags import presets
 from ..options import tidy
 from ..registry import fold
 from .params import QLinearParams, Quantizer

@@ -1,24 +1,25 @@
 """`quantize` and `convert`. Without calibration they need no model class and no framework."""
 
 import re
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from qregistry.components.policy import expand_policy
+from qregistry.config import build_config, rule_config
+from qregistry.flags import Spec, read_flag
+
 from .. import api, models
 from ..checkpoint import Checkpoint
-from ..components.policy import flag_for
 from ..config import UNCLASSIFIED, QuantConfig
-from ..errors import QuantizationError, QuantizationWarning, some, warn
-from ..flags import Spec, build, rule_config
+from ..errors import QuantizationError, some, warn
 from ..formats.target import Block
 from ..kernels.devices import find_device
 from ..loading import Plan
 from ..loading.cache_scales import CacheScales
 from ..loading.completeness import check_complete
-from ..resolution import resolve
+from ..resolution import resolve, resolve_quietly
 from .choice import TARGETS, choose, format_named, insist
 from .contents import Contents
 from .destination import Destination
@@ -81,7 +82,9 @@ def calibrated(
     checkpoint = _source(path, to, trust_remote_code=options.get("trust_remote_code", False))
     if checkpoint.quantization_block():
         raise QuantizationError(f"calibration starts from a float model, and {path} is not one")
-    flag = flag_for(flag, checkpoint.config, lambda: checkpoint.tensors, calibrated=True)
+    flag = expand_policy(
+        read_flag(flag), checkpoint.config, lambda: checkpoint.tensors, calibrated=True
+    )
     plan = _plan(checkpoint, format, flag, calibrated=True)
     if format and (format := format_named(format)) in TARGETS:  # a refusal comes before the work
         insist(_as_calibrated(plan), format)
@@ -115,14 +118,12 @@ def _source(path: str, to: Destination, **options: Any) -> Checkpoint:
 
 def _resolve(flag: Spec, checkpoint: Checkpoint) -> QuantConfig | None:
     """A flag that the checkpoint overrules is an error here: the output would not be as asked."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "error", "(?s)--quantization .* is not applied", QuantizationWarning
-        )
-        try:
-            return resolve(flag, checkpoint)
-        except QuantizationWarning as overruled:
-            raise QuantizationError(str(overruled)) from None
+    config = resolve_quietly(flag, checkpoint)
+    if config and config.resolution.overruled:
+        raise QuantizationError(config.resolution.warnings[-1])
+    for message in config.resolution.warnings if config else ():
+        warn(message)
+    return config
 
 
 def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bool) -> Plan:
@@ -138,7 +139,7 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
             f"the method for {own[0]} makes its own layers, which no format holds"
         )
     schemes = {e.layer: e.scheme for e in plan.entries.values() if e.scheme and not e.format}
-    adds_cache = config._flag and config._flag.cache_scheme()
+    adds_cache = QuantConfig.from_config(config.resolution.additions).kv_cache
     if not (schemes or adds_cache) and any(entry.format for entry in plan.entries.values()):
         raise QuantizationError(
             f"{checkpoint.folder} is already quantized; qregistry convert changes its format"
@@ -150,7 +151,7 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
         options.pop("algorithm", None)
     if not options or config.source != "flag":
         return plan
-    return Plan(checkpoint, resolve(build(_settled(config, options)), checkpoint))
+    return Plan(checkpoint, resolve(build_config(_settled(config, options)), checkpoint))
 
 
 def _settled(config: QuantConfig, options: Block) -> Block:
@@ -162,6 +163,6 @@ def _settled(config: QuantConfig, options: Block) -> Block:
     inner = {key: value for key, value in options.items() if key != "skip"}
     for key, value in block.items():
         if key.endswith("_quant_type") and isinstance(value, dict):
-            block[key] = _settled(build(value), inner)
+            block[key] = _settled(build_config(value), inner)
     rules = {pattern: rule_config(spec) for pattern, spec in config.rules.items()}
     return block | {"rules": {p: _settled(c, inner) if c else "skip" for p, c in rules.items()}}

@@ -79,7 +79,7 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
 def _stamp(plan: Plan) -> object:
     """The files, and all that says how to read them: their own block, and the flag."""
     checkpoint, config = plan.checkpoint, plan.config
-    configs = [each.to_dict() for each in (config, config and config._flag) if each]
+    configs = [config.to_dict(), config.resolution.additions] if config else []
     options = json.dumps([checkpoint.quantization_block(), configs], sort_keys=True, default=str)
     files = [_identity(path) for path in checkpoint.weight_files]
     return (files, options) if files else None

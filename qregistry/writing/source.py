@@ -1,7 +1,6 @@
 """What a model's source folder adds to a save: its other files, and tensors that are not built."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -54,7 +53,7 @@ def companions(source: Path | None, output: Path, with_adapter: bool) -> dict[st
 
 
 def is_quantized(source: Path) -> bool:
-    with suppress(QuantizationError), warnings.catch_warnings(action="ignore"):
+    with suppress(QuantizationError):
         config = resolve(None, source)
         return bool(config and config.is_quantized)
     return False
@@ -119,8 +118,7 @@ def _source_plan(contents: Contents, config: QuantConfig | None) -> Plan | None:
         for key in ("model_type", "num_hidden_layers"):
             if contents.setting(key) not in (None, checkpoint.setting(key)):
                 return None
-        with warnings.catch_warnings(action="ignore"):
-            stored = resolve(None, checkpoint)
+        stored = resolve(None, checkpoint)
         if config and config.is_quantized and type(config) is type(stored):
             stored = config  # it has the options that the files do not record
         return Plan(checkpoint, stored)

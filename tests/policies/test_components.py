@@ -9,6 +9,7 @@ import qregistry as qr
 from qregistry import components
 from qregistry.components import OptimizationArtifacts, format_quantization_summary
 from qregistry.components.artifacts import artifact_name
+from qregistry.flags import read_flag
 from qregistry.models import quantized_layers
 from support import run_python, tiny_model
 
@@ -106,7 +107,9 @@ def test_layers_under_each_policy(framework, column, flag):
 def test_fp8_alone_is_the_method():
     assert qr.resolve("fp8").name() == "wfp8afp8"
     for flag in (None, {"rules": {"fc": "wint8"}}):
-        assert components.flag_for(flag, {}, list) is flag
+        assert (
+            qr.resolve(flag) is None or qr.resolve(flag).resolution.asked == read_flag(flag).block
+        )
 
 
 def test_a_users_policy(framework, tmp_path):

@@ -6,6 +6,7 @@ import typer
 from ...components import Policy, format_quantization_summary
 from ...components.artifacts import FOLDERS
 from ...errors import require
+from ...flags import read_flag
 from ...staging import check_free
 from .. import options
 from ..output import print_json, print_table, say, size
@@ -37,13 +38,14 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Calibrate and quantize under a component policy, and write an ONNX graph per component."""
-    Policy.read(quantization)  # these two fail before the model is loaded
+    flag = read_flag(quantization)
+    Policy.read(flag)  # these two fail before the model is loaded
     check_free(output / FOLDERS["onnx"])
     exporting = require("qregistry_torch.export", "torch,onnx")
     loaded, supplied = exporting.open_model(model, device)
     samples, dataset = exporting.samples_for(loaded, supplied, calibration, calib_size)
     choices = target, execution_profile, export_mode
-    bundle = exporting.export(loaded, samples, output, quantization, *choices, dataset, embodiment)
+    bundle = exporting.export(loaded, samples, output, flag, *choices, dataset, embodiment)
     if json:
         print_json(bundle.metadata)
         return

@@ -1,6 +1,7 @@
+from qregistry.blocks import ALIASES, preset_names
+from qregistry.config import METHODS
+
 from ...errors import QuantizationError
-from ...flags import preset_names
-from ...registry import ALIASES, METHODS
 from .. import options
 from ..output import print_json, print_table
 

@@ -39,7 +39,7 @@ def _round_float(x, TOP: tl.constexpr, MANTISSA: tl.constexpr, LOWEST: tl.conste
 
 @triton.jit
 def _round(x, NUMBER: tl.constexpr):
-    if NUMBER.mantissa is None:
+    if NUMBER.is_integer:
         rounded = _clip(x, -NUMBER.max - 1, NUMBER.max) + 12582912.0 - 12582912.0
     else:
         rounded = _round_float(x, NUMBER.max, NUMBER.mantissa, NUMBER.min_exponent)
@@ -79,7 +79,7 @@ def _fit(x, SCALE, ZERO, GRID: tl.constexpr, NUMBER: tl.constexpr):
             top = tl.max(amax)
             second = tl.maximum(tl.div_rn(top, NUMBER.max * 448.0), 2.0**-117)
             second = tl.where(top == 0, 1.0, second)
-        SPAN: tl.constexpr = 2 * NUMBER.max + (1 if NUMBER.mantissa is None else 0)
+        SPAN: tl.constexpr = 2 * NUMBER.max + (1 if NUMBER.is_integer else 0)
         if GRID.zero_point:
             low = tl.minimum(tl.min(x, 1, keep_dims=True), 0.0)
             high = tl.maximum(tl.max(x, 1, keep_dims=True), 0.0)

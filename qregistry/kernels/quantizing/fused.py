@@ -34,7 +34,7 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, grid: Grid) -> "Form":
         number = grid.number
-        element = number.min, number.max, number.is_float, number.mantissa or 0, number.min_exponent
+        element = number.min, number.max, number.is_float, number.mantissa, number.min_exponent
         return cls(*element, grid.zero_point, grid.scale, grid.fit)
 
 
