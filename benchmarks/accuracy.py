@@ -8,9 +8,9 @@ import tempfile
 import time
 
 import qregistry as qr
+from qregistry.api.evaluation import Reference, first_windows
 from qregistry.calibration.text import read_text, tokenize
-from qregistry.evaluation import Reference, first_windows
-from qregistry.generation import load_tokenizer
+from qregistry.loading.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = [  # method, calibration, activations, the most KL, the most seconds on two cores

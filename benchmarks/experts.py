@@ -11,7 +11,7 @@ from targets import Target, off_hopper, off_hopper_targets, parser, report
 import qregistry as qr
 from qregistry import bench
 from qregistry.bench.layers import distance
-from qregistry_torch.bench import humming_layer
+from qregistry_torch_core.bench import humming_layer
 
 # Model type, experts, experts per token, hidden and intermediate size.
 MODELS = {

@@ -14,7 +14,7 @@ from targets import ANY, Target, parser, report
 
 import qregistry as qr
 from qregistry import bench
-from qregistry.generation import load_tokenizer
+from qregistry.loading.tokenizer import load_tokenizer
 
 SMOLLM, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Once upon a time"
 LLAMA = {

@@ -17,10 +17,10 @@ from targets import ANY, Target, parser, report
 
 import qregistry as qr
 from qregistry.bench.timing import open_stage, race
-from qregistry.cache.codec import Codec, dynamic_table, static_table
-from qregistry.cache.kernels import Problem, kernel_for
-from qregistry.cache.store import Tokens
-from qregistry.scheme import CacheScheme
+from qregistry.kernels.cache.codec import CacheCodec, dynamic_table, static_table
+from qregistry.kernels.cache.reference import CacheSpec, kernel_for
+from qregistry.kernels.cache.store import Tokens
+from qregistry.numerics.scheme import CacheScheme
 
 KINDS = ("int8", "float8_e4m3fn", "int4_zp")
 BATCH, HEADS, GROUP, SIZE, CONTEXT = 8, 8, 4, 128, 8192  # the heads of Llama-3-8B
@@ -35,11 +35,11 @@ def attention(stage, path):
     for kind in KINDS:
         for static in (False, True):
             scheme = CacheScheme(kind)
-            codec = Codec(scheme, SIZE, 0 if static else 1 + scheme.zero_point)
+            codec = CacheCodec(scheme, SIZE, 0 if static else 1 + scheme.zero_point)
             table = dynamic_table(np.random.default_rng(0).standard_normal((HEADS, 64, SIZE)))
             if static:
                 table = static_table(np.float32([4 / scheme.number.max]), None, HEADS, SIZE)
-            problem = Problem((codec, codec), GROUP, runtime.device(keys), stage.dtype)
+            problem = CacheSpec((codec, codec), GROUP, runtime.device(keys), stage.dtype)
             kernel = kernel_for(problem, runtime, keys)
             tokens = Tokens.empty(kernel, (table, table), keys).extended(keys, values)
             copies = [tokens.rows(list(range(BATCH))) for _ in range(4)]

@@ -7,7 +7,7 @@ from targets import ANY, Target, off_hopper, off_hopper_targets, parser, report
 
 import qregistry as qr
 from qregistry import bench
-from qregistry.scheme import Scheme
+from qregistry.numerics.scheme import Scheme
 
 H100_BYTES_PER_US = 3.04e6
 

@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 from torch.utils.benchmark import Timer
 
+from qregistry.kernels.training.operands import Operands
 from qregistry.training import QuantizeRecipe, prepare, products
-from qregistry.training.operands import Operands
 
 TARGET = 1.6
 RECIPES = [*(recipe.value for recipe in QuantizeRecipe), "nvfp4", "mxfp4"][1:]

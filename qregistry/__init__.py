@@ -1,28 +1,37 @@
 """One name or one config.json in, a fast and correct quantized model out."""
 
-import pkgutil
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from .api import load, load_weights, quantize, read_weight
-from .blocks import parse_quantization
-from .config import METHODS, QuantConfig
-from .errors import QuantizationError, QuantizationWarning
-from .fastdeploy import add_argument, get_quantization_config, parse_quant_config
-from .generation import generate
-from .linear import LinearMethod
-from .names import Layer
-from .resolution import resolve
-from .scheme import Grid, Scheme
-from .updating import update_weights
-from .weight import QuantizedWeight
+from .api.generation import generate
+from .api.models import load, load_weights, quantize, read_weight
+from .api.updating import update_weights
+from .base.errors import QuantizationError, QuantizationWarning
+from .base.performance import PerformanceWarning
+from .config.base import METHODS, QuantConfig
+from .config.blocks import parse_quantization
+from .config.fastdeploy import add_argument, get_quantization_config, parse_quant_config
+from .config.resolution import resolve
+from .layers.linear import LinearMethod
+from .naming.names import Layer
+from .numerics.scheme import Grid, Scheme
+from .numerics.weight import QuantizedWeight
+from .writing import save
+
+if TYPE_CHECKING:
+    from . import components, parallel, steps, testing, training
+    from .api.evaluation import evaluate
+    from .calibration import Calibration
 
 register = METHODS.register
 QuantConfigBase = QuantConfig  # FastDeploy's name
 
 __all__ = [
+    "Calibration",
     "Grid",
     "Layer",
     "LinearMethod",
+    "PerformanceWarning",
     "QuantConfig",
     "QuantConfigBase",
     "QuantizationError",
@@ -30,27 +39,40 @@ __all__ = [
     "QuantizedWeight",
     "Scheme",
     "add_argument",
+    "components",
+    "evaluate",
     "generate",
     "get_quantization_config",
     "load",
     "load_weights",
+    "parallel",
     "parse_quant_config",
     "parse_quantization",
     "quantize",
     "read_weight",
     "register",
     "resolve",
+    "save",
+    "steps",
+    "testing",
+    "training",
     "update_weights",
 ]
 
-_ON_DEMAND = {"save": "writing", "evaluate": "evaluation", "Calibration": "calibration"}
 
+def __getattr__(name: str) -> object:
+    """What `explain` never needs is imported on first use."""
+    match name:
+        case "QUANTIZATION_METHODS":  # plugins may register at any time
+            return METHODS.names()
+        case "Calibration":
+            from .calibration import Calibration
 
-def __getattr__(name: str) -> Any:
-    if name == "QUANTIZATION_METHODS":  # plugins may register at any time
-        return METHODS.names()
-    if name in _ON_DEMAND:
-        return pkgutil.resolve_name(f"{__name__}.{_ON_DEMAND[name]}:{name}")
-    if name in ("components", "parallel", "steps", "testing", "training"):
-        return pkgutil.resolve_name(f"{__name__}.{name}:")
+            return Calibration
+        case "evaluate":
+            from .api.evaluation import evaluate
+
+            return evaluate
+        case "components" | "parallel" | "steps" | "testing" | "training":
+            return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,3 @@
-from .cli import main
+from qregistry.cli import main
 
 main()

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .arrays import Array, Tensor
-from .errors import QuantizationError
-from .kernels.runtime import Runtime
-from .names import Kind, Layer
-from .registry import Registry
-from .scheme import Shape
+from qregistry.base.arrays import Array, Tensor
+from qregistry.base.errors import QuantizationError
+from qregistry.base.registry import Registry
+from qregistry.kernels.runtime import Runtime
+from qregistry.naming.names import Kind, Layer
+from qregistry.numerics.scheme import Shape
 
 if TYPE_CHECKING:
-    from .linear import LinearMethod, PackedLinearMethod
-    from .loading import Loader, Plan
-    from .models import Applied
+    from qregistry.layers.linear import LinearMethod, PackedLinearMethod
+    from qregistry.loading import Loader, Plan
+    from qregistry.loading.models import QuantizationState
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Backend(Runtime):
     def finish(self, model: Any) -> None:
         """Called once a model's layers have been replaced."""
 
-    def attach_cache(self, model: Any, trial: "Applied | None" = None) -> None:
+    def attach_cache(self, model: Any, trial: "QuantizationState | None" = None) -> None:
         """Make the model store keys and values as `model.qregistry` says, or only check a trial."""
         raise QuantizationError(f"the {self.name} backend has no quantized KV cache")
 

@@ -26,10 +26,19 @@ from functools import cached_property
 
 import numpy as np
 
-from .arrays import Array, beside, bitcast, cast, ceil_div, namespace, pad, to_numpy
-from .elements import SCALE_CARRIERS, decode_scale, encode_scale
-from .scheme import Scheme, Shape
-from .weight import QuantizedWeight
+from qregistry.base.arrays import (
+    Array,
+    asarray_like,
+    bitcast,
+    cast,
+    ceil_div,
+    namespace,
+    pad,
+    to_numpy,
+)
+from qregistry.numerics.elements import SCALE_CARRIERS, decode_scale, encode_scale
+from qregistry.numerics.scheme import Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
 
 TILE = 64
 STRIP = 128
@@ -142,13 +151,19 @@ class Layout:
         groups = weight.column_groups()
         if self.gathered:
             columns, groups = self._sort_columns(groups)
-            codes = xp.take(codes, beside(codes, columns.clip(0), "int64"), axis=1)
-            out = {"columns": beside(codes, columns), "groups": beside(codes, groups, "int32")}
+            codes = xp.take(codes, asarray_like(codes, columns.clip(0), "int64"), axis=1)
+            out = {
+                "columns": asarray_like(codes, columns),
+                "groups": asarray_like(codes, groups, "int32"),
+            }
         else:
             groups = pad(groups[:: self.chunk], self.chunks)
         out["codes"] = self._pack_codes(bitcast(codes, "uint8"))
         rows = pad(weight.row_groups(), self.tiles * TILE).reshape(-1, 1, TILE)
-        index = beside(codes, rows[..., : self.scale_rows]), beside(codes, groups[:, None], "int64")
+        index = (
+            asarray_like(codes, rows[..., : self.scale_rows]),
+            asarray_like(codes, groups[:, None], "int64"),
+        )
         out["scales"] = encode_scale(weight.scales, self.scheme.weight.scale)[index]
         if weight.zeros is not None:
             out["zeros"] = weight.zeros[index]
@@ -163,7 +178,7 @@ class Layout:
         xp, grid = namespace(codes), scheme.weight
         height, group = grid.group_shape((self.n, self.k))
         if rows is None:
-            rows = beside(codes, np.arange(self.n))
+            rows = asarray_like(codes, np.arange(self.n))
         else:
             height, scheme = 1, scheme.with_weight(group=(1, grid.group[1]))
         out = {
@@ -175,18 +190,18 @@ class Layout:
         if self.gathered:
             stored, groups = to_numpy(buffers["columns"]), to_numpy(buffers["groups"])
             place = np.argsort(stored, kind="stable")[-self.k :]
-            codes = xp.take(codes, beside(codes, place), axis=1)
+            codes = xp.take(codes, asarray_like(codes, place), axis=1)
             _, first, index = np.unique(
                 groups[place // self.chunk], return_index=True, return_inverse=True
             )
             chunks = place[first] // self.chunk
             if scheme.permuted:
-                out["group_index"] = beside(codes, index, "int32")
+                out["group_index"] = asarray_like(codes, index, "int32")
         else:
             codes = codes[:, : self.k // grid.number.values_per_code]
             chunks = np.arange(0, self.k, group) // self.chunk
         top = rows[::height, None]
-        at = top // TILE, beside(codes, chunks), top % self.scale_rows
+        at = top // TILE, asarray_like(codes, chunks), top % self.scale_rows
         out["scales"] = decode_scale(buffers["scales"][at], grid.scale)
         if grid.zero_point:
             out["zeros"] = buffers["zeros"][at]

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Tensor
-from .backend import Backend, Slot, backend_of
-from .checkpoint import Checkpoint
-from .errors import QuantizationError, unknown
-from .linear import PackedLinearMethod
-from .names import Layer
-from .scheme import Scheme, Shape
-from .weight import QuantizedWeight
+from qregistry.backend import Backend, Slot, backend_of
+from qregistry.base.arrays import Tensor
+from qregistry.base.errors import QuantizationError, unknown_choice
+from qregistry.checkpoint import Checkpoint
+from qregistry.layers.linear import PackedLinearMethod
+from qregistry.naming.names import Layer
+from qregistry.numerics.scheme import Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
 
 MAX_RANKS = 64  # in the advice on which sizes work
 
@@ -154,7 +154,7 @@ def _own_columns(shard: Shard, x: Tensor) -> Tensor:
 def shard_layer(layer: Any, style: str, size: int) -> Any:
     """Make a quantized linear layer column- or row-parallel over `size` processes, in place."""
     if style not in STYLES:
-        raise unknown("style", style, STYLES)
+        raise unknown_choice("style", style, STYLES)
     backend, method = backend_of(layer), getattr(layer, "quant_method", None)
     if not isinstance(method, PackedLinearMethod) or method.layout.experts or method.whole:
         raise QuantizationError("shard_layer takes a quantized dense layer that is still whole")

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from qregistry.backend import BACKENDS
-
-from .api import quantize
-from .backend import Backend, get_backend
-from .flags import Spec
-from .linear import PackedLinearMethod
-from .resolution import resolve
+from qregistry.api.models import quantize
+from qregistry.backend import BACKENDS, Backend, get_backend
+from qregistry.config.flags import Spec
+from qregistry.config.resolution import resolve
+from qregistry.layers.linear import PackedLinearMethod
 
 SHAPES = ((64, 256), (70, 200))
 ROWS = (1, 3, 70)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from calibration_fixtures import correlated, language_model  # noqa: F401
 from gpu_fixtures import gpu, launches, plant  # noqa: F401
 from qregistry.cli import main
 from simulator import process
@@ -87,7 +88,7 @@ def cli(capsys):
 @pytest.fixture
 def fast(monkeypatch):
     """A list that grows with each text that the fused step decodes."""
-    decoding = pytest.importorskip("qregistry_torch.decoding")
+    decoding = pytest.importorskip("qregistry_torch.transformers.decoding")
     texts, decode = [], decoding._decode
     monkeypatch.setattr(decoding, "_decode", lambda *a, **k: texts.append(decode(*a, **k)))
     return texts

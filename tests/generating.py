@@ -7,7 +7,7 @@ from support import tiny_model
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from qregistry_torch import decoding  # noqa: E402
+from qregistry_torch.transformers import decoding  # noqa: E402
 
 PROMPT = [5, 17, 99, 3, 42]
 

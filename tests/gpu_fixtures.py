@@ -33,7 +33,7 @@ def gpu(request):
 
 def _forget_choices():
     dispatch.forget()
-    if runtime := sys.modules.get("qregistry_torch.runtime"):
+    if runtime := sys.modules.get("qregistry_torch_core.runtime"):
         runtime._device.cache_clear()
 
 

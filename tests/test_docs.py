@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from qregistry.config import METHODS
+from qregistry.config.base import METHODS
 from support import DATA, ROOT, tiny_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

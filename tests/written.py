@@ -6,8 +6,8 @@ import numpy as np
 
 import qregistry as qr
 from qregistry.checkpoint import Checkpoint
+from qregistry.checkpoint.staging import STAGING
 from qregistry.loading import Plan
-from qregistry.staging import STAGING
 
 
 def block_of(folder):

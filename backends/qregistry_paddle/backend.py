@@ -8,14 +8,14 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from qregistry.arrays import Array
 from qregistry.backend import Backend, Slot
-from qregistry.errors import QuantizationError, require
-from qregistry.linear import LinearMethod, PackedLinearMethod, product_of
+from qregistry.base.arrays import Array
+from qregistry.base.errors import QuantizationError, require
+from qregistry.layers.linear import LinearMethod, PackedLinearMethod, product_of
+from qregistry.layers.operands import check_bias, check_buffers, check_experts
 from qregistry.loading import Loader
-from qregistry.models import Applied
-from qregistry.names import classify
-from qregistry.operands import check_bias, check_buffers, check_experts
+from qregistry.loading.models import QuantizationState
+from qregistry.naming.names import classify
 
 from . import precision
 from .distributed import Distributed
@@ -228,7 +228,7 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         for device in {self.device(buffer) for buffer in placed}:
             self.release_memory(device)
 
-    def attach_cache(self, model: nn.Layer, trial: Applied | None = None) -> None:
+    def attach_cache(self, model: nn.Layer, trial: QuantizationState | None = None) -> None:
         require("qregistry_paddle.cache", "paddle").attach(model, trial)
 
     def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Layer:
@@ -241,7 +241,7 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
 
 
 def _formers() -> Any:
-    return require("qregistry_paddle.formers", "paddleformers")
+    return require("qregistry_paddle.paddleformers.loading", "paddleformers")
 
 
 BACKEND = PaddleBackend()

@@ -9,11 +9,11 @@ import paddle
 from paddle import nn
 
 from qregistry import bench
-from qregistry.arrays import Array
 from qregistry.backend import Backend
-from qregistry.errors import QuantizationError, require
-from qregistry.scheme import Scheme
-from qregistry.threads import thread_count
+from qregistry.base.arrays import Array
+from qregistry.base.errors import QuantizationError, require
+from qregistry.base.threads import thread_count
+from qregistry.numerics.scheme import Scheme
 
 
 class Stage(bench.Stage):
@@ -68,6 +68,6 @@ class Stage(bench.Stage):
         if self.on_gpu or not importlib.util.find_spec("torch"):
             return
         require("torch", "torch").set_num_threads(thread_count())
-        others = require("qregistry_torch.bench", "torch")
+        others = require("qregistry_torch_core.bench", "torch")
         yield from others.cpu_peers(weight, scheme)
         yield others.float32_peer(weight)

@@ -4,12 +4,12 @@ import sys
 from typing import Any
 
 from qregistry.cache import attach as generic
-from qregistry.models import Applied
+from qregistry.loading.models import QuantizationState
 
 
-def attach(model: Any, trial: Applied | None = None) -> None:
+def attach(model: Any, trial: QuantizationState | None = None) -> None:
     if "paddleformers" in sys.modules:
-        from .formers_cache import LIBRARY
+        from .paddleformers.cache import LIBRARY
 
         generic.attach(model, LIBRARY, trial)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from qregistry.errors import QuantizationError
+from qregistry.base.errors import QuantizationError
 
 
 @contextmanager

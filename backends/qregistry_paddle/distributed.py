@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from qregistry.errors import QuantizationError
+from qregistry.base.errors import QuantizationError
 
 
 class _Join(paddle.autograd.PyLayer):

@@ -12,8 +12,8 @@ import paddle
 from paddle import Tensor, nn
 
 from qregistry.backend import Slot
-from qregistry.errors import QuantizationError
-from qregistry.names import canonical, classify
+from qregistry.base.errors import QuantizationError
+from qregistry.naming.names import canonical, classify
 
 from .layers import Quantized
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from qregistry.embedding import look_up
-from qregistry.linear import PackedLinearMethod
+from qregistry.layers.embedding import look_up
+from qregistry.layers.linear import PackedLinearMethod
 
 
 class Quantized(nn.Layer):

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from qregistry.arrays import Array
-from qregistry.errors import QuantizationError
+from qregistry.base.arrays import Array
+from qregistry.base.errors import QuantizationError
 from qregistry.kernels.runtime import Device, Runtime
 
 OLDEST_CUPY = 14  # the first that has bfloat16

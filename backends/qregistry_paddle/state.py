@@ -11,9 +11,9 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from qregistry.errors import QuantizationError
-from qregistry.linear import PackedLinearMethod
-from qregistry.operands import check_state, state_mismatch
+from qregistry.base.errors import QuantizationError
+from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.operands import check_state, state_mismatch
 
 State = Mapping[str, Tensor | np.ndarray]
 

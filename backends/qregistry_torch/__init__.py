@@ -3,13 +3,12 @@
 import importlib.util
 
 from qregistry.writing.pretrained import intercept_saves
-
-from .layers import QuantEmbedding, QuantLinear, QuantStack
+from qregistry_torch_core.layers import QuantEmbedding, QuantLinear, QuantStack
 
 __all__ = ["QuantEmbedding", "QuantLinear", "QuantStack"]
 
 if importlib.util.find_spec("transformers"):
-    from .quantizer import QRegistryConfig
+    from .transformers.quantizer import QRegistryConfig
 
     __all__ += ["QRegistryConfig"]
 

@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, cast, to_numpy
-from ..backend import backend_of
-from ..checkpoint import Checkpoint
-from ..errors import QuantizationError
-from ..flags import Spec
-from ..kernels import problem_for
-from ..linear import PackedLinearMethod
-from ..loading import Plan
-from ..names import ORDINARY
-from ..resolution import resolve
-from ..scheme import Scheme, Shape
+from qregistry.backend import backend_of
+from qregistry.base.arrays import Array, cast, to_numpy
+from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint import Checkpoint
+from qregistry.config.flags import Spec
+from qregistry.config.resolution import resolve
+from qregistry.kernels import problem_for
+from qregistry.layers.linear import PackedLinearMethod
+from qregistry.loading import Plan
+from qregistry.naming.names import ORDINARY
+from qregistry.numerics.scheme import Scheme, Shape
+
 from .peers import error_of, onnxruntime
 from .timing import Contestant, Stage, race
 

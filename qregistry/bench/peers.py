@@ -6,11 +6,12 @@ from functools import cache
 
 import numpy as np
 
-from ..arrays import Array
-from ..quantizers import quantize_weight
-from ..scheme import Grid, Scheme
-from ..threads import thread_count
-from ..weight import QuantizedWeight
+from qregistry.base.arrays import Array
+from qregistry.base.threads import thread_count
+from qregistry.numerics.quantizers import quantize_weight
+from qregistry.numerics.scheme import Grid, Scheme
+from qregistry.numerics.weight import QuantizedWeight
+
 from .timing import Contestant
 
 

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import FLOATS, Array, Tensor
-from ..backend import Backend, get_backend
-from ..errors import require, unknown
-from ..kernels.devices import find_device
-from ..scheme import Scheme
-from ..threads import thread_count, unpin
+from qregistry.backend import Backend, get_backend
+from qregistry.base.arrays import FLOATS, Array, Tensor
+from qregistry.base.errors import require, unknown_choice
+from qregistry.base.threads import thread_count, unpin
+from qregistry.kernels.devices import find_device
+from qregistry.numerics.scheme import Scheme
 
 Call = Callable[[], Any]
 Generate = Callable[[list[int], int, Callable[[int], None]], None]  # as `Backend.generate`
@@ -61,7 +61,7 @@ class Stage(ABC):
         self.backend, self.device = backend, find_device(device)
         self.dtype = dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
         if self.dtype not in FLOATS:
-            raise unknown("dtype", dtype, FLOATS)
+            raise unknown_choice("dtype", dtype, FLOATS)
 
     @abstractmethod
     def linear(self, weight: Array) -> Any:

@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import QuantizationError, about, some, warn
-from ..loading.cache_scales import CacheScales
-from ..models import Applied
-from ..names import canonical
-from .codec import Codec, dynamic_table, static_table
-from .layer import PackedLayer, Recipe
+from qregistry.base.errors import QuantizationError, abbreviate, error_context, warn
+from qregistry.kernels.cache.codec import CacheCodec, dynamic_table, static_table
+from qregistry.loading.cache_scales import CacheScales
+from qregistry.loading.models import QuantizationState
+from qregistry.naming.names import canonical
+
+from .layer import CacheLayerSpec, PackedLayer
 from .probe import Library, Probe, Sample
 
 
 class Packer:
     """A hook on the first attention module. It replaces a cache's float layers, in place."""
 
-    def __init__(self, library: Library, recipes: dict[int, Recipe]) -> None:
+    def __init__(self, library: Library, recipes: dict[int, CacheLayerSpec]) -> None:
         self.library, self.recipes = library, recipes
 
     def __call__(self, module: Any, args: tuple, kwargs: dict) -> None:
@@ -41,7 +42,7 @@ class Packer:
             layers[index] = library.layer(self.recipes[index], layer)
 
 
-def attach(model: Any, library: Library, trial: Applied | None = None) -> None:
+def attach(model: Any, library: Library, trial: QuantizationState | None = None) -> None:
     """Follow `model.qregistry`, in place of any earlier attachment, or only check a `trial`."""
     modules = dict(library.backend.modules(model))
     inner = next((each for each in modules.values() if isinstance(each, library.model)), None)
@@ -79,7 +80,7 @@ def attach(model: Any, library: Library, trial: Applied | None = None) -> None:
         probe.first.register_forward_pre_hook(Packer(library, recipes), with_kwargs=True)
 
 
-def pass_over(model: Any, trial: Applied | None) -> None:
+def pass_over(model: Any, trial: QuantizationState | None) -> None:
     if not trial:
         warn(
             f"{type(model).__name__} holds no transformers or paddleformers model, so any KV cache "
@@ -110,17 +111,17 @@ def _caches_latents(model: Any, probe: Probe) -> bool:
     return any(len(each) == 1 and each.shape[2] == rank for each in tensors)
 
 
-def _recipes(samples: dict[int, Sample], applied: Applied) -> dict[int, Recipe]:
+def _recipes(samples: dict[int, Sample], applied: QuantizationState) -> dict[int, CacheLayerSpec]:
     stored = {canonical(name): scales for name, scales in applied.cache_scales.items()}
     names = [canonical(sample.name) for sample in samples.values()]
     if stray := [name for name in applied.cache_scales if canonical(name) not in names]:
         raise QuantizationError(
-            f"there are KV scales for {some(stray)}, but the model caches nothing under that "
+            f"there are KV scales for {abbreviate(stray)}, but the model caches nothing under that "
             "name; kv_cache=None keeps a float cache"
         )
     recipes = {}
     for (index, sample), name in zip(samples.items(), names, strict=True):
-        with about(sample.name):
+        with error_context(sample.name):
             if stored and name not in stored:
                 raise QuantizationError(
                     "its KV scales are missing, while other layers have theirs; kv_cache=None "
@@ -130,7 +131,9 @@ def _recipes(samples: dict[int, Sample], applied: Applied) -> dict[int, Recipe]:
     return recipes
 
 
-def _recipe(sample: Sample, scales: CacheScales | None, applied: Applied) -> Recipe:
+def _recipe(
+    sample: Sample, scales: CacheScales | None, applied: QuantizationState
+) -> CacheLayerSpec:
     scheme, keys, values, queries = applied.cache, sample.keys, sample.values, sample.queries
     assert scheme is not None
     heads, sizes = len(keys), (keys.shape[2], values.shape[2])
@@ -148,11 +151,11 @@ def _recipe(sample: Sample, scales: CacheScales | None, applied: Applied) -> Rec
             for pair, size in zip(pairs, sizes, strict=True)
         ]
     fields = 0 if scales else 1 + scheme.zero_point
-    codecs = Codec(scheme, sizes[0], fields), Codec(scheme, sizes[1], fields)
-    return Recipe(sample.name, codecs, (tables[0], tables[1]), group)
+    codecs = CacheCodec(scheme, sizes[0], fields), CacheCodec(scheme, sizes[1], fields)
+    return CacheLayerSpec(sample.name, codecs, (tables[0], tables[1]), group)
 
 
-def _share(attention: str, applied: Applied) -> tuple[int, int]:
+def _share(attention: str, applied: QuantizationState) -> tuple[int, int]:
     """Under tensor parallelism, which part of the heads this process has, and of how many."""
     for leaf in ("k_proj", "qkv_proj"):
         if (shard := applied.shards.get(f"{attention}.{leaf}")) and not shard.style.whole:

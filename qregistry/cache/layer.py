@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import FLOATS, Tensor
-from ..backend import Backend
-from ..errors import QuantizationError
-from .codec import Codec
-from .kernels import Problem, kernel_for
-from .store import Side, Tokens
+from qregistry.backend import Backend
+from qregistry.base.arrays import FLOATS, Tensor
+from qregistry.base.errors import QuantizationError
+from qregistry.kernels.cache.codec import CacheCodec
+from qregistry.kernels.cache.reference import CacheSpec, kernel_for
+from qregistry.kernels.cache.store import CacheBuffer, Tokens
 
 # Arguments of an attention function that ask for more than the kernels do.
 FEATURES = (
@@ -22,7 +22,7 @@ FEATURES = (
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class CacheLayerSpec:
     """How one attention module's keys and values are stored.
 
     Attributes:
@@ -30,17 +30,17 @@ class Recipe:
     """
 
     name: str
-    codecs: tuple[Codec, Codec]
+    codecs: tuple[CacheCodec, CacheCodec]
     tables: tuple[np.ndarray, np.ndarray]
     group: int
 
 
 @dataclass
-class Packed:
+class PackedStates:
     """Keys or values on their way to an attention function, which may not need them as floats."""
 
     tokens: Tokens
-    side: Side
+    side: CacheBuffer
 
     @cached_property
     def floats(self) -> Tensor:
@@ -54,7 +54,7 @@ class PackedLayer:
     tokens: Tokens | None
     is_compileable = supports_early_init = record_past = False
 
-    def __init__(self, recipe: Recipe, replaced: Any) -> None:
+    def __init__(self, recipe: CacheLayerSpec, replaced: Any) -> None:
         self.recipe, self.is_sliding = recipe, replaced.is_sliding
         self.sliding_window = getattr(replaced, "sliding_window", 0)
         self.record_past = getattr(replaced, "record_past", False)
@@ -64,7 +64,7 @@ class PackedLayer:
             self.tokens = self._extended(replaced.keys, replaced.values)
             self.cumulative_length = seen
 
-    def stand_in(self, packed: Packed) -> Any:
+    def stand_in(self, packed: PackedStates) -> Any:
         """What a model can pass to its attention function; its `packed` is the argument."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class PackedLayer:
             seen = seen.last(self.sliding_window - 1 + count)
             if not self.record_past:
                 self._forget()
-        keys, values = Packed(seen, seen.keys), Packed(seen, seen.values)
+        keys, values = PackedStates(seen, seen.keys), PackedStates(seen, seen.values)
         if key_states.requires_grad or value_states.requires_grad:
             pairs = (keys.floats, key_states), (values.floats, value_states)
             return tuple(self.with_gradient(*pair) for pair in pairs)
@@ -90,11 +90,11 @@ class PackedLayer:
 
     @property
     def keys(self) -> Tensor | None:
-        return self.tokens and Packed(self.tokens, self.tokens.keys).floats
+        return self.tokens and PackedStates(self.tokens, self.tokens.keys).floats
 
     @property
     def values(self) -> Tensor | None:
-        return self.tokens and Packed(self.tokens, self.tokens.values).floats
+        return self.tokens and PackedStates(self.tokens, self.tokens.values).floats
 
     @property
     def nbytes(self) -> int:
@@ -162,7 +162,9 @@ class PackedLayer:
         if tokens is None:
             if (dtype := backend.dtype(keys)) not in FLOATS:
                 raise QuantizationError(f"{recipe.name}: a quantized cache cannot take {dtype}")
-            kernel = kernel_for(Problem(recipe.codecs, recipe.group, device, dtype), backend, keys)
+            kernel = kernel_for(
+                CacheSpec(recipe.codecs, recipe.group, device, dtype), backend, keys
+            )
             tokens = Tokens.empty(kernel, recipe.tables, keys)
         problem, checked = tokens.kernel.problem, []
         for side, new in ((tokens.keys, keys), (tokens.values, values)):
@@ -199,7 +201,9 @@ def attending_directly(attention: Callable, flat: bool = False) -> Callable:
     return attend
 
 
-def _can_attend(keys: Packed, values: Packed, query: Tensor, mask: Any, options: dict) -> bool:
+def _can_attend(
+    keys: PackedStates, values: PackedStates, query: Tensor, mask: Any, options: dict
+) -> bool:
     tokens = keys.tokens
     runtime, problem = tokens.kernel.runtime, tokens.kernel.problem
     batch, heads = tokens.keys.codes.shape[:2]

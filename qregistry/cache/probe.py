@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Tensor
-from ..backend import Backend
-from ..errors import QuantizationError
+from qregistry.backend import Backend
+from qregistry.base.arrays import Tensor
+from qregistry.base.errors import QuantizationError
+
 from .layer import PackedLayer
 
 ROWS, TOKENS = 8, 16

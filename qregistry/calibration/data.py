@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import ceil_div, to_numpy
-from ..errors import QuantizationError
-from ..generation import load_tokenizer
+from qregistry.base.arrays import ceil_div, to_numpy
+from qregistry.base.errors import QuantizationError
+from qregistry.loading.tokenizer import load_tokenizer
+
 from .harness import Harness
 from .options import Calibration
 from .text import is_text, read_text, read_texts, windows

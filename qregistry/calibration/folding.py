@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, Tensor, beside, to_numpy
-from ..folds import Fold, fold_of, set_fold
+from qregistry.base.arrays import Array, Tensor, asarray_like, to_numpy
+from qregistry.numerics.folds import Fold, fold_of, set_fold
+
 from .harness import Harness, alike
 
 
@@ -91,7 +92,7 @@ class FoldSite:
 
     def _scale(self, tensor: Tensor, factors: np.ndarray) -> None:
         values = self.harness.array(tensor)
-        self.harness.backend.write(tensor, values * beside(values, factors))
+        self.harness.backend.write(tensor, values * asarray_like(values, factors))
 
     def _weight(self, name: str) -> Tensor:
         module, backend = self.harness.modules[name], self.harness.backend

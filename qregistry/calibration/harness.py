@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, Tensor, cast, to_numpy
-from ..backend import Slot, backend_of
-from ..errors import QuantizationError
+from qregistry.backend import Slot, backend_of
+from qregistry.base.arrays import Array, Tensor, cast, to_numpy
+from qregistry.base.errors import QuantizationError
 
 Wrapper = Callable[..., Any]  # takes the forward pass, then its arguments
 

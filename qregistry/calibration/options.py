@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ..errors import about
-from ..options import Integer, Lower, Options, Size
+from qregistry.base.errors import error_context
+from qregistry.base.options import Integer, Lower, Options, Size
 
 Progress = Callable[[str, int, int], None]  # a stage's name, the steps done and their total
 
@@ -43,8 +43,8 @@ class Calibration(Options):
         """A mapping holds options if it has the name of one, and is one batch otherwise."""
         if not isinstance(given, cls):
             named = isinstance(given, Mapping) and given.keys() & cls.keys()
-            with about("calibration"):
+            with error_context("calibration"):
                 given = cls.parse(given if named else {"data": given})
-        with about("calibration"):
+        with error_context("calibration"):
             given.refuse_unknown()
         return given

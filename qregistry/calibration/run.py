@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import models
-from ..arrays import to_numpy
-from ..backend import Slot
-from ..config import Decision
-from ..errors import QuantizationError, some, warn
-from ..scheme import Scheme
+from qregistry.backend import Slot
+from qregistry.base.arrays import to_numpy
+from qregistry.base.errors import QuantizationError, abbreviate, warn
+from qregistry.config.base import Decision
+from qregistry.loading import models
+from qregistry.numerics.scheme import Scheme
+
 from .data import batches_for
 from .folding import FoldSite, Trace
 from .harness import Harness, Wrapper
 from .options import Calibration
-from .readers import Readers, Recipe
+from .shared_inputs import Recipe, SharedInputGroup
 from .stages import Stages, block_of
 from .statistics import CacheRanges
 
@@ -25,7 +26,7 @@ MOMENT_BYTES = 1 << 32  # gathered in one pass over the batches
 def calibrate(
     model: Any,
     chosen: list[tuple[Slot, Decision]],
-    applied: models.Applied,
+    applied: models.QuantizationState,
     calibration: Any,
     activations: str,
 ) -> None:
@@ -53,7 +54,7 @@ class _Run:
         harness: Harness,
         options: Calibration,
         layers: dict[str, tuple[Slot, Scheme]],
-        applied: models.Applied,
+        applied: models.QuantizationState,
         activations: str,
     ) -> None:
         self.harness, self.options, self.layers = harness, options, layers
@@ -102,9 +103,12 @@ class _Run:
         if self.no_folds and any(recipe.fold for recipe in self.recipes.values()):
             warn(f"calibration folds no channel factors, as {self.no_folds} could not follow them")
         if self.spoiled:
-            warn(f"calibration left out tokens with NaN or infinity in {some(self.spoiled)}")
+            warn(f"calibration left out tokens with NaN or infinity in {abbreviate(self.spoiled)}")
         if self.unreached:
-            warn(f"no batch reached these layers, so they are uncalibrated: {some(self.unreached)}")
+            warn(
+                "no batch reached these layers, so they are uncalibrated: "
+                f"{abbreviate(self.unreached)}"
+            )
         if self.cached and not self.applied.cache_scales:
             warn("no batch stored keys and values in a cache, so it keeps dynamic scales")
 
@@ -125,7 +129,7 @@ class _Run:
             taps = []
 
     def _watch(
-        self, stage: str, sets: list[Readers], taps: list[tuple[str, Wrapper]], last: bool
+        self, stage: str, sets: list[SharedInputGroup], taps: list[tuple[str, Wrapper]], last: bool
     ) -> None:
         step = self.stages.advance if last else self.stages.run
         with self.harness.wrapped(taps + [tap for readers in sets for tap in readers.taps()]):
@@ -139,27 +143,29 @@ class _Run:
             self.unreached += readers.names * all(not inputs.count for inputs in readers.inputs)
         if self.spoiled and self.untouched:  # later, stopping would leave half a model
             raise QuantizationError(
-                f"the calibration data gives NaN or infinity in {some(self.spoiled)}; check the "
-                "batches, or use bfloat16 or float32 if float16 overflows"
+                f"the calibration data gives NaN or infinity in {abbreviate(self.spoiled)}; check "
+                "the batches, or use bfloat16 or float32 if float16 overflows"
             )
         self.untouched = False
 
-    def _fold(self, readers: Readers) -> None:
+    def _fold(self, readers: SharedInputGroup) -> None:
         factors = readers.fold_factors()
         if factors is not None and readers.fold and readers.fold.into_matrix:
             attention = self.ranges.get(readers.fold.source.rpartition(".")[0])
             if attention:
                 attention.divide_values(factors)
 
-    def _readers(self, stage: str, left: list[str]) -> Iterator[Readers]:
+    def _readers(self, stage: str, left: list[str]) -> Iterator[SharedInputGroup]:
         """A stage's layers in the order of their calls, together where they read one input."""
 
         def run() -> np.ndarray:
             return self.harness.values(self.stages.run(stage))
 
-        def readers(members: list[str], fold: FoldSite | None = None) -> Readers:
+        def readers(members: list[str], fold: FoldSite | None = None) -> SharedInputGroup:
             layers = [self.layers[name] for name in members]
-            return Readers(self.harness, layers, self.recipes[members[0]], self.activations, fold)
+            return SharedInputGroup(
+                self.harness, layers, self.recipes[members[0]], self.activations, fold
+            )
 
         # Around finished blocks, a trial could not see what a fold does to them.
         provable, expected = stage or not self.stages.finished, None

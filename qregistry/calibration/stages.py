@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import QuantizationError, about
+from qregistry.base.errors import QuantizationError, error_context
+
 from .harness import Harness, alike
 
 _BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
@@ -46,7 +47,10 @@ class Stages:
             raise _Stop(harness.map(lambda t: move(t, harness.anchor), forward(*args, **kwargs)))
 
         wrappers: list[Any] = [(name, partial(recall, _family(name))) for name in self.finished]
-        with harness.wrapped(wrappers + [(stage, stop)] * bool(stage)), about(f"batch {number}"):
+        with (
+            harness.wrapped(wrappers + [(stage, stop)] * bool(stage)),
+            error_context(f"batch {number}"),
+        ):
             try:
                 output = harness.call(self.batches[number], **self.defaults)
             except _Stop as stopped:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, beside, namespace, to_numpy
-from ..hadamard import rotate
-from ..loading.cache_scales import CacheScales
-from ..scheme import CacheScheme
+from qregistry.base.arrays import Array, asarray_like, namespace, to_numpy
+from qregistry.loading.cache_scales import CacheScales
+from qregistry.numerics.hadamard import rotate
+from qregistry.numerics.scheme import CacheScheme
+
 from .harness import Harness, intercepted
 
 SAMPLE = 256  # tokens that are kept
@@ -42,13 +43,15 @@ class Inputs:
             return
         self.low = np.minimum(self.low, to_numpy(xp.min(rows, axis=0)))
         self.high = np.maximum(self.high, to_numpy(xp.max(rows, axis=0)))
-        rows *= beside(rows, self._muting(to_numpy(xp.linalg.vector_norm(rows, axis=1))))[:, None]
+        rows *= asarray_like(rows, self._muting(to_numpy(xp.linalg.vector_norm(rows, axis=1))))[
+            :, None
+        ]
         self._squares += to_numpy(xp.sum(rows * rows, axis=0))
         lots = np.random.default_rng(self.count).random(len(rows))
         drawn = np.argsort(lots)[:SAMPLE]
         lots = np.concatenate([self._lots, lots[drawn]])
         kept = np.argsort(lots)[:SAMPLE]
-        self.sample = np.concatenate([self.sample, to_numpy(rows[beside(rows, drawn)])])[kept]
+        self.sample = np.concatenate([self.sample, to_numpy(rows[asarray_like(rows, drawn)])])[kept]
         self._lots, self.count = lots[kept], self.count + len(rows)
         if self.with_moments:
             self._waiting.append(rows)
@@ -63,8 +66,8 @@ class Inputs:
     def moments(self) -> Array:
         """The mean of x x', damped so that it is safely positive definite."""
         moments = self._products() / self.count
-        diagonal = beside(moments, np.arange(len(moments)))
-        moments[diagonal, diagonal] += beside(moments, self._damping())
+        diagonal = asarray_like(moments, np.arange(len(moments)))
+        moments[diagonal, diagonal] += asarray_like(moments, self._damping())
         return moments
 
     def _muting(self, lengths: np.ndarray) -> np.ndarray:

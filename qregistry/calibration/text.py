@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import ceil_div
-from ..errors import QuantizationError
+from qregistry.base.arrays import ceil_div
+from qregistry.base.errors import QuantizationError
 
 FEWEST_TOKENS, FEWEST_DISTINCT = 256, 8  # less would set scales that clip ordinary inputs
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{0,6}|.{1,200}\.txt")

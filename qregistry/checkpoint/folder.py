@@ -6,12 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..documents import read_document
-from ..errors import QuantizationError, some
-from ..options import tidy
-from ..staging import recover
+from qregistry.base.documents import read_document
+from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.base.options import tidy
+
 from . import hub
 from .headers import Header
+from .staging import recover
 from .weights import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -37,7 +38,7 @@ SIDE_FILES = {
 MARKERS = (".quant_weight", ".weight_scale", ".weight_scale_inv", ".qweight", "_proj_blocks")
 
 
-class Block(NamedTuple):
+class StoredBlock(NamedTuple):
     block: Mapping[str, Any]
     origin: str
     nested: bool = False
@@ -123,7 +124,7 @@ class Checkpoint:
         names = self.config.get("architectures")
         return isinstance(names, list) and any(str(name).startswith("Ernie4") for name in names)
 
-    def quantization_block(self) -> Block | None:
+    def quantization_block(self) -> StoredBlock | None:
         origin = str(self.folder / "config.json") if self.folder else "config.json"
         for holder, key in (
             (self.config, "quantization_config"),
@@ -135,14 +136,14 @@ class Checkpoint:
                 raise QuantizationError(f"{origin}: {key} must be a JSON object")
             if block:
                 outside = {k: v for k in ("expert_dtype",) if (v := self.config.get(k))}
-                return Block({**outside, **block}, origin, holder is not self.config)
+                return StoredBlock({**outside, **block}, origin, holder is not self.config)
         return self.side_block()
 
-    def side_block(self) -> Block | None:
+    def side_block(self) -> StoredBlock | None:
         """The block in a side file. It may say more than the one in config.json."""
         for name, method in SIDE_FILES.items():
             if self.folder and (path := self.folder / name).exists():
-                return Block({"quant_method": method} | read_document(path), str(path))
+                return StoredBlock({"quant_method": method} | read_document(path), str(path))
         return None
 
     def is_quantized(self, block: Mapping[str, Any] | None) -> bool:
@@ -192,7 +193,7 @@ class Checkpoint:
             raise QuantizationError(f"{self.folder} holds no weights, only {self.weights.name}")
         names = weight_names(self.config, self.variant, self.use_safetensors)
         usual = [name for name in names if not name.endswith(".json")] or names
-        raise QuantizationError(f"{self.folder} holds no weights, such as {some(usual)}")
+        raise QuantizationError(f"{self.folder} holds no weights, such as {abbreviate(usual)}")
 
     @cached_property
     def tensors(self) -> dict[str, Header]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import numpy_dtype
-from ..errors import QuantizationError
+from qregistry.base.arrays import numpy_dtype
+from qregistry.base.errors import QuantizationError
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..documents import read_document
-from ..errors import QuantizationError
+from qregistry.base.documents import read_document
+from qregistry.base.errors import QuantizationError
+
 from .headers import DTYPES, Header
 from .weights import ADAPTER_FILES, find_weights, shard_names, weight_names
 

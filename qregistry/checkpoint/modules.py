@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..arrays import FLOATS
-from ..errors import QuantizationError
-from ..names import in_language_model
-from ..scheme import Shape
+from qregistry.base.arrays import FLOATS
+from qregistry.base.errors import QuantizationError
+from qregistry.naming.names import in_language_model
+from qregistry.numerics.scheme import Shape
+
 from .folder import MAX_TENSORS, Checkpoint
 from .headers import Header
 
@@ -20,7 +21,7 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clv
 
 
 @dataclass
-class Module:
+class StoredModule:
     """`tensors` are keyed by suffix. A `transposed` float weight is stored as [in, out]."""
 
     tensors: dict[str, Header] = field(default_factory=dict)
@@ -40,9 +41,9 @@ class Module:
         return weight.T if self.transposed else weight
 
 
-def group_modules(checkpoint: Checkpoint) -> dict[str, Module]:
+def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
     """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
-    modules: dict[str, Module] = defaultdict(Module)
+    modules: dict[str, StoredModule] = defaultdict(StoredModule)
     stacks: list[tuple[str, str, str, Header]] = []
     known = checkpoint.setting("model_type") not in _OWN_EXPERTS
     for name, header in checkpoint.tensors.items():

@@ -7,7 +7,8 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..errors import QuantizationError
+from qregistry.base.errors import QuantizationError
+
 from .headers import ITEM_SIZES, Header
 
 

@@ -9,7 +9,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from ..errors import QuantizationError
+from qregistry.base.errors import QuantizationError
+
 from .headers import ITEM_SIZES, Header, check_not_a_pointer
 
 _STORAGE_TYPES = {

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ..documents import read_document
-from ..errors import QuantizationError, about, some
+from qregistry.base.documents import read_document
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
+
 from .headers import Header, read_safetensors
 from .pdparams import read_pdparams
 from .pytorch_bin import read_pytorch_bin
@@ -124,7 +125,7 @@ def _holds_a_copy(folder: Path, config: Mapping[str, object]) -> bool:
 
 
 def _read_file(path: Path) -> dict[str, Header]:
-    with about(path):
+    with error_context(path):
         try:
             return _READERS.get(path.suffix, read_safetensors)(path)
         except OSError as error:
@@ -133,7 +134,7 @@ def _read_file(path: Path) -> dict[str, Header]:
 
 def _check_inside(origin: object, names: list[str]) -> None:
     if outside := [name for name in names if Path(name).anchor or ".." in Path(name).parts]:
-        raise QuantizationError(f"{origin} points outside its folder, at {some(outside)}")
+        raise QuantizationError(f"{origin} points outside its folder, at {abbreviate(outside)}")
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -151,10 +152,10 @@ def _read_shards(index: Path) -> dict[str, Header]:
         if len(missing) == len(shards):
             return {}  # only the config files were downloaded
         raise QuantizationError(
-            f"{index.parent} lacks the shard {some(missing)}; download it again"
+            f"{index.parent} lacks the shard {abbreviate(missing)}; download it again"
         )
     found = {name: _read_file(index.parent / name) for name in shards}
     if absent := [name for name, shard in places.items() if name not in found[shard]]:
-        raise QuantizationError(f"{index} lists {some(absent)}, which its shards do not hold")
+        raise QuantizationError(f"{index} lists {abbreviate(absent)}, which its shards do not hold")
     unlisted = {name: header for shard in found.values() for name, header in shard.items()}
     return unlisted | {name: found[shard][name] for name, shard in places.items()}

@@ -9,8 +9,9 @@ from typing import Any
 
 import typer
 
-from ..errors import QuantizationError, QuantizationWarning
-from ..performance import PerformanceWarning
+from qregistry.base.errors import QuantizationError, QuantizationWarning
+from qregistry.base.performance import PerformanceWarning
+
 from . import commands
 from .output import note
 

@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from qregistry.blocks import EXTRA_KEYS
-
-from ..documents import read_document
-from ..errors import QuantizationError, some, unknown
-from ..options import tidy
-from ..registry import fold
+from qregistry.base.documents import read_document
+from qregistry.base.errors import QuantizationError, abbreviate, unknown_choice
+from qregistry.base.options import tidy
+from qregistry.base.registry import fold
+from qregistry.config.blocks import EXTRA_KEYS
 
 Model = Annotated[str, typer.Argument(help="A folder or a Hugging Face id.")]
 Quantization = Annotated[
@@ -62,8 +61,10 @@ def settle(config: Path | None, **flags: Any) -> dict[str, Any]:
     ignored = [key for key in file if key not in FILE_OPTIONS]
     for key in ignored:
         if difflib.get_close_matches(key[:100], FILE_OPTIONS, cutoff=0.9):
-            raise QuantizationError(f"{config}: {unknown('option', key, FILE_OPTIONS)}")
+            raise QuantizationError(f"{config}: {unknown_choice('option', key, FILE_OPTIONS)}")
     if stray := [key for key in ignored if key in EXTRA_KEYS or key.endswith("quant_type")]:
-        raise QuantizationError(f"{config}: {some(stray)} belongs in a mapping under quantization")
+        raise QuantizationError(
+            f"{config}: {abbreviate(stray)} belongs in a mapping under quantization"
+        )
     merged = {key: file.get(key) if value is None else value for key, value in flags.items()}
     return {key: value for key, value in merged.items() if value is not None}

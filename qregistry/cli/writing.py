@@ -10,8 +10,8 @@ import typer
 from .output import note, print_json, say, size
 
 if TYPE_CHECKING:
-    from ..writing.destination import Destination
-    from ..writing.draft import Draft
+    from qregistry.writing.destination import Destination
+    from qregistry.writing.draft import Draft
 
 FORMATS = "compressed-tensors, modelopt, fp8, mxfp4, gptq, awq, fastdeploy, qregistry or float."
 
@@ -41,7 +41,7 @@ class Progress:
 
 
 def write_and_report(draft: "Draft", to: "Destination", json: bool) -> None:
-    from ..writing.output import write
+    from qregistry.writing.output import write
 
     progress = Progress(shared=to.ranks > 1)
     who = f"rank {to.rank}: " if to.ranks > 1 else ""

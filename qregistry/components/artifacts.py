@@ -1,4 +1,4 @@
-"""Precision tags and file names. Export, build and the runtime all take them from here."""
+"""A bundle's file names. Export, build and the runtime all take them from here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,13 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from ..errors import QuantizationError, unknown
+from qregistry.base.errors import QuantizationError, unknown_choice
+from qregistry.config.precisions import COMPONENTS, QUANTIZED_TAGS
 
 Kind = Literal["onnx", "engine"]
-
-COMPONENTS = ("vit", "llm", "dit", "aux")
-QUANTIZED_TAGS = {"fp8": "e4m3", "nvfp4": "e2m1"}  # with the element type that each promises
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 SCHEMA_VERSION = 1
 ACTION_HEAD_FORMAT_VERSION = 1
@@ -23,22 +20,10 @@ CONSTANTS = "action_head_constants.pt"
 CROSS_KV = "dit_cross_kv"
 
 
-def trt_boundary_precision(tag: str) -> str:
-    """The precision of a graph's inputs and outputs."""
-    return "fp16" if tag in QUANTIZED_TAGS else tag
-
-
-def resolve_dtype(tag: str) -> str:
-    """The name of the float type that a tag's graph has."""
-    if not isinstance(tag, str) or trt_boundary_precision(tag) not in _DTYPES:
-        raise unknown("precision", tag, [*_DTYPES, *QUANTIZED_TAGS])
-    return _DTYPES[trt_boundary_precision(tag)]
-
-
 def artifact_name(graph: str, component: str, tag: str, kind: Kind) -> str:
     """The file of one of a component's graphs."""
     if kind not in FOLDERS:
-        raise unknown("artifact kind", kind, FOLDERS)
+        raise unknown_choice("artifact kind", kind, FOLDERS)
     plain_vit = graph == "vit" and kind == "engine" and tag not in QUANTIZED_TAGS
     return f"{graph}.{kind}" if component == "aux" or plain_vit else f"{graph}_{tag}.{kind}"
 

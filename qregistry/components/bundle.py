@@ -11,10 +11,12 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from ..arrays import numpy_dtype
-from ..documents import read_document
-from ..errors import QuantizationError, about, some, unknown
-from ..options import Options
+from qregistry.base.arrays import numpy_dtype
+from qregistry.base.documents import read_document
+from qregistry.base.errors import QuantizationError, abbreviate, error_context, unknown_choice
+from qregistry.base.options import Options
+from qregistry.config.precisions import resolve_dtype
+
 from . import artifacts
 from .artifacts import FOLDERS, METADATA, Kind, OptimizationArtifacts
 
@@ -68,7 +70,7 @@ class Bundle:
             command = "build" if kind == "engine" else "export"
             raise QuantizationError(f"{path} is missing; run qregistry {command}")
         self.metadata = read_document(path)
-        with about(path):
+        with error_context(path):
             _check_version(self.metadata, "schema_version", artifacts.SCHEMA_VERSION)
             self.optimized = OptimizationArtifacts.from_metadata(folder, self.metadata, kind)
             if self.optimized:
@@ -78,7 +80,7 @@ class Bundle:
             self.target, self.graphs, self._hashes = parsed.target, parsed.graphs, parsed.files
             self.repeatability = parsed.repeatability
             for graph in self.graphs:
-                artifacts.resolve_dtype(self.tag(graph))
+                resolve_dtype(self.tag(graph))
             if self.optimized and artifacts.CROSS_KV not in self.graphs:
                 raise QuantizationError(f"it lacks the graph {self.optimized.cross_kv.name}")
 
@@ -100,7 +102,9 @@ class Bundle:
                 f"{self.folder} is stale: it was built from another {source}; build it again"
             )
         if faults := list(self._faults()):
-            raise QuantizationError(f"{self.folder}: {some(faults, 20)}; make the bundle again")
+            raise QuantizationError(
+                f"{self.folder}: {abbreviate(faults, 20)}; make the bundle again"
+            )
         return self
 
     def tag(self, graph: str) -> str:
@@ -117,9 +121,9 @@ class Bundle:
     def run(self, graph: str, inputs: Arrays) -> Arrays:
         """A graph's outputs. Inputs are cast to its types."""
         if graph not in self.graphs:
-            raise unknown("graph", graph, self.graphs)
+            raise unknown_choice("graph", graph, self.graphs)
         ports, path = self.graphs[graph].inputs, self.folder / self.file(graph)
-        with about(path):
+        with error_context(path):
             if inputs.keys() != ports.keys():
                 raise QuantizationError(f"it takes {', '.join(ports)}, not {', '.join(inputs)}")
             for name, port in ports.items():

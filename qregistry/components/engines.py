@@ -6,9 +6,11 @@ from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
-from ..errors import QuantizationError
-from ..staging import staged
-from .artifacts import FOLDERS, METADATA, resolve_dtype
+from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint.staging import staged
+from qregistry.config.precisions import resolve_dtype
+
+from .artifacts import FOLDERS, METADATA
 from .bundle import Bundle, seal, sha256
 
 WORKSPACE_MB = 8192

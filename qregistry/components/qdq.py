@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 from onnxscript import ir
 
-from ..errors import QuantizationError, about
-from ..scheme import NVFP4, TENSOR, Scheme
-from ..weight import QuantizedWeight
+from qregistry.base.errors import QuantizationError, error_context
+from qregistry.numerics.scheme import NVFP4, TENSOR, Scheme
+from qregistry.numerics.weight import QuantizedWeight
 
 DOMAIN, PLACEHOLDER = "qregistry", "Linear"  # the node that a traced layer leaves; see `expand`
 OPSET = 21  # the first with blocked DequantizeLinear; torch's later ones bring fused operators
@@ -46,7 +46,7 @@ def expand(model: ir.Model, weight_of: Callable[[str], QuantizedWeight], target:
     for node in [node for node in graph if node.domain == DOMAIN]:
         name, (x,), (old,) = node.attributes["layer"].value, node.inputs, node.outputs
         layer = _Layer(graph, name, old.dtype.numpy(), target)
-        with about(name):
+        with error_context(name):
             y = layer.product(x, weight_of(name))
         ir.convenience.replace_nodes_and_values(graph, node, [node], layer.nodes, [old], [y])
     graph.opset_imports.pop(DOMAIN, None)

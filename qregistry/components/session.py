@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..arrays import numpy_dtype
-from ..errors import QuantizationError, require
+from qregistry.base.arrays import numpy_dtype
+from qregistry.base.errors import QuantizationError, require
+
 from .bundle import Arrays, Graph
 
 onnx, ort = require("onnx", "onnx"), require("onnxruntime", "onnx")

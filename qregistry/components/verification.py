@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..checkpoint.headers import read_safetensors
-from ..errors import QuantizationError, about
+from qregistry.base.errors import QuantizationError, error_context
+from qregistry.checkpoint.headers import read_safetensors
+
 from .artifacts import REFERENCE
 from .bundle import Arrays, Bundle
 
@@ -36,7 +37,7 @@ class Comparison(NamedTuple):
 def verify(bundle: Bundle, model: Any = None) -> list[Comparison]:
     """Run each graph. Given the float model, also run that with the bundle attached to it."""
     path = bundle.folder / REFERENCE
-    with about(path):
+    with error_context(path):
         stored = read_safetensors(path)
 
     def examples(graph: str, count: int) -> Iterator[list[Arrays]]:

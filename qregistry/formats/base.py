@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import numpy_dtype
-from ..checkpoint.headers import Header
-from ..errors import QuantizationError
-from ..names import Layer
-from ..scheme import Scheme, Shape
-from ..weight import QuantizedWeight
+from qregistry.base.arrays import numpy_dtype
+from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint.headers import Header
+from qregistry.naming.names import Layer
+from qregistry.numerics.scheme import Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
+
 from .codecs import AS_IS, Codec, viewed
 
 Headers = Mapping[str, Header]  # one layer's, by suffix
@@ -22,7 +23,7 @@ FP8 = "float8_e4m3fn"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """One tensor of a layer.
 
     Attributes:
@@ -44,7 +45,7 @@ class Stored:
         return next((name for name in self.names if name in headers), None)
 
 
-class Format(ABC):
+class WeightFormat(ABC):
     name: str
 
     @abstractmethod
@@ -56,7 +57,7 @@ class Format(ABC):
         """The config's scheme with what only the tensors show, and the weight's shape."""
 
     @abstractmethod
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]: ...
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]: ...
 
     def check(self, headers: Headers, scheme: Scheme, shape: Shape) -> None:
         """Refuse a missing, misshapen or unused tensor."""
@@ -158,17 +159,17 @@ def with_column_order(scheme: Scheme, shape: Shape, has_index: bool) -> Scheme:
 
 def scale_tensor(
     names: tuple[str, ...], scheme: Scheme, shape: tuple[int, ...], codec: Codec = AS_IS
-) -> Stored:
+) -> StoredTensor:
     """The group scales, in the scheme's scale type."""
     kind = scheme.weight.scale
     if kind == "e8m0":
         exponents = viewed("uint8", "float8_e8m0fnu")
-        return Stored(names, "scales", ("uint8", "float8_e8m0fnu"), shape, codec | exponents)
-    return Stored(names, "scales", (FP8,) if kind == "e4m3" else (kind, *FLOAT), shape, codec)
+        return StoredTensor(names, "scales", ("uint8", "float8_e8m0fnu"), shape, codec | exponents)
+    return StoredTensor(names, "scales", (FP8,) if kind == "e4m3" else (kind, *FLOAT), shape, codec)
 
 
-def byte_codes(name: str, scheme: Scheme, shape: Shape) -> Stored:
+def byte_codes(name: str, scheme: Scheme, shape: Shape) -> StoredTensor:
     """One code per byte, row-major."""
     if scheme.weight.element == "e4m3":
-        return Stored((name,), "codes", (FP8,), shape, viewed(FP8, "uint8"))
-    return Stored((name,), "codes", ("int8",), shape)
+        return StoredTensor((name,), "codes", (FP8,), shape, viewed(FP8, "uint8"))
+    return StoredTensor((name,), "codes", ("int8",), shape)

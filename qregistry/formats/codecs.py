@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import numpy_dtype
+from qregistry.base.arrays import numpy_dtype
 
 Step = Callable[[np.ndarray], np.ndarray]
 

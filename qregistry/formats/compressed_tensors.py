@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..arrays import ceil_div
-from ..errors import QuantizationError
-from ..names import Layer
-from ..scheme import MXFP4, NVFP4, ROW, TENSOR, CacheScheme, Grid, Scheme, Shape
-from ..weight import QuantizedWeight
+from qregistry.base.arrays import ceil_div
+from qregistry.base.errors import QuantizationError
+from qregistry.naming.names import Layer
+from qregistry.numerics.scheme import MXFP4, NVFP4, ROW, TENSOR, CacheScheme, Grid, Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
+
 from .base import (
     FLOAT,
     FP8,
-    Format,
     Headers,
-    Stored,
+    StoredTensor,
+    WeightFormat,
     byte_codes,
     matrix,
     scale_tensor,
@@ -27,18 +28,18 @@ from .codecs import RECIPROCAL, TRANSPOSED, fields, offset
 from .target import (
     Block,
     CacheArrays,
+    CheckpointFormat,
     Inventory,
     Schemes,
-    Target,
     commonest,
-    need,
+    require_fit,
     shape_of,
     without_dynamic_fp4,
 )
 
 
 @dataclass(frozen=True)
-class CompressedTensors(Format):
+class CompressedTensors(WeightFormat):
     """`packed` is the `*pack-quantized` family; the others hold one code per byte."""
 
     packed: bool
@@ -57,28 +58,28 @@ class CompressedTensors(Format):
         scheme = with_column_order(scheme, (n, k), "weight_g_idx" in headers)
         return with_scale_type(scheme, headers, "weight_scale"), (n, k)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         (n, k), grid = shape, scheme.weight
         scales = (1,) if grid.group == TENSOR else grid.scale_shape(shape)
         out = [scale_tensor(("weight_scale",), scheme, scales)]
-        zeros = Stored(("weight_zero_point",), "zeros", ("int8",), scales)
+        zeros = StoredTensor(("weight_zero_point",), "zeros", ("int8",), scales)
         if not self.packed:
             out.append(byte_codes("weight", scheme, shape))
         elif grid.number.is_float:
             codec = fields(4, np.uint8, k)
-            out.append(Stored(("weight_packed",), "codes", ("uint8",), (n, k // 2), codec))
+            out.append(StoredTensor(("weight_packed",), "codes", ("uint8",), (n, k // 2), codec))
         else:
             bits = grid.number.bits
             signed, words = offset(1 << bits - 1), (n, ceil_div(k * bits, 32))
             out += [
-                Stored(
+                StoredTensor(
                     ("weight_packed",),
                     "codes",
                     ("int32",),
                     words,
                     fields(bits, np.int32, k) | signed,
                 ),
-                Stored(("weight_shape",), lambda w: w.shape, ("int64", "int32"), (2,)),
+                StoredTensor(("weight_shape",), lambda w: w.shape, ("int64", "int32"), (2,)),
             ]
             if grid.group != TENSOR:
                 codec = TRANSPOSED | fields(bits, np.int32, n) | signed | TRANSPOSED
@@ -86,16 +87,20 @@ class CompressedTensors(Format):
                 zeros = replace(zeros, dtypes=("int32",), shape=words, codec=codec)
         out += [zeros] * grid.zero_point
         if scheme.permuted:
-            out.append(Stored(("weight_g_idx",), "group_index", ("int32",), (k,)))
+            out.append(StoredTensor(("weight_g_idx",), "group_index", ("int32",), (k,)))
         if grid.second_scale:
-            out.append(Stored(("weight_global_scale",), "second_scale", FLOAT, (1,), RECIPROCAL))
+            out.append(
+                StoredTensor(("weight_global_scale",), "second_scale", FLOAT, (1,), RECIPROCAL)
+            )
         if scheme.input and scheme.input.static:
             if scheme.input.second_scale:
-                out.append(Stored(("input_global_scale",), "input_scale", FLOAT, (1,), RECIPROCAL))
+                out.append(
+                    StoredTensor(("input_global_scale",), "input_scale", FLOAT, (1,), RECIPROCAL)
+                )
             else:
-                out.append(Stored(("input_scale",), "input_scale", FLOAT, (1,)))
+                out.append(StoredTensor(("input_scale",), "input_scale", FLOAT, (1,)))
             if scheme.input.zero_point:
-                out.append(Stored(("input_zero_point",), "input_zero", ("int8",), (1,)))
+                out.append(StoredTensor(("input_zero_point",), "input_zero", ("int8",), (1,)))
         return out
 
     def check(self, headers: Headers, scheme: Scheme, shape: Shape) -> None:
@@ -124,12 +129,12 @@ def _idle_zero_points(headers: Headers, scheme: Scheme) -> list[str]:
     ]
 
 
-class CompressedTensorsTarget(Target):
+class CompressedTensorsTarget(CheckpointFormat):
     name = "compressed-tensors"
-    kinds = (*Target.kinds, "embedding")
+    kinds = (*CheckpointFormat.kinds, "embedding")
     cache_alone = True
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         return CompressedTensors(packed="pack" in _storage(scheme))
 
     def options(self, schemes: Schemes) -> Block:
@@ -147,18 +152,20 @@ class CompressedTensorsTarget(Target):
         grid, k = scheme.weight, shape_of(layer)[1]
         if grid.element == "e2m1":
             fits = replace(grid, fit="amax") in (NVFP4, MXFP4) and k % grid.group[1] == 0
-            need(fits, layer, scheme, "NVFP4 or MXFP4 in whole blocks")
+            require_fit(fits, layer, scheme, "NVFP4 or MXFP4 in whole blocks")
             return scheme
         known = grid.element in ("int2", "int4", "int8", "e4m3") and not grid.second_scale
-        need(known, layer, scheme, "2, 4 or 8-bit integers, FP8 or FP4")
+        require_fit(known, layer, scheme, "2, 4 or 8-bit integers, FP8 or FP4")
         if grid.scale in ("e4m3", "e8m0"):
             scheme = scheme.with_weight(scale="float32")
         if grid.group[0] == 1 and grid.group[1] > k:
             scheme = scheme.with_weight(group=ROW)
         rows, columns = scheme.weight.group
-        need(rows != 1 or k % columns == 0, layer, scheme, "whole groups")
+        require_fit(rows != 1 or k % columns == 0, layer, scheme, "whole groups")
         if "pack" in _storage(scheme):
-            need(k * grid.number.bits % 32 == 0, layer, scheme, "rows that fill 32-bit words")
+            require_fit(
+                k * grid.number.bits % 32 == 0, layer, scheme, "rows that fill 32-bit words"
+            )
         return scheme
 
     def block(self, inventory: Inventory) -> Block:

@@ -5,14 +5,33 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from ..errors import QuantizationError
-from ..names import ORDINARY, Layer
-from ..options import Lower, Options
-from ..scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
-from ..weight import QuantizedWeight
-from .base import FLOAT, FP8, Format, Headers, Stored, matrix, scale_tensor, with_scale_type
+from qregistry.base.errors import QuantizationError
+from qregistry.base.options import Lower, Options
+from qregistry.naming.names import ORDINARY, Layer
+from qregistry.numerics.scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
+
+from .base import (
+    FLOAT,
+    FP8,
+    Headers,
+    StoredTensor,
+    WeightFormat,
+    matrix,
+    scale_tensor,
+    with_scale_type,
+)
 from .codecs import TRANSPOSED, Codec, fields, offset, reshaped, shuffled, times, viewed
-from .target import Block, CacheArrays, Inventory, Schemes, Target, commonest, need, shape_of
+from .target import (
+    Block,
+    CacheArrays,
+    CheckpointFormat,
+    Inventory,
+    Schemes,
+    commonest,
+    require_fit,
+    shape_of,
+)
 
 BYTES = ("int8", "uint8")
 CODES, SCALE, INPUT_SCALE = "quant_weight", "weight_scale", "activation_scale"
@@ -41,7 +60,7 @@ def stream(bits: int, stored: Shape) -> Codec:
 
 
 @dataclass(frozen=True)
-class PaddleWeightOnly(Format):
+class PaddleWeightOnly(WeightFormat):
     """The output of `paddle.nn.quant.weight_quantize`. Its shape is only a label."""
 
     arch: int = 80
@@ -64,7 +83,7 @@ class PaddleWeightOnly(Format):
             scheme = scheme.with_weight(group=(1, 64 if scales[0] == k // 64 else 128))
         return with_scale_type(scheme, headers, SCALE), (n, k)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         (n, k), bits = shape, scheme.weight.number.bits
         ways, label = 16 // bits, (n * bits // 8, k)
         if self.arch == 70:
@@ -74,14 +93,14 @@ class PaddleWeightOnly(Format):
         groups = scheme.weight.scale_shape(shape)[1]
         scales = (n,) if scheme.weight.group[1] == -1 else (groups, n)
         return [
-            Stored(
+            StoredTensor(
                 (CODES,), "codes", BYTES, label, stream(bits, label) | order | offset(1 << bits - 1)
             ),
             scale_tensor((SCALE,), scheme, scales, TRANSPOSED),
         ]
 
 
-class PaddleFP8(Format):
+class PaddleFP8(WeightFormat):
     """[in, out] bytes. A rotated layer's scales are those of an unnormalized Hadamard matrix."""
 
     name = "fastdeploy"
@@ -93,24 +112,24 @@ class PaddleFP8(Format):
         k, n = matrix(headers, CODES)
         return scheme, (n, k)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         gain, scales = (scheme.hadamard or 1) ** 0.5, scheme.weight.scale_shape(shape)[::-1]
         out = [
-            Stored(
+            StoredTensor(
                 (CODES,),
                 "codes",
                 (*BYTES, FP8),
                 shape[::-1],
                 viewed("int8", "uint8") | TRANSPOSED,
             ),
-            Stored((SCALE,), "scales", FLOAT, scales, TRANSPOSED | times(gain)),
+            StoredTensor((SCALE,), "scales", FLOAT, scales, TRANSPOSED | times(gain)),
         ]
         if scheme.input and scheme.input.static:
-            out.append(Stored((INPUT_SCALE,), "input_scale", FLOAT, (1,), times(1 / gain)))
+            out.append(StoredTensor((INPUT_SCALE,), "input_scale", FLOAT, (1,), times(1 / gain)))
         return out
 
 
-class PaddleCCQ(Format):
+class PaddleCCQ(WeightFormat):
     """2-bit convolutional codes. A byte holds two 4-bit group scales, the first on top."""
 
     name = "fastdeploy"
@@ -124,17 +143,17 @@ class PaddleCCQ(Format):
             raise QuantizationError(f"2-bit weights have a multiple of 128 inputs, not {4 * rows}")
         return scheme, (n, 4 * rows)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         n, k = shape
         swapped = Codec(lambda a: a << 4 | a >> 4, lambda a: a << 4 | a >> 4)
         whole = Codec(lambda a: a, lambda a: a.astype(np.uint8))
         scales = TRANSPOSED | swapped | fields(4, np.uint8, k // 64) | whole
         return [
-            Stored((CODES,), "codes", ("uint8",), (k // 4, n), TRANSPOSED),
-            Stored((SCALE,), "scales", ("uint8",), (k // 128, n), scales),
-            Stored(("super_scales",), "second_scale", FLOAT, (n,)),
-            Stored(("code_scale",), lambda w: w.arrays()["code_map"][:, 0], FLOAT, (n,)),
-            Stored(("code_zp",), lambda w: w.arrays()["code_map"][:, 1], FLOAT, (n,)),
+            StoredTensor((CODES,), "codes", ("uint8",), (k // 4, n), TRANSPOSED),
+            StoredTensor((SCALE,), "scales", ("uint8",), (k // 128, n), scales),
+            StoredTensor(("super_scales",), "second_scale", FLOAT, (n,)),
+            StoredTensor(("code_scale",), lambda w: w.arrays()["code_map"][:, 0], FLOAT, (n,)),
+            StoredTensor(("code_zp",), lambda w: w.arrays()["code_map"][:, 1], FLOAT, (n,)),
         ]
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
@@ -143,13 +162,13 @@ class PaddleCCQ(Format):
         return replace(super().read(headers, scheme, shape), code_map=code_map)
 
 
-class FastDeployTarget(Target):
+class FastDeployTarget(CheckpointFormat):
     name = "fastdeploy"
     methods = ("wint2",)
     kinds = (*ORDINARY, "unknown")
     cache_alone = conv1d = transposes = True
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         special = {"e4m3": PaddleFP8(), "ccq": PaddleCCQ()}
         return special.get(scheme.weight.element, PaddleWeightOnly())
 
@@ -164,18 +183,22 @@ class FastDeployTarget(Target):
             fits = grid.group != TENSOR or (
                 scheme.hadamard == 32 and scheme.input and scheme.input.static
             )
-            need(fits, layer, scheme, "FP8 per tensor only when calibrated and rotated by 32")
+            require_fit(
+                fits, layer, scheme, "FP8 per tensor only when calibrated and rotated by 32"
+            )
             return scheme if grid.scale == "e8m0" else scheme.with_weight(scale="float32")
         if grid.element == "ccq":
-            need(k % 128 == 0, layer, scheme, "2-bit weights with a multiple of 128 inputs")
+            require_fit(k % 128 == 0, layer, scheme, "2-bit weights with a multiple of 128 inputs")
             return scheme
         plain = grid.element in ("int4", "int8") and not (grid.zero_point or scheme.input)
-        need(plain, layer, scheme, "FP8, 2-bit codes, or symmetric int4 or int8 weights alone")
-        need(n % 16 == k % 64 == 0, layer, scheme, "multiples of 16 x 64")
+        require_fit(
+            plain, layer, scheme, "FP8, 2-bit codes, or symmetric int4 or int8 weights alone"
+        )
+        require_fit(n % 16 == k % 64 == 0, layer, scheme, "multiples of 16 x 64")
         if grid.scale_shape((n, k))[1] == 1:
             return scheme.with_weight(group=ROW)
         whole = grid.group in ((1, 64), (1, 128)) and k % grid.group[1] == 0
-        need(whole, layer, scheme, "scales per channel, or whole groups of 64 or 128")
+        require_fit(whole, layer, scheme, "scales per channel, or whole groups of 64 or 128")
         return scheme
 
     def block(self, inventory: Inventory) -> Block:

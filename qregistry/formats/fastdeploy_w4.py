@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..errors import QuantizationError
-from ..scheme import TENSOR, Grid, Scheme, Shape
-from ..weight import QuantizedWeight
-from .base import FLOAT, Format, Headers, Stored, matrix
+from qregistry.base.errors import QuantizationError
+from qregistry.numerics.scheme import TENSOR, Grid, Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
+
+from .base import FLOAT, Headers, StoredTensor, WeightFormat, matrix
 from .codecs import AS_IS, SIGNED_NIBBLES, TRANSPOSED, Codec, fields, shuffled, viewed
 from .fastdeploy import BYTES, CODES, INPUT_SCALE, SCALE, Conventions, stream
 
@@ -18,7 +19,7 @@ _SIGN_MAGNITUDE = Codec(
 
 
 @dataclass(frozen=True, eq=False)
-class PaddleW4(Format):
+class PaddleW4(WeightFormat):
     said: Conventions
     name = "fastdeploy"
 
@@ -43,7 +44,7 @@ class PaddleW4(Format):
         grid = Grid("int4", (1, max(k // groups, 1) if groups > 1 else -1))
         return replace(scheme, weight=grid, input=inputs), (n, k)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         (n, k), scales = shape, AS_IS
         label = (k // 2, n)
         if not self._for_kernel:
@@ -57,10 +58,13 @@ class PaddleW4(Format):
             codes = stream(4, label) | high_first | order | _SIGN_MAGNITUDE
             scales = shuffled((-1, 8, 2), (0, 2, 1), (n, 1))
         out = [
-            Stored((CODES,), "codes", BYTES, label, codes),
-            Stored((SCALE,), "scales", FLOAT, scheme.weight.scale_shape(shape), scales),
+            StoredTensor((CODES,), "codes", BYTES, label, codes),
+            StoredTensor((SCALE,), "scales", FLOAT, scheme.weight.scale_shape(shape), scales),
         ]
-        return out + [Stored((INPUT_SCALE,), "input_scale", FLOAT, (1,))] * _inputs(scheme).static
+        return (
+            out
+            + [StoredTensor((INPUT_SCALE,), "input_scale", FLOAT, (1,))] * _inputs(scheme).static
+        )
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         """The file holds largest magnitudes, or in kernel form products of them, not steps."""

@@ -2,17 +2,26 @@
 
 from dataclasses import replace
 
-from ..names import Layer
-from ..scheme import TENSOR, CacheScheme, Scheme, Shape
-from ..weight import QuantizedWeight
-from .base import FLOAT, Format, Headers, Stored, byte_codes, matrix, with_scale_type
-from .target import Block, CacheArrays, Inventory, Target, commonest, need, scalar_cache
+from qregistry.naming.names import Layer
+from qregistry.numerics.scheme import TENSOR, CacheScheme, Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
+
+from .base import FLOAT, Headers, StoredTensor, WeightFormat, byte_codes, matrix, with_scale_type
+from .target import (
+    Block,
+    CacheArrays,
+    CheckpointFormat,
+    Inventory,
+    commonest,
+    require_fit,
+    scalar_cache,
+)
 
 E8M0 = "float8_e8m0fnu"
 SCALES = ("weight_scale_inv", "weight_scale", "scale")  # all are multipliers
 
 
-class BlockFP8(Format):
+class BlockFP8(WeightFormat):
     name = "fp8"
 
     def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
@@ -24,15 +33,15 @@ class BlockFP8(Format):
             scheme = scheme.with_weight(scale="e8m0")
         return with_scale_type(scheme, headers, *SCALES), (n, k)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         grid = scheme.weight
         dtypes = (*FLOAT, E8M0, "uint8") if grid.scale == "e8m0" else FLOAT
-        scales = Stored(SCALES, "scales", dtypes, grid.scale_shape(shape))
+        scales = StoredTensor(SCALES, "scales", dtypes, grid.scale_shape(shape))
         if grid.group == TENSOR:
             scales = replace(scales, names=("weight_scale", *SCALES), shape=())
         out = [byte_codes("weight", scheme, shape), scales]
         if scheme.input and scheme.input.static:
-            out.append(Stored(("input_scale", "activation_scale"), "input_scale", FLOAT, ()))
+            out.append(StoredTensor(("input_scale", "activation_scale"), "input_scale", FLOAT, ()))
         return out
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
@@ -44,17 +53,17 @@ class BlockFP8(Format):
         return super().read({**headers, **exponents}, scheme, shape)
 
 
-class FP8Target(Target):
+class FP8Target(CheckpointFormat):
     name = "fp8"
     methods = ("block_wise_fp8", "fp8_per_tensor")
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         return BlockFP8()
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         grid = scheme.weight
         fits = grid.element == "e4m3" and scheme.input and grid.group[0] != 1
-        need(fits, layer, scheme, "FP8 weights per block or per tensor, with FP8 inputs")
+        require_fit(fits, layer, scheme, "FP8 weights per block or per tensor, with FP8 inputs")
         return scheme if grid.scale == "e8m0" else scheme.with_weight(scale="float32")
 
     def block(self, inventory: Inventory) -> Block:

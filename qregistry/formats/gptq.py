@@ -6,21 +6,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..arrays import ceil_div
-from ..errors import QuantizationError, warn
-from ..names import Layer
-from ..scheme import Scheme, Shape
-from ..weight import QuantizedWeight
-from .base import FLOAT, Format, Headers, Stored, matrix, with_column_order, with_scale_type
+from qregistry.base.arrays import ceil_div
+from qregistry.base.errors import QuantizationError, warn
+from qregistry.naming.names import Layer
+from qregistry.numerics.scheme import Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
+
+from .base import (
+    FLOAT,
+    Headers,
+    StoredTensor,
+    WeightFormat,
+    matrix,
+    with_column_order,
+    with_scale_type,
+)
 from .codecs import AS_IS, RECIPROCAL, TRANSPOSED, Codec, fields, offset, shuffled
-from .target import Block, Inventory, Schemes, Target, commonest, need, shape_of
+from .target import Block, CheckpointFormat, Inventory, Schemes, commonest, require_fit, shape_of
 
 # AWQ cannot fold a scale through a GELU, so it stores a divisor for the GELU's output. The plan
 # hands that tensor, under this suffix, to the layer that follows.
 ACTIVATION_SCALES = "act.scales"
 
 
-class _Words(Format):
+class _Words(WeightFormat):
     """Zero points are stored even for a symmetric grid, where they must be the middle code."""
 
     def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
@@ -47,13 +56,13 @@ class _Words(Format):
             weight = replace(weight, zeros=np.zeros(weight.scales.shape, np.int8))
         return super().write(replace(weight, group_index=weight.column_groups()))
 
-    def _group_tensors(self, scheme: Scheme, shape: Shape, words: Codec) -> list[Stored]:
+    def _group_tensors(self, scheme: Scheme, shape: Shape, words: Codec) -> list[StoredTensor]:
         """`words` turns packed zero points into unsigned [groups, outputs]."""
         bits, (n, groups) = scheme.weight.number.bits, scheme.weight.scale_shape(shape)
         zeros = words | offset(1 << bits - 1) | TRANSPOSED
         return [
-            Stored(("scales",), "scales", ("float16", *FLOAT), (groups, n), TRANSPOSED),
-            Stored(("qzeros",), "zeros", ("int32",), (groups, ceil_div(n * bits, 32)), zeros),
+            StoredTensor(("scales",), "scales", ("float16", *FLOAT), (groups, n), TRANSPOSED),
+            StoredTensor(("qzeros",), "zeros", ("int32",), (groups, ceil_div(n * bits, 32)), zeros),
         ]
 
 
@@ -68,15 +77,15 @@ class GPTQ(_Words):
         scheme = with_column_order(scheme, shape, scheme.permuted and "g_idx" in headers)
         return with_scale_type(scheme, headers, "scales"), shape
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         (n, k), bits = shape, scheme.weight.number.bits
         codes = TRANSPOSED | fields(bits, np.int32, k) | offset(1 << bits - 1)
         # Version 1 subtracts one from each field of the whole word, borrows and all.
         ones = np.int32(0xFFFFFFFF // ((1 << bits) - 1))
         shift = Codec(lambda a: a + ones, lambda a: a - ones) if self.version == 1 else AS_IS
         return [
-            Stored(("qweight",), "codes", ("int32",), (ceil_div(k * bits, 32), n), codes),
-            Stored(
+            StoredTensor(("qweight",), "codes", ("int32",), (ceil_div(k * bits, 32), n), codes),
+            StoredTensor(
                 ("g_idx",), "group_index", ("int32", "int64"), (k,), optional=not scheme.permuted
             ),
             *self._group_tensors(scheme, shape, shift | fields(bits, np.int32, n)),
@@ -109,7 +118,7 @@ class AWQ(_Words):
         scheme = replace(scheme, column_scale=ACTIVATION_SCALES in headers)
         return with_scale_type(scheme, headers, "scales"), (8 * words, k)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         n, k = shape
         # A word holds its even outputs, then its odd ones.
         order = shuffled((-1, 2, 4), (0, 2, 1), (-1, n))
@@ -117,15 +126,17 @@ class AWQ(_Words):
             order.decode, lambda a: order.encode(a).reshape(-1, n)
         )
         out = [
-            Stored(("qweight",), "codes", ("int32",), (k, n // 8), words | offset(8) | TRANSPOSED),
+            StoredTensor(
+                ("qweight",), "codes", ("int32",), (k, n // 8), words | offset(8) | TRANSPOSED
+            ),
             *self._group_tensors(scheme, shape, words),
         ]
         if scheme.column_scale:
-            out.append(Stored((ACTIVATION_SCALES,), "column_scale", FLOAT, (k,), RECIPROCAL))
+            out.append(StoredTensor((ACTIVATION_SCALES,), "column_scale", FLOAT, (k,), RECIPROCAL))
         return out
 
 
-class _WordsTarget(Target):
+class _WordsTarget(CheckpointFormat):
     """One group size for the whole model. Larger groups repeat their scales to reach it."""
 
     bits: tuple[int, ...]
@@ -140,15 +151,15 @@ class _WordsTarget(Target):
         for layer, scheme in schemes.items():
             grid, sizes = scheme.weight, " or ".join(map(str, self.bits))
             known = grid.element in [f"int{bits}" for bits in self.bits] and not scheme.input
-            need(
+            require_fit(
                 known and not grid.second_scale, layer, scheme, f"{sizes}-bit integer weights alone"
             )
             whole = all(size * grid.number.bits % 32 == 0 for size in shape_of(layer))
-            need(whole, layer, scheme, "rows and columns that fill 32-bit words")
+            require_fit(whole, layer, scheme, "rows and columns that fill 32-bit words")
         grids = {scheme.weight for scheme in schemes.values()}
         size = math.gcd(*(grid.group[1] for grid in grids if grid.group[1] > 0)) or -1
         for layer, scheme in schemes.items():
-            need(
+            require_fit(
                 scheme.weight.group[1] == size or not scheme.permuted,
                 layer,
                 scheme,
@@ -164,7 +175,7 @@ class GPTQTarget(_WordsTarget):
     bits = (2, 4, 8)
     conv1d = True
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         return GPTQ()
 
     def adapt(self, schemes: Schemes) -> Schemes:
@@ -195,15 +206,15 @@ class GPTQTarget(_WordsTarget):
 
 class AWQTarget(_WordsTarget):
     name = "awq"
-    kinds = tuple(kind for kind in Target.kinds if kind != "head")
+    kinds = tuple(kind for kind in CheckpointFormat.kinds if kind != "head")
     bits = (4,)
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         return AWQ()
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
-        need(not scheme.column_scale, layer, scheme, "weights without column scales")
-        need(shape_of(layer)[1] % scheme.weight.group[1] == 0, layer, scheme, "whole groups")
+        require_fit(not scheme.column_scale, layer, scheme, "weights without column scales")
+        require_fit(shape_of(layer)[1] % scheme.weight.group[1] == 0, layer, scheme, "whole groups")
         return scheme.with_weight(zero_point=True)
 
     def block(self, inventory: Inventory) -> Block:

@@ -5,20 +5,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..arrays import ceil_div
-from ..elements import E4M3
-from ..errors import QuantizationError
-from ..names import Layer, family
-from ..scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
-from .base import FLOAT, Format, Headers, Stored, byte_codes, matrix, scale_tensor, with_scale_type
+from qregistry.base.arrays import ceil_div
+from qregistry.base.errors import QuantizationError
+from qregistry.naming.names import Layer, without_numbers
+from qregistry.numerics.elements import E4M3
+from qregistry.numerics.scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
+
+from .base import (
+    FLOAT,
+    Headers,
+    StoredTensor,
+    WeightFormat,
+    byte_codes,
+    matrix,
+    scale_tensor,
+    with_scale_type,
+)
 from .codecs import SIGNED_NIBBLES, TRANSPOSED, fields
 from .target import (
     Block,
     CacheArrays,
+    CheckpointFormat,
     Inventory,
     Schemes,
-    Target,
-    need,
+    require_fit,
     scalar_cache,
     shape_of,
     without_dynamic_fp4,
@@ -29,7 +39,7 @@ _SMOOTHED = "layers_with_pre_quant_scale"
 _AFTER_NO_NORM = ("o_proj", "down_proj", "dense_4h_to_h", "fc2")
 
 
-class ModelOpt(Format):
+class ModelOpt(WeightFormat):
     name = "modelopt"
 
     def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
@@ -42,30 +52,32 @@ class ModelOpt(Format):
         scheme = with_scale_type(scheme, headers, "weight_scale")
         return scheme, shapes.get(scheme.weight.element, (rows, columns))
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         (n, k), grid = shape, scheme.weight
         rows, columns = grid.scale_shape(shape)
         if grid.element == "e2m1":
             codec = fields(4, np.uint8, k)
-            codes = Stored(("weight",), "codes", ("uint8",), (n, ceil_div(k, 2)), codec)
+            codes = StoredTensor(("weight",), "codes", ("uint8",), (n, ceil_div(k, 2)), codec)
         elif grid.element == "int4":
             codec = TRANSPOSED | fields(4, np.uint8, n) | SIGNED_NIBBLES | TRANSPOSED
-            codes = Stored(("weight",), "codes", ("uint8",), (ceil_div(n, 2), k), codec)
+            codes = StoredTensor(("weight",), "codes", ("uint8",), (ceil_div(n, 2), k), codec)
         else:
             codes = byte_codes("weight", scheme, shape)
         spread = (rows, columns) if grid.group[0] == 1 else (rows, 1, columns, 1)
         scales = {TENSOR: (), ROW: (n,)}.get(grid.group, spread)
         out = [codes, scale_tensor(("weight_scale",), scheme, scales)]
         if grid.second_scale:
-            out.append(Stored(("weight_scale_2",), "second_scale", FLOAT, ()))
+            out.append(StoredTensor(("weight_scale_2",), "second_scale", FLOAT, ()))
         elif grid.element == "int4" and scheme.input:  # for kernels that pass through FP8
             out.append(
-                Stored(("weight_scale_2",), lambda w: abs(w.values()).max() / E4M3.max, FLOAT, ())
+                StoredTensor(
+                    ("weight_scale_2",), lambda w: abs(w.values()).max() / E4M3.max, FLOAT, ()
+                )
             )
         if scheme.input and scheme.input.static:
-            out.append(Stored(("input_scale",), "input_scale", FLOAT, ()))
+            out.append(StoredTensor(("input_scale",), "input_scale", FLOAT, ()))
         if scheme.column_scale:
-            out.append(Stored(("pre_quant_scale",), "column_scale", FLOAT, (k,)))
+            out.append(StoredTensor(("pre_quant_scale",), "column_scale", FLOAT, (k,)))
         return out
 
     def check_together(self, schemes: Mapping[Layer, Scheme], block: Block) -> None:
@@ -82,7 +94,9 @@ def _smoothed_layers(schemes: Mapping[Layer, Scheme], block: Block) -> list[Laye
     if isinstance(listed := block.get(_SMOOTHED), list):
         names = set(map(str, listed))
         return [layer for layer in schemes if layer.name in names]
-    families = {family(layer.name) for layer, scheme in schemes.items() if scheme.column_scale}
+    families = {
+        without_numbers(layer.name) for layer, scheme in schemes.items() if scheme.column_scale
+    }
     if block.get("producer") == _PRODUCER:  # without the list, it promises only that some have one
         return list(schemes) if block.get("pre_quant_scale") and not families else []
     table = block.get("quantized_layers")
@@ -97,16 +111,16 @@ def _smoothed_layers(schemes: Mapping[Layer, Scheme], block: Block) -> list[Laye
             continue
         # For INT4, ModelOpt folds only into norms; for NVFP4, also into linear layers.
         unfolded = scheme.weight.element == "int4" and layer.leaf in _AFTER_NO_NORM
-        if unfolded or family(layer.name) in families:
+        if unfolded or without_numbers(layer.name) in families:
             found.append(layer)
     return found
 
 
-class ModelOptTarget(Target):
+class ModelOptTarget(CheckpointFormat):
     name = "modelopt"
     methods = ("modelopt_fp4",)
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         return ModelOpt()
 
     def options(self, schemes: Schemes) -> Block:
@@ -115,17 +129,17 @@ class ModelOptTarget(Target):
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         grid, shape = scheme.weight, shape_of(layer)
         known = grid.element in ("e4m3", "int4") or (grid.element == "e2m1" and grid.second_scale)
-        need(known and not grid.zero_point, layer, scheme, "NVFP4, FP8 or symmetric int4")
+        require_fit(known and not grid.zero_point, layer, scheme, "NVFP4, FP8 or symmetric int4")
         spans = zip(shape, grid.group_shape(shape), strict=True)
         whole = all(size % side == 0 for size, side in spans)
-        need(
+        require_fit(
             whole and shape[0] % (2 if grid.element == "int4" else 1) == 0,
             layer,
             scheme,
             "whole blocks",
         )
         smoothed = not scheme.column_scale or _algorithm(scheme, True).endswith("AWQ")
-        need(smoothed, layer, scheme, "column scales only with int4 or calibrated NVFP4")
+        require_fit(smoothed, layer, scheme, "column scales only with int4 or calibrated NVFP4")
         if grid.group == TENSOR and scheme.input and not scheme.input.static:
             scheme = scheme.with_weight(group=ROW)
         return scheme if grid.second_scale else scheme.with_weight(scale="float32")

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from ..names import Layer
-from ..scheme import Scheme, Shape
-from .base import Format, Headers, Stored, matrix, scale_tensor
+from qregistry.naming.names import Layer
+from qregistry.numerics.scheme import Scheme, Shape
+
+from .base import Headers, StoredTensor, WeightFormat, matrix, scale_tensor
 from .codecs import fields, reshaped
-from .target import Block, Inventory, Schemes, Target, need, shape_of
+from .target import Block, CheckpointFormat, Inventory, Schemes, require_fit, shape_of
 
 
-class GptOssMXFP4(Format):
+class GptOssMXFP4(WeightFormat):
     name = "mxfp4"
 
     def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
@@ -19,20 +20,20 @@ class GptOssMXFP4(Format):
         n, blocks, _ = matrix(headers, "blocks", rank=3)
         return scheme, (n, 32 * blocks)
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         n, k = shape
         codec = reshaped((n, -1, 16), (n, -1)) | fields(4, np.uint8, k)
         return [
-            Stored(("blocks",), "codes", ("uint8",), (n, k // 32, 16), codec),
+            StoredTensor(("blocks",), "codes", ("uint8",), (n, k // 32, 16), codec),
             scale_tensor(("scales",), scheme, (n, k // 32)),
         ]
 
 
-class MXFP4Target(Target):
+class MXFP4Target(CheckpointFormat):
     name = "mxfp4"
     stacks = True
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         return GptOssMXFP4()
 
     def options(self, schemes: Schemes) -> Block:
@@ -40,7 +41,7 @@ class MXFP4Target(Target):
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         fits = scheme.weight.element == "e2m1" and shape_of(layer)[1] % 32 == 0
-        need(fits, layer, scheme, "MXFP4 in whole blocks")
+        require_fit(fits, layer, scheme, "MXFP4 in whole blocks")
         return scheme
 
     def block(self, inventory: Inventory) -> Block:

@@ -5,11 +5,12 @@ from typing import get_args
 
 import numpy as np
 
-from ..names import Kind
-from ..scheme import CacheScheme, Scheme, Shape
-from .base import Format, Headers, Stored, matrix, scale_tensor
+from qregistry.naming.names import Kind
+from qregistry.numerics.scheme import CacheScheme, Scheme, Shape
+
+from .base import Headers, StoredTensor, WeightFormat, matrix, scale_tensor
 from .codecs import AS_IS, fields, offset
-from .target import Block, CacheArrays, Inventory, Target
+from .target import Block, CacheArrays, CheckpointFormat, Inventory
 
 VERSION = 1
 PACKED, BYTES = "weight_packed", "weight_codes"
@@ -19,7 +20,7 @@ def _field_bits(scheme: Scheme) -> int:
     return next(bits for bits in (2, 4, 8) if scheme.weight.number.bits <= bits)
 
 
-class Native(Format):
+class Native(WeightFormat):
     name = "qregistry"
 
     def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
@@ -29,7 +30,7 @@ class Native(Format):
         n, octets = matrix(headers, BYTES if BYTES in headers else PACKED)
         return scheme, (n, octets if BYTES in headers else octets * 8 // _field_bits(scheme))
 
-    def tensors(self, scheme: Scheme, shape: Shape) -> list[Stored]:
+    def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         (n, k), grid, bits = shape, scheme.weight, _field_bits(scheme)
         name, bits = (BYTES, 8) if k * bits % 8 else (PACKED, bits)
         codec = AS_IS if grid.element == "ccq" or bits == 8 else fields(bits, np.uint8, k)
@@ -50,19 +51,23 @@ class Native(Format):
         }
         scales = scale_tensor(("weight_scale",), scheme, groups)
         return [
-            Stored((name,), "codes", ("uint8",), (n, k * bits // 8), codec),
+            StoredTensor((name,), "codes", ("uint8",), (n, k * bits // 8), codec),
             replace(scales, dtypes=scales.dtypes[:1]),
-            *(Stored((s,), e[0], (e[1],), e[2]) for s, e in extras.items() if isinstance(e, tuple)),
+            *(
+                StoredTensor((s,), e[0], (e[1],), e[2])
+                for s, e in extras.items()
+                if isinstance(e, tuple)
+            ),
         ]
 
 
-class NativeTarget(Target):
+class NativeTarget(CheckpointFormat):
     name = "qregistry"
     kinds = get_args(Kind)
     for_engines = False
     cache_alone = conv1d = True
 
-    def format(self, scheme: Scheme) -> Format:
+    def format(self, scheme: Scheme) -> WeightFormat:
         return Native()
 
     def block(self, inventory: Inventory) -> Block:

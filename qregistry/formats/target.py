@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import QuantizationError
-from ..names import ORDINARY, Layer
-from ..scheme import NVFP4, CacheScheme, Scheme, Shape
-from .base import Format
+from qregistry.base.errors import QuantizationError
+from qregistry.naming.names import ORDINARY, Layer
+from qregistry.numerics.scheme import NVFP4, CacheScheme, Scheme, Shape
+
+from .base import WeightFormat
 
 T = TypeVar("T", bound=Hashable)
 Block = dict[str, Any]
@@ -40,7 +41,7 @@ class Inventory:
         return [layer.name for layer in self.floats]
 
 
-class Target(ABC):
+class CheckpointFormat(ABC):
     """Its methods refuse what other programs could not read.
 
     They need not check that the block means the schemes: the writer reads it back to see.
@@ -62,7 +63,7 @@ class Target(ABC):
     cache_alone = conv1d = stacks = transposes = False
 
     @abstractmethod
-    def format(self, scheme: Scheme) -> Format: ...
+    def format(self, scheme: Scheme) -> WeightFormat: ...
 
     @abstractmethod
     def block(self, inventory: Inventory) -> Block: ...
@@ -100,7 +101,7 @@ def shape_of(layer: Layer) -> Shape:
     return layer.shape
 
 
-def need(condition: object, layer: Layer, scheme: Scheme, what: str) -> None:
+def require_fit(condition: object, layer: Layer, scheme: Scheme, what: str) -> None:
     if not condition:
         n, k = shape_of(layer)
         raise QuantizationError(f"it takes {what}, and {layer.name} is {n} x {k}, {scheme}")

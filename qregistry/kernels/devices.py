@@ -2,7 +2,8 @@
 
 import re
 
-from ..errors import QuantizationError
+from qregistry.base.errors import QuantizationError
+
 from .runtime import Device
 
 

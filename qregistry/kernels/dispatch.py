@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from ..errors import warn
+from qregistry.base.errors import warn
+
 from .runtime import Device, Runtime
 
 T = TypeVar("T")

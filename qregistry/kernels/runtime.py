@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from ..arrays import Array, Tensor
-from ..threads import thread_count
+from qregistry.base.arrays import Array, Tensor
+from qregistry.base.threads import thread_count
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..checkpoint import Header
-from ..checkpoint.modules import Module
-from ..errors import QuantizationError, warn
-from ..scheme import CacheScheme
+from qregistry.base.errors import QuantizationError, warn
+from qregistry.checkpoint import Header
+from qregistry.checkpoint.modules import StoredModule
+from qregistry.numerics.scheme import CacheScheme
 
 FP8 = CacheScheme("float8_e4m3fn")
 
@@ -53,7 +53,7 @@ class CacheHeaders:
 
 
 def take_cache_scales(
-    modules: dict[str, Module], scheme: CacheScheme | None, stated: bool = True
+    modules: dict[str, StoredModule], scheme: CacheScheme | None, stated: bool = True
 ) -> tuple[CacheScheme | None, dict[str, CacheHeaders]]:
     """Move the scales out of `modules`. `stated` says that the checkpoint itself names `scheme`.
 
@@ -87,7 +87,7 @@ def take_cache_scales(
     return scheme, found
 
 
-def _take(modules: dict[str, Module]) -> dict[str, CacheHeaders]:
+def _take(modules: dict[str, StoredModule]) -> dict[str, CacheHeaders]:
     found: dict[str, CacheHeaders] = {}
     for name, module in modules.items():
         for suffix in [s for s in module.tensors if s.startswith(_SUFFIXES)]:

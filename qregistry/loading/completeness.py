@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ..backend import get_backend
-from ..checkpoint import Checkpoint
-from ..errors import QuantizationError, some, warn
-from ..names import canonical, family, parts_of
+from qregistry.backend import get_backend
+from qregistry.base.errors import QuantizationError, abbreviate, warn
+from qregistry.checkpoint import Checkpoint
+from qregistry.naming.names import canonical, parts_of, without_numbers
+
 from .plan import Plan
 
 _ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
@@ -48,11 +49,12 @@ def check_complete(plan: Plan) -> None:
     elif find_spec("torch"):
         missing = get_backend("torch").missing_tensors(plan)
     if lacking := missing or _missing_from_experts(stored):
-        raise QuantizationError(f"{checkpoint.folder} has no tensor for {some(lacking)}")
+        raise QuantizationError(f"{checkpoint.folder} has no tensor for {abbreviate(lacking)}")
     if missing is None and (gaps := _missing_from_blocks(stored)):
         warn(
-            f"{checkpoint.folder} has no {some(gaps)}, although its other blocks have theirs. "
-            "Its model class is not installed, so whether they are needed cannot be checked."
+            f"{checkpoint.folder} has no {abbreviate(gaps)}, although its other blocks have "
+            "theirs. Its model class is not installed, so whether they are needed cannot be "
+            "checked."
         )
 
 
@@ -119,7 +121,9 @@ def _missing_from_blocks(stored: set[str]) -> list[str]:
     gaps = []
     for block, own in blocks.items():
         others = [
-            blocks[name] for name in blocks if name != block and family(name) == family(block)
+            blocks[name]
+            for name in blocks
+            if name != block and without_numbers(name) == without_numbers(block)
         ]
         if others and own < (usual := set.intersection(*others)):
             gaps += [f"{block}.{name}" for name in usual - own]

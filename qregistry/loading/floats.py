@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..errors import QuantizationError, about, some
-from ..names import canonical
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
+from qregistry.naming.names import canonical
 
 if TYPE_CHECKING:
     from .loader import Loader
@@ -34,14 +34,14 @@ def float_sources(loader: "Loader") -> dict[str, FloatSource]:
     for name, tensor in state.items():
         if id(tensor) not in kept:
             continue
-        with about(name):
+        with error_context(name):
             source = _source(loader, name, tuple(tensor.shape))
         if source:
             found.setdefault(id(tensor), (kept[id(tensor)], source))
         else:
             missing[id(tensor)] = name
     if lacking := [name for key, name in missing.items() if key not in found]:
-        raise QuantizationError(f"the checkpoint has no tensor for {some(lacking)}")
+        raise QuantizationError(f"the checkpoint has no tensor for {abbreviate(lacking)}")
     return dict(found.values())
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..checkpoint import Checkpoint, Header
-from ..errors import QuantizationError, warn
-from ..folds import Fold, joined, set_fold
-from ..names import Layer
+from qregistry.base.errors import QuantizationError, warn
+from qregistry.checkpoint import Checkpoint, Header
+from qregistry.naming.names import Layer
+from qregistry.numerics.folds import Fold, joined, set_fold
 
 if TYPE_CHECKING:
     from .loader import Loader

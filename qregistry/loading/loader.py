@@ -10,26 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from .. import parallel
-from ..arrays import trim_heap
-from ..backend import Backend, Slot
-from ..config import UNCLASSIFIED
-from ..errors import QuantizationError, about, some
-from ..layout import Layout
-from ..linear import PackedLinearMethod
-from ..names import Layer, classify
-from ..quantizers import expert_batches
-from ..scheme import Scheme
-from ..weight import QuantizedWeight, concatenate
+from qregistry import parallel
+from qregistry.backend import Backend, Slot
+from qregistry.base.arrays import trim_heap
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
+from qregistry.config.base import UNCLASSIFIED
+from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layout import Layout
+from qregistry.naming.names import Layer, classify
+from qregistry.numerics.quantizers import expert_batches
+from qregistry.numerics.scheme import Scheme
+from qregistry.numerics.weight import QuantizedWeight, concatenate
+
 from .floats import float_sources
-from .plan import Entry, Plan, read_weights
+from .plan import Plan, PlannedWeight, read_weights
 from .sources import Piece, Sources
 
 _ADDED = re.compile(r"scale|smooth|shift|^bias$")
 
 
 @dataclass
-class Target:
+class Placement:
     """A slot to quantize, and the pieces of its weight: one list, or one per expert."""
 
     slot: Slot
@@ -61,7 +62,7 @@ class Loader:
             plan.checkpoint.require_weights()
         self.plan, self.backend, self.activations = plan, backend, activations
         self.ranks, self.empty = ranks, empty
-        self.targets: list[Target] = []
+        self.targets: list[Placement] = []
         self.slots: dict[str, Slot] = {}
         self.shards: dict[str, parallel.Shard] = {}
         self.sources = Sources(plan.entries)
@@ -73,7 +74,7 @@ class Loader:
         heights = {layer.name: s.shape[0] for s in self.slots.values() for layer in s.layers()}
         self.sources = Sources(self.plan.modules.keys() | self.plan.entries, rename, heights)
         for slot in self.slots.values():
-            with about(slot.name):
+            with error_context(slot.name):
                 target = self._empty_target(slot) if self.empty else self._target(slot)
             self.targets += [target] if target else []
         if any(entry.format for entry in self.plan.entries.values()):
@@ -110,12 +111,12 @@ class Loader:
                 self.backend.write(layer._buffers[method.layout.tag], np.zeros(1, np.float32))
             trim_heap()
 
-    def _fill_batch(self, target: Target, batch: range, shard: parallel.Shard | None) -> None:
+    def _fill_batch(self, target: Placement, batch: range, shard: parallel.Shard | None) -> None:
         """Some experts of a stack, or a dense layer."""
         slot, layer, method = target.slot, target.layer, target.layer.quant_method
         pieces = target.pieces[batch.start : batch.stop]
         weights = self._weights(slot, pieces, partial(method.place, layer))
-        with about(slot.name):
+        with error_context(slot.name):
             if slot.experts and not shard:
                 method.store_stack(layer, weights, batch.start)
                 return
@@ -143,7 +144,7 @@ class Loader:
             )
         self.match(model, rename)
         if stray := [e.name for e in self.unplaced() if e.format and self._has_place_for(e.name)]:
-            raise QuantizationError(f"the model has no layer that can take {some(stray)}")
+            raise QuantizationError(f"the model has no layer that can take {abbreviate(stray)}")
         if self.ranks > 1:
             self._divide(style_of)
         floats = float_sources(self)
@@ -170,7 +171,7 @@ class Loader:
     def taken(self) -> set[str]:
         return {piece.name for t in self.targets for pieces in t.pieces for piece in pieces}
 
-    def unplaced(self) -> list[Entry]:
+    def unplaced(self) -> list[PlannedWeight]:
         """What the plan quantizes, but no layer of the model has taken."""
         taken = self.taken()
         return [e for name, e in self.plan.entries.items() if e.scheme and name not in taken]
@@ -186,7 +187,7 @@ class Loader:
         entries = [entry for slot in slots for entry in self._entries(slot)]
         return [entry.name for entry in entries if entry.decision.reason == UNCLASSIFIED]
 
-    def _entries(self, slot: Slot) -> list[Entry]:
+    def _entries(self, slot: Slot) -> list[PlannedWeight]:
         pieces = self.sources.find(slot.layers()[0].name)
         return [self.plan.entries[name] for name, _ in pieces if name in self.plan.entries]
 
@@ -213,7 +214,7 @@ class Loader:
         block, count = Layer(name).block, self.plan.checkpoint.setting("num_hidden_layers")
         return not (isinstance(count, int) and (block or 0) >= count) and "mtp" not in name
 
-    def _target(self, slot: Slot) -> Target | None:
+    def _target(self, slot: Slot) -> Placement | None:
         pieces = [self.sources.find(layer.name) for layer in slot.layers()]
         found = {name: self.plan.entries.get(name) for each in pieces for name, _ in each}
         entries = [entry for entry in found.values() if entry and entry.scheme]
@@ -225,8 +226,8 @@ class Loader:
         floats = found.keys() - {entry.name for entry in entries}
         if floats or not all(pieces):
             raise QuantizationError(
-                f"it is one layer here, but {some(sorted(floats)) or 'an expert'} is float or "
-                "missing while its other parts are quantized"
+                f"it is one layer here, but {abbreviate(sorted(floats)) or 'an expert'} is float "
+                "or missing while its other parts are quantized"
             )
         for layer, each in zip(slot.layers(), pieces, strict=True):
             shapes = [self.plan.entries[name].shape for name, _ in each]
@@ -236,14 +237,14 @@ class Loader:
             if any(bias and bias.read().any() for bias in biases):  # old GPTQ files hold zeros
                 raise QuantizationError("the checkpoint has a bias for it, but the model has none")
         assert entries[0].scheme is not None
-        return Target(slot, entries[0].scheme, pieces)
+        return Placement(slot, entries[0].scheme, pieces)
 
-    def _empty_target(self, slot: Slot) -> Target | None:
+    def _empty_target(self, slot: Slot) -> Placement | None:
         config = self.plan.config
         scheme = config.decide(slot.layers()[0]).scheme if config and not slot.obstacle else None
         if scheme is None:
             return None
-        return Target(slot, scheme.for_dtype(self.plan.checkpoint.dtype).dynamic(), [])
+        return Placement(slot, scheme.for_dtype(self.plan.checkpoint.dtype).dynamic(), [])
 
     def _divide(self, style_of: Callable[[Layer], str | None]) -> None:
         state, schemes = (
@@ -301,7 +302,7 @@ class Loader:
             wholes[name] if rows == slice(None) else wholes[name].rows(rows)
             for name, rows in pieces
         ]
-        with about(f"{slot.name}, made of {some(piece.name for piece in pieces)}"):
+        with error_context(f"{slot.name}, made of {abbreviate(piece.name for piece in pieces)}"):
             weight = concatenate(parts)
         order = self.row_order(slot.name, pieces)
         return weight if order is None else weight.rows(order)

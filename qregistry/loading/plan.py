@@ -11,22 +11,22 @@ from functools import cached_property
 
 import numpy as np
 
-from qregistry.blocks import flatten
+from qregistry.base.arrays import FLOATS, Array
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
+from qregistry.base.options import tidy
+from qregistry.checkpoint import Checkpoint
+from qregistry.checkpoint.modules import StoredModule, group_modules, has_paddle_layout
+from qregistry.config.base import Decision, QuantConfig
+from qregistry.config.blocks import flatten
+from qregistry.formats.base import WeightFormat
+from qregistry.formats.gptq import ACTIVATION_SCALES
+from qregistry.kernels.quantizing import loops_for
+from qregistry.layout import Layout
+from qregistry.naming.names import Kind, Layer, classify, without_numbers
+from qregistry.numerics.quantizers import quantize_stack, quantize_weight
+from qregistry.numerics.scheme import CacheScheme, Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
 
-from ..arrays import FLOATS, Array
-from ..checkpoint import Checkpoint
-from ..checkpoint.modules import Module, group_modules, has_paddle_layout
-from ..config import Decision, QuantConfig
-from ..errors import QuantizationError, about, some
-from ..formats.base import Format
-from ..formats.gptq import ACTIVATION_SCALES
-from ..kernels.quantizing import loops_for
-from ..layout import Layout
-from ..names import Kind, Layer, classify, family
-from ..options import tidy
-from ..quantizers import quantize_stack, quantize_weight
-from ..scheme import CacheScheme, Scheme, Shape
-from ..weight import QuantizedWeight
 from .cache_scales import CacheScales, take_cache_scales
 from .scales import check_scales
 
@@ -42,13 +42,13 @@ _AFTER_ACTIVATION = ("dense_4h_to_h", "down_proj", "c_proj", "fc_out", "fc2")
 
 
 @dataclass(frozen=True)
-class Entry:
+class PlannedWeight:
     """One matrix. `format` is set if it is stored quantized; `scheme` is None if it stays float."""
 
     layer: Layer
-    module: Module
+    module: StoredModule
     decision: Decision
-    format: Format | None = None
+    format: WeightFormat | None = None
 
     @property
     def name(self) -> str:
@@ -70,7 +70,7 @@ class Entry:
     def weight(self, place: Callable[[np.ndarray], Array] = np.asarray) -> QuantizedWeight:
         """Read or quantize it. `place` moves arrays to the device that is to do the work."""
         assert self.scheme is not None
-        with about(self.name):
+        with error_context(self.name):
             if self.format is None:
                 floats = place(self.module.read_weight())
                 return quantize_weight(floats, self.scheme, loops=loops_for(floats))
@@ -80,7 +80,7 @@ class Entry:
 
 
 def read_weights(
-    entries: Sequence[Entry], place: Callable[[np.ndarray], Array]
+    entries: Sequence[PlannedWeight], place: Callable[[np.ndarray], Array]
 ) -> list[QuantizedWeight]:
     """Each entry's `weight`. Float ones of one scheme are quantized in one batch."""
     first, *others = entries
@@ -113,8 +113,8 @@ class Plan:
         self.cache, self._cache_headers = take_cache_scales(self.modules, asked, stated)
         _move_activation_scales(self.modules)
         self.paddle_layout = has_paddle_layout(checkpoint)
-        self.entries: dict[str, Entry] = {}
-        self._checked: dict[tuple, tuple[Format, Scheme, Shape]] = {}
+        self.entries: dict[str, PlannedWeight] = {}
+        self._checked: dict[tuple, tuple[WeightFormat, Scheme, Shape]] = {}
         for name, module in self.modules.items():
             try:
                 self._add(name, module)
@@ -138,7 +138,7 @@ class Plan:
     def unused_rules(self) -> list[str]:
         return self.config.unused_rules(list(self.entries)) if self.config and self.entries else []
 
-    def _add(self, name: str, module: Module) -> None:
+    def _add(self, name: str, module: StoredModule) -> None:
         tensors, weight = module.tensors, module.tensors.get("weight")
         is_float = weight is None or weight.dtype in (*FLOATS, "float64")
         if not is_float or not _QUANTIZED.isdisjoint(tensors):
@@ -147,7 +147,9 @@ class Plan:
             )
         elif module.weight_shape and 0 not in module.weight_shape:
             if idle := [suffix for suffix in tensors if suffix.endswith(("_scale", "_zero_point"))]:
-                raise QuantizationError(f"its weight is float, so its {some(idle)} has no meaning")
+                raise QuantizationError(
+                    f"its weight is float, so its {abbreviate(idle)} has no meaning"
+                )
             has_bias = "bias" in tensors and len(tensors["bias"].shape) == 1
             kind = self._kind(name, "linear" if has_bias else "unknown")
             if has_bias and kind == "embedding":
@@ -156,19 +158,19 @@ class Plan:
                 module.transposed = kind != "head" or not self._is_table(module)
             self.entries[name] = self._float(Layer(name, kind, module.weight_shape), module)
 
-    def _float(self, layer: Layer, module: Module) -> Entry:
+    def _float(self, layer: Layer, module: StoredModule) -> PlannedWeight:
         decision = self.config.decide(layer) if self.config else Decision(None, "nothing asked for")
         if decision.scheme:
             dtype = module.tensors["weight"].dtype
             scheme = decision.scheme.for_dtype(dtype if dtype in FLOATS else "float32").dynamic()
             decision = decision._replace(scheme=scheme)
-        return Entry(layer, module, decision)
+        return PlannedWeight(layer, module, decision)
 
-    def _stored(self, layer: Layer, module: Module) -> Entry:
+    def _stored(self, layer: Layer, module: StoredModule) -> PlannedWeight:
         tensors = module.tensors
         decision = self.config and self.config.decide(layer)
         if not decision or not decision.scheme or not decision.owner:
-            found = some(f"{suffix} ({header.dtype})" for suffix, header in tensors.items())
+            found = abbreviate(f"{suffix} ({header.dtype})" for suffix, header in tensors.items())
             raise QuantizationError(
                 f"it holds {found}, but config.json's quantization_config does not cover it"
             )
@@ -178,7 +180,7 @@ class Plan:
             self._checked[looks] = _recognize(decision.owner, decision.scheme, module)
         form, scheme, shape = self._checked[looks]
         layer = Layer(layer.name, layer.kind, shape, True)
-        return Entry(layer, module, Decision(scheme, *decision[1:]), form)
+        return PlannedWeight(layer, module, Decision(scheme, *decision[1:]), form)
 
     def _kind(self, name: str, default: Kind) -> Kind:
         kind, counts = classify(name, default), self.checkpoint.setting("moe_num_experts")
@@ -187,7 +189,7 @@ class Plan:
             return "image_expert" if number.isdecimal() and int(number) >= counts[0] else kind
         return kind
 
-    def _is_table(self, module: Module) -> bool:
+    def _is_table(self, module: StoredModule) -> bool:
         """paddleformers keeps its head as [vocabulary, hidden]; other Paddle heads are Linear."""
         return module.tensors["weight"].shape[0] == self.checkpoint.setting("vocab_size")
 
@@ -209,10 +211,10 @@ class Plan:
             parent = self.entries.get(name.rpartition(".")[0])
             unused = [h.name for suffix, h in module.tensors.items() if "amax" not in suffix]
             if name and parent and parent.format and unused:
-                raise QuantizationError(f"{some(unused)} has no meaning in {parent.scheme}")
+                raise QuantizationError(f"{abbreviate(unused)} has no meaning in {parent.scheme}")
 
     def _check_together(self) -> None:
-        stored: dict[type[Format], list[Entry]] = {}
+        stored: dict[type[WeightFormat], list[PlannedWeight]] = {}
         for entry in self.entries.values():
             if entry.format:
                 stored.setdefault(type(entry.format), []).append(entry)
@@ -228,12 +230,12 @@ class Plan:
 
     def _check_promise(self, config: QuantConfig) -> None:
         """Producers pass over odd layers and vision towers without listing them; never these."""
-        stored = {family(name) for name, entry in self.entries.items() if entry.format}
+        stored = {without_numbers(name) for name, entry in self.entries.items() if entry.format}
         stacks = {name.partition("*")[0] for name in stored if "*" in name}
         for name, entry in self.entries.items():
             if entry.format or entry.layer.kind not in ("linear", "expert"):
                 continue
-            like = family(name)
+            like = without_numbers(name)
             usual = entry.layer.leaf in _PROJECTIONS and like.partition("*")[0] in stacks
             if (not stored or like in stored or usual) and config.expects(entry.layer):
                 raise QuantizationError(
@@ -243,7 +245,7 @@ class Plan:
                 )
 
 
-def _move_activation_scales(modules: dict[str, Module]) -> None:
+def _move_activation_scales(modules: dict[str, StoredModule]) -> None:
     """Give AWQ's divisor of an activation's output to the layer that reads that output."""
     for name, module in modules.items():
         if module.tensors.keys() != {"scales"} or not _ACTIVATION.search(name):
@@ -256,16 +258,18 @@ def _move_activation_scales(modules: dict[str, Module]) -> None:
         readers[0].tensors[ACTIVATION_SCALES] = module.tensors.pop("scales")
 
 
-def _recognize(config: QuantConfig, said: Scheme, module: Module) -> tuple[Format, Scheme, Shape]:
+def _recognize(
+    config: QuantConfig, said: Scheme, module: StoredModule
+) -> tuple[WeightFormat, Scheme, Shape]:
     for form in config.formats():
         if form.recognizes(module.tensors, said):
             scheme, shape = form.inspect(module.tensors, said)
             form.check(module.tensors, scheme, shape)
             return form, scheme, shape
-    raise QuantizationError(f"{some(module.tensors)} is no known way to store {said}")
+    raise QuantizationError(f"{abbreviate(module.tensors)} is no known way to store {said}")
 
 
-def _scale_name(config: QuantConfig, entry: Entry) -> str:
+def _scale_name(config: QuantConfig, entry: PlannedWeight) -> str:
     scheme = config.scheme(replace(entry.layer, stored=True))
     for form in config.formats():
         if scheme and form.recognizes(entry.module.tensors, scheme):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..errors import QuantizationError, warn
-from ..names import Layer
-from ..weight import QuantizedWeight
+from qregistry.base.errors import QuantizationError, warn
+from qregistry.naming.names import Layer
+from qregistry.numerics.weight import QuantizedWeight
 
 _E8M0_ZERO_BYTE = 2.0**-127
 _DAMAGED = "the checkpoint is damaged"

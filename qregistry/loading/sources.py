@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from ..errors import QuantizationError, some
-from ..names import FUSED_INTO, canonical, parts_of
+from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.naming.names import FUSED_INTO, canonical, parts_of
 
 
 class Piece(NamedTuple):
@@ -56,7 +56,7 @@ class Sources:
         if found != wanted or len({shape and shape[1:] for shape in shapes}) > 1:
             raise QuantizationError(
                 f"the model needs the shape {list(wanted)}, but "
-                f"{some(piece.name for piece in pieces)} has {some(map(str, shapes))}"
+                f"{abbreviate(piece.name for piece in pieces)} has {abbreviate(map(str, shapes))}"
             )
 
     def _one(self, name: str) -> str | None:

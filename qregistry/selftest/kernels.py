@@ -7,24 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from ..api import quantize
-from ..arrays import Array, Tensor, beside, to_numpy
-from ..bench import Stage
-from ..cache import kernels as cache_kernels
-from ..cache.codec import Codec, dynamic_table
-from ..cache.store import Tokens
-from ..kernels import problem_for, product_for
-from ..kernels.dispatch import rechecking
-from ..kernels.quantizing import loops_for
-from ..kernels.reference import Buffers, Problem, Product
-from ..layout import Layout
-from ..quantizers import quantize_weight
-from ..quantizers.gptq import Compensator
-from ..resolution import resolve
-from ..scheme import CacheScheme, CacheType, Scheme
-from ..stacking import pack_stack
-from ..training import read_recipe
-from ..training.products import Products
+from qregistry.api.models import quantize
+from qregistry.base.arrays import Array, Tensor, asarray_like, to_numpy
+from qregistry.bench import Stage
+from qregistry.config.resolution import resolve
+from qregistry.kernels import problem_for, product_for
+from qregistry.kernels.cache import reference as cache_kernels
+from qregistry.kernels.cache.codec import CacheCodec, dynamic_table
+from qregistry.kernels.cache.store import Tokens
+from qregistry.kernels.dispatch import rechecking
+from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
+from qregistry.kernels.quantizing import loops_for
+from qregistry.layers.stacking import pack_stack
+from qregistry.layout import Layout
+from qregistry.numerics.quantizers import quantize_weight
+from qregistry.numerics.quantizers.gptq import Compensator
+from qregistry.numerics.scheme import CacheScheme, CacheType, Scheme
+from qregistry.training import read_recipe
+from qregistry.training.products import Products
+
 from .setup import random_model, refusal
 from .verdicts import Failure, Unavailable
 
@@ -56,7 +57,9 @@ def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:
         numbers = np.random.default_rng(0).integers(0, experts, rows * EXPERTS_PER_TOKEN, np.int32)
         owners = stage.backend.tensor(numbers, stage.like)
     host_owners = None if owners is None else owners.cpu()
-    expected = Product(problem, stage.backend)(x.cpu(), _on_host(buffers), bias.cpu(), host_owners)
+    expected = MatmulKernel(problem, stage.backend)(
+        x.cpu(), _on_host(buffers), bias.cpu(), host_owners
+    )
     with _fast_kernels(stage) as found:
         y = product_for(problem, stage.backend)(x, buffers, bias, owners)
         _compare(stage, [y], [expected])
@@ -66,7 +69,7 @@ def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:
 def input_gradient(stage: Stage, method: str) -> Found:
     problem, buffers = _weight(stage, method, 0)
     dy = stage.tensor(stage.random(TRAINING_ROWS, SHAPE[0]))
-    expected = Product(problem, stage.backend).input_gradient(dy.cpu(), _on_host(buffers))
+    expected = MatmulKernel(problem, stage.backend).input_gradient(dy.cpu(), _on_host(buffers))
     with _fast_kernels(stage) as found:
         dx = product_for(problem, stage.backend).input_gradient(dy, buffers)
         _compare(stage, [dx], [expected])
@@ -76,7 +79,7 @@ def input_gradient(stage: Stage, method: str) -> Found:
 def kv_cache(stage: Stage, kind: CacheType) -> Found:
     """Appending, reading and attending."""
     scheme = CacheScheme(kind)
-    codec = Codec(scheme, HEAD_SIZE, 1 + scheme.zero_point)
+    codec = CacheCodec(scheme, HEAD_SIZE, 1 + scheme.zero_point)
     problem = cache_kernels.Problem((codec, codec), QUERIES_PER_HEAD, stage.device, stage.dtype)
     floats = np.random.default_rng(0).normal(size=(2, 1, HEADS, CACHED_TOKENS, HEAD_SIZE))
     tables = tuple(dynamic_table(side[0]) for side in floats)
@@ -152,7 +155,9 @@ def gptq(stage: Stage, method: str) -> Found:
 
     expected = error(Compensator(moments)(to_numpy(weight), scheme).values())
     with _fast_kernels(stage) as found:
-        values = Compensator(beside(weight, moments), loops_for(weight))(weight, scheme).values()
+        values = Compensator(asarray_like(weight, moments), loops_for(weight))(
+            weight, scheme
+        ).values()
         _compare_arrays(error(values), expected)
     return found
 
@@ -186,7 +191,7 @@ def _scheme(method: str) -> Scheme:
 
 
 @cache
-def _weight(stage: Stage, method: str, experts: int) -> tuple[Problem, Buffers]:
+def _weight(stage: Stage, method: str, experts: int) -> tuple[MatmulSpec, Buffers]:
     """It is quantized on the host, so that no other kernel's fault is laid to this one."""
     floats = np.random.default_rng(0).standard_normal((experts or 1, *SHAPE), np.float32)
     weights = [quantize_weight(each / SHAPE[1] ** 0.5, _scheme(method)) for each in floats]

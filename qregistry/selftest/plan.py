@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..errors import QuantizationError, unknown
-from ..threads import thread_count
+from qregistry.base.errors import QuantizationError, unknown_choice
+from qregistry.base.threads import thread_count
+
 from . import kernels, speeds
 from .processes import run_checks
 from .setup import Setup, describe, versions
@@ -47,7 +48,7 @@ def run(
     start = time.monotonic()
     for part in parts:
         if part not in PARTS:
-            raise unknown("part", part, PARTS)
+            raise unknown_choice("part", part, PARTS)
     opening = Check("device", "opening", partial(setup.call, describe))
     (opened,) = run_checks([opening], 1, DEVICE_DEADLINE, DEVICE_DEADLINE)
     if opened.status == "unavailable":

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..api import load
-from ..bench import Stage, open_stage
-from ..errors import QuantizationError
-from ..kernels.cuda.support import cuda_refusal
-from ..kernels.dispatch import missing_package
+from qregistry.api.models import load
+from qregistry.base.errors import QuantizationError
+from qregistry.bench import Stage, open_stage
+from qregistry.kernels.dispatch import missing_package
+from qregistry.kernels.matmul.cuda.support import cuda_refusal
+
 from .verdicts import Unavailable
 
 PACKAGES = (
@@ -66,7 +67,7 @@ def refusal(stage: Stage) -> str | None:
 def describe(stage: Stage) -> dict[str, Any]:
     found = stage.describe()
     if stage.device.type == "cuda" and not refusal(stage):
-        from ..kernels.cuda.driver import open_gpu  # imports the bindings
+        from qregistry.kernels.cuda.driver import open_gpu  # imports the bindings
 
         found["hardware"] = open_gpu(stage.device).name  # with the driver's version
     return found

@@ -6,10 +6,11 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from ..api import quantize
-from ..bench import Stage, cases_for, measure
-from ..bench.layers import FLOAT
-from ..bench.timing import Generate
+from qregistry.api.models import quantize
+from qregistry.bench import Stage, cases_for, measure
+from qregistry.bench.layers import FLOAT
+from qregistry.bench.timing import Generate
+
 from .setup import random_model, refusal
 from .verdicts import Failure, Unavailable
 

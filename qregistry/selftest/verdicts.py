@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..errors import QuantizationWarning
-from ..performance import PerformanceWarning
+from qregistry.base.errors import QuantizationWarning
+from qregistry.base.performance import PerformanceWarning
 
 Status = Literal["passed", "failed", "unavailable"]
 FALLBACK_WARNINGS = QuantizationWarning, PerformanceWarning

@@ -1,6 +1,7 @@
 """The diffusion-step policy: 16-bit inputs in the first and last steps, quantized ones between."""
 
-from .policy import StepPolicy, resolve_step_policy
+from qregistry.config.steps import StepPolicy, resolve_step_policy
+
 from .schedule import attach, attach_stored, detach, reset, schedule_of, set_step
 
 __all__ = [

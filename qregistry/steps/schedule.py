@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from ..arrays import namespace
-from ..backend import backend_of
-from ..errors import QuantizationError, about, some
-from ..models import Applied, quantized_layers
-from ..rules import Rules
-from .policy import OVERRIDE, STORED, StepPolicy, no_eligible_layer, requested
+from qregistry.backend import backend_of
+from qregistry.base.arrays import namespace
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
+from qregistry.config.steps import OVERRIDE, STORED, StepPolicy, no_eligible_layer, requested
+from qregistry.loading.models import QuantizationState, quantized_layers
+from qregistry.naming.rules import Rules
 
 REASONER_KEY = "reasoner_layers"  # beside the policy in `runtime`, where other readers ignore it
 # The language tower inside a denoiser: by the model's class, or else by its usual names.
@@ -64,10 +64,12 @@ def attach(
     if policy is not None and not isinstance(policy, StepPolicy):
         policy, _ = requested({}, {OVERRIDE: policy})
     if any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__):
-        pkgutil.resolve_name("qregistry_torch.diffusion:attach")(model, policy, reasoner_layers)
+        pkgutil.resolve_name("qregistry_torch.diffusers.pipelines:attach")(
+            model, policy, reasoner_layers
+        )
         return model
     backend, layers = backend_of(model), dict(quantized_layers(model))
-    applied = getattr(model, "qregistry", None) or Applied(None)
+    applied = getattr(model, "qregistry", None) or QuantizationState(None)
     runtime = _runtime(applied)
     runtime = dict(runtime) if isinstance(runtime, Mapping) else {}
     runtime.pop(STORED, None)
@@ -83,7 +85,7 @@ def attach(
         for name, layer in layers.items():
             is_reasoner = reasoner.match(name)
             if layer.quant_method.scheme.input and not (is_reasoner and policy.reasoner != "a16"):
-                with about(name or "the layer"):
+                with error_context(name or "the layer"):
                     _check(layer)
                 switches[name] = _always_a16 if is_reasoner else schedule
         if not switches:
@@ -135,7 +137,7 @@ def _always_a16() -> str:
     return "a16"
 
 
-def _runtime(applied: Applied) -> Any:
+def _runtime(applied: QuantizationState) -> Any:
     return applied.config.runtime if applied.runtime is None and applied.config else applied.runtime
 
 
@@ -146,7 +148,7 @@ def _reasoner(model: Any, patterns: Any, names: list[str]) -> Rules[None]:
         raise QuantizationError(f"{REASONER_KEY} must be a list of patterns, not {patterns!r:.60}")
     rules = Rules(dict.fromkeys(patterns))
     if idle := rules.unused(names):
-        raise QuantizationError(f"{REASONER_KEY}: no quantized layer matches {some(idle)}")
+        raise QuantizationError(f"{REASONER_KEY}: no quantized layer matches {abbreviate(idle)}")
     return rules
 
 

@@ -1,8 +1,9 @@
 """Training in 4-bit floats: NVFP4 and MXFP4 recipes for linear layers, on torch and Paddle."""
 
-from .codec import Packed, quantize
+from qregistry.kernels.training.codec import PackedOperand, quantize
+from qregistry.kernels.training.params import MMParams, QLinearParams, Quantizer
+
 from .layers import prepare, trainable_layers
-from .params import MMParams, QLinearParams, Quantizer
 from .recipes import (
     QuantizeRecipe,
     get_experimental_quantizers,
@@ -14,7 +15,7 @@ from .recipes import (
 
 __all__ = [
     "MMParams",
-    "Packed",
+    "PackedOperand",
     "QLinearParams",
     "QuantizeRecipe",
     "Quantizer",

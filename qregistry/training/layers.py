@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from ..arrays import Tensor
-from ..backend import Backend, backend_of
-from ..errors import QuantizationError, about, some, warn
-from ..names import ORDINARY, Layer
-from .params import QLinearParams
+from qregistry.backend import Backend, backend_of
+from qregistry.base.arrays import Tensor
+from qregistry.base.errors import QuantizationError, abbreviate, error_context, warn
+from qregistry.kernels.training.params import QLinearParams
+from qregistry.naming.names import ORDINARY, Layer
+
 from .products import Products
 from .recipes import Recipe, read_recipe
 
@@ -84,7 +85,7 @@ def _select(
 
     def decide(name: str) -> QLinearParams | None:
         number = Layer(name).block
-        with about(name):
+        with error_context(name):
             return params.for_layer(number, name, counts.get(_stack(name, number)))
 
     chosen, blocked, bypassed = [], [], _wrapper(backend).bypassed(model)
@@ -105,12 +106,12 @@ def _select(
             blocked.append(f"{stack_slot.name} (experts in one parameter)")
 
     if blocked:
-        warn(f"these layers train in float: {some(blocked)}")
+        warn(f"these layers train in float: {abbreviate(blocked)}")
     longest = max(counts.values(), default=0)
     idle = params.matcher.unused(modules)
     idle += [f"block {number}" for number in params.layers if not -longest <= number < longest]
     if idle:
-        warn(f"these overrides match no layer: {some(idle, 10)}")
+        warn(f"these overrides match no layer: {abbreviate(idle, 10)}")
     if not chosen and not blocked:
         warn("the model has no float linear layer that this recipe quantizes")
     return chosen

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..arrays import FLOATS, Tensor
-from ..errors import QuantizationError
-from ..kernels.runtime import Runtime
-from . import codec
-from .codec import Packed
-from .operands import Form, Operand, Operands, operands_for
-from .params import MMParams, QLinearParams, Quantizer
+from qregistry.base.arrays import FLOATS, Tensor
+from qregistry.base.errors import QuantizationError
+from qregistry.kernels.runtime import Runtime
+from qregistry.kernels.training import codec
+from qregistry.kernels.training.codec import PackedOperand
+from qregistry.kernels.training.operands import Form, Operand, Operands, operands_for
+from qregistry.kernels.training.params import MMParams, QLinearParams, Quantizer
 
 Saved = list[Tensor | None]  # the columnwise copies of x and of w, three tensors each
 
@@ -122,7 +122,8 @@ def _copies(
         keys = codec.keys(*seed) if quantizer.stochastic_rounding else [0, 0]
         return operands.quantize(matrix, quantizer, forms, keys)
     return [  # a float operand waits for the backward pass as it is, in the place of codes
-        form and (operands.unquantized(view) if form == "operand" else Packed(view, None, None))
+        form
+        and (operands.unquantized(view) if form == "operand" else PackedOperand(view, None, None))
         for form, view in zip(forms, (matrix, matrix.T), strict=True)
     ]
 
@@ -130,7 +131,7 @@ def _copies(
 def _restore(operands: Operands, saved: Saved, quantizer: Quantizer | None, rows: int) -> Operand:
     if quantizer is None:
         return operands.unquantized(saved[0])
-    return operands.expand(Packed(*saved), quantizer, codec.flipped_width(rows, quantizer))
+    return operands.expand(PackedOperand(*saved), quantizer, codec.flipped_width(rows, quantizer))
 
 
 def _dtype(product: MMParams | None, default: str) -> str:

@@ -6,13 +6,12 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from qregistry.blocks import presets
-
-from ..documents import check_size, parse_json, read_document
-from ..errors import QuantizationError, about, unknown
-from ..options import tidy
-from ..registry import fold
-from .params import QLinearParams, Quantizer
+from qregistry.base.documents import check_size, parse_json, read_document
+from qregistry.base.errors import QuantizationError, error_context, unknown_choice
+from qregistry.base.options import tidy
+from qregistry.base.registry import fold
+from qregistry.config.blocks import presets
+from qregistry.kernels.training.params import QLinearParams, Quantizer
 
 
 class QuantizeRecipe(Enum):
@@ -35,7 +34,7 @@ def read_recipe(recipe: Recipe) -> QLinearParams | None:
     ):
         path = Path(os.fspath(recipe).strip()).expanduser()
         document = read_document(path)
-        with about(path):
+        with error_context(path):
             return read_override(document)
     if isinstance(recipe, str) and recipe.lstrip().startswith("{"):
         recipe = parse_json(recipe)
@@ -55,7 +54,7 @@ def read_override(recipe: Any) -> QLinearParams | None:
     if isinstance(recipe, str):
         name = "non_quantize" if fold(recipe) in ("skip", "float", "none") else fold(recipe)
         if name not in presets("recipes"):
-            raise unknown("training recipe", recipe, presets("recipes"))
+            raise unknown_choice("training recipe", recipe, presets("recipes"))
         recipe = read_document(presets("recipes")[name])
     if not isinstance(recipe, Mapping):
         raise QuantizationError(f"a recipe is a name, a number or a mapping, not {recipe!r:.60}")
@@ -83,7 +82,7 @@ def get_qlinear_params_from_qat_params(qat_params_idx: int) -> QLinearParams | N
     documents = [read_document(path) for path in presets("recipes").values()]
     numbered = {each["qat_params"]: each for each in documents if "qat_params" in each}
     if qat_params_idx not in numbered:
-        raise unknown("recipe number", qat_params_idx, map(str, sorted(numbered)))
+        raise unknown_choice("recipe number", qat_params_idx, map(str, sorted(numbered)))
     return read_override(numbered[qat_params_idx])
 
 
@@ -96,7 +95,7 @@ def set_qlinear_params(
     """A layer's parameters: from those given, or else from the variable `QAT_PARAMS`."""
     if qlinear_params is None:
         text = os.environ.get("QAT_PARAMS", "0")
-        with about("QAT_PARAMS"):
+        with error_context("QAT_PARAMS"):
             if not text.strip().removeprefix("-").isdecimal():
                 raise QuantizationError(f"a recipe's number or 0 is expected, not {text!r:.60}")
             qlinear_params = get_qlinear_params_from_qat_params(int(text)) if int(text) else None

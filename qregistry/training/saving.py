@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import about
-from ..layout import Layout
-from ..scheme import Scheme
-from ..weight import QuantizedWeight
-from . import codec
+from qregistry.base.errors import error_context
+from qregistry.kernels.training import codec
+from qregistry.kernels.training.operands import operands_for
+from qregistry.layout import Layout
+from qregistry.numerics.scheme import Scheme
+from qregistry.numerics.weight import QuantizedWeight
+
 from .layers import trainable_layers
-from .operands import operands_for
 from .products import Products
 
 
@@ -40,7 +41,7 @@ class Snapshot:
         codes, scales, amax = (runtime.array(each.cpu()) for each in packed)
         amax = np.where(amax == 0, np.float32(codec.TOP), amax)  # some readers divide by it
         weight = codec.unpack(codec.Packed(codes, scales, amax), self.quantizer, products.k)
-        with about(self.name or "the layer"):
+        with error_context(self.name or "the layer"):
             return replace(
                 weight, scheme=self.layout.scheme, input_scale=self.input_scale
             ).validate()

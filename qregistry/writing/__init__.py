@@ -28,6 +28,6 @@ def save(
     """
     to = Destination.at(folder, overwrite, shard_bytes)
     if is_a(model, "DiffusionPipeline"):
-        pkgutil.resolve_name("qregistry_torch.diffusion:save")(model, to, format)
+        pkgutil.resolve_name("qregistry_torch.diffusers.pipelines:save")(model, to, format)
     else:
         write_model(getattr(model, "_orig_mod", model), to, format)

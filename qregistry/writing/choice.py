@@ -1,19 +1,20 @@
 """The formats by name, and the choice among them."""
 
-from ..errors import QuantizationError, unknown, warn
-from ..formats.compressed_tensors import CompressedTensorsTarget
-from ..formats.fastdeploy import FastDeployTarget
-from ..formats.fp8 import FP8Target
-from ..formats.gptq import AWQTarget, GPTQTarget
-from ..formats.modelopt import ModelOptTarget
-from ..formats.mxfp4 import MXFP4Target
-from ..formats.native import NativeTarget
-from ..formats.target import Target
-from ..registry import fold
+from qregistry.base.errors import QuantizationError, unknown_choice, warn
+from qregistry.base.registry import fold
+from qregistry.formats.compressed_tensors import CompressedTensorsTarget
+from qregistry.formats.fastdeploy import FastDeployTarget
+from qregistry.formats.fp8 import FP8Target
+from qregistry.formats.gptq import AWQTarget, GPTQTarget
+from qregistry.formats.modelopt import ModelOptTarget
+from qregistry.formats.mxfp4 import MXFP4Target
+from qregistry.formats.native import NativeTarget
+from qregistry.formats.target import CheckpointFormat
+
 from .contents import Contents
 from .draft import Draft, draft, draft_float
 
-TARGETS: dict[str, Target] = {
+TARGETS: dict[str, CheckpointFormat] = {
     target.name: target
     for target in (
         CompressedTensorsTarget(),
@@ -33,7 +34,7 @@ _GENERAL = ("compressed-tensors", "modelopt", "mxfp4")  # tried after a model's 
 def format_named(name: str) -> str:
     names = {fold(each): each for each in (*TARGETS, FLOAT)}
     if not isinstance(name, str) or fold(name) not in names:
-        raise unknown("format", name, names.values())
+        raise unknown_choice("format", name, names.values())
     return names[fold(name)]
 
 
@@ -50,7 +51,7 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
         return draft_float(contents, dtype)
     if is_float:
         raise QuantizationError(f"nothing is quantized, so there is nothing to store as {format}")
-    found = insist(contents, format) if format else _by_default(contents)
+    found = draft_or_raise(contents, format) if format else _by_default(contents)
     schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
     for caveat in TARGETS[found.format].caveats(schemes):
         warn(caveat)
@@ -59,7 +60,7 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
     return found
 
 
-def insist(contents: Contents, name: str) -> Draft:
+def draft_or_raise(contents: Contents, name: str) -> Draft:
     try:
         return draft(contents, TARGETS[name])
     except QuantizationError as error:
@@ -72,7 +73,7 @@ def insist(contents: Contents, name: str) -> Draft:
 def _able(contents: Contents, *known: str) -> list[str]:
     """The formats, other than the known ones, that hold the model."""
 
-    def holds(target: Target) -> bool:
+    def holds(target: CheckpointFormat) -> bool:
         try:
             return bool(draft(contents, target))
         except QuantizationError:
@@ -89,7 +90,7 @@ def _by_default(contents: Contents) -> Draft:
             return draft(contents, TARGETS[name])
         except QuantizationError as error:
             reasons[name] = error
-    found, first = insist(contents, NATIVE), next(iter(reasons))
+    found, first = draft_or_raise(contents, NATIVE), next(iter(reasons))
     able = " or ".join(_able(contents, *reasons, NATIVE))
     warn(
         f"this is saved in the format qregistry, which only qregistry reads. {first} cannot hold "

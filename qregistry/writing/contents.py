@@ -8,30 +8,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import FLOATS
-from ..checkpoint import Checkpoint, Header
-from ..checkpoint.modules import group_modules
-from ..folds import Fold, joined
-from ..formats.target import shape_of
-from ..loading.cache_scales import CacheScales
-from ..names import FUSED_INTO, Layer
-from ..scheme import CacheScheme, Scheme
-from ..weight import Index, QuantizedWeight, concatenate
+from qregistry.base.arrays import FLOATS
+from qregistry.checkpoint import Checkpoint, Header
+from qregistry.checkpoint.modules import group_modules
+from qregistry.formats.target import shape_of
+from qregistry.loading.cache_scales import CacheScales
+from qregistry.naming.names import FUSED_INTO, Layer
+from qregistry.numerics.folds import Fold, joined
+from qregistry.numerics.scheme import CacheScheme, Scheme
+from qregistry.numerics.weight import Index, QuantizedWeight, concatenate
 
 
-class Lazy(NamedTuple):
+class LazyTensor(NamedTuple):
     """A tensor that is not quantized."""
 
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
-    def transposed(self) -> "Lazy":
-        return Lazy(self.dtype, self.shape[::-1], lambda: self.read().T)
+    def transposed(self) -> "LazyTensor":
+        return LazyTensor(self.dtype, self.shape[::-1], lambda: self.read().T)
 
-    def rows(self, index: Index) -> "Lazy":
+    def rows(self, index: Index) -> "LazyTensor":
         count = len(np.arange(self.shape[0])[index])
-        return Lazy(self.dtype, (count, *self.shape[1:]), lambda: self.read()[index])
+        return LazyTensor(self.dtype, (count, *self.shape[1:]), lambda: self.read()[index])
 
 
 class Matrix(NamedTuple):
@@ -66,7 +66,7 @@ class Contents:
 
     settings: dict[str, Any]
     matrices: dict[str, Matrix] = field(default_factory=dict)
-    tensors: dict[str, Lazy] = field(default_factory=dict)
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
     cache: CacheScheme | None = None
     cache_scales: Mapping[str, CacheScales] = field(default_factory=dict)
     folds: dict[str, Fold] = field(default_factory=dict)
@@ -111,7 +111,7 @@ class Contents:
     def conv1d(self, names: Iterable[str]) -> set[str]:
         """Those layers whose float weight is [in, out] in a torch checkpoint."""
         headers = [Header(f"{name}.weight", "float32", (1, 1)) for name in names]
-        modules = group_modules(imagined(self.settings, headers))
+        modules = group_modules(virtual_checkpoint(self.settings, headers))
         return {name for name, module in modules.items() if module.transposed}
 
     def split(self, name: str, parts: Mapping[str, Index]) -> None:
@@ -168,21 +168,21 @@ def fused_by_engines(layer: Layer) -> str:
     return f"{parent}.{FUSED_INTO[layer.leaf]}" if layer.leaf in FUSED_INTO else layer.name
 
 
-def natural(name: str) -> list[str]:
+def natural_order(name: str) -> list[str]:
     """Sorts layer 2 before layer 10."""
     return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
 
 
-def imagined(settings: Mapping[str, Any], headers: Iterable[Header]) -> Checkpoint:
+def virtual_checkpoint(settings: Mapping[str, Any], headers: Iterable[Header]) -> Checkpoint:
     """A checkpoint that has no files yet."""
     checkpoint = Checkpoint(settings)
     checkpoint.tensors = {header.name: header for header in headers}
     return checkpoint
 
 
-def _joined(pieces: list[Lazy]) -> Lazy:
+def _joined(pieces: list[LazyTensor]) -> LazyTensor:
     shape = sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:]
-    return Lazy(pieces[0].dtype, shape, lambda: np.concatenate([p.read() for p in pieces]))
+    return LazyTensor(pieces[0].dtype, shape, lambda: np.concatenate([p.read() for p in pieces]))
 
 
 def _without_block(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from ..errors import QuantizationError
-from ..staging import Staging, is_empty, recover
+from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint.staging import Staging, is_empty, recover
+
 from . import replacement
 
 SHARD_BYTES = 10**9

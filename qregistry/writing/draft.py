@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import QuantizationError
-from ..formats.target import Block, Inventory, Schemes, Target, shape_of
-from ..loading import Plan
-from ..names import Layer, classify
-from ..resolution import resolve
-from ..scheme import NVFP4, Scheme, Shape
-from .contents import Contents, Lazy, imagined, natural
+from qregistry.base.errors import QuantizationError
+from qregistry.config.resolution import resolve
+from qregistry.formats.target import Block, CheckpointFormat, Inventory, Schemes, shape_of
+from qregistry.loading import Plan
+from qregistry.naming.names import Layer, classify
+from qregistry.numerics.scheme import NVFP4, Scheme, Shape
+
+from .contents import Contents, LazyTensor, natural_order, virtual_checkpoint
 from .folds import unfolded
 from .fusion import arranged
 from .items import Item, dequantized_items, float_items, quantized_items
@@ -41,7 +42,7 @@ def draft_float(contents: Contents, dtype: str | None) -> Draft:
     return Draft("float", replace(contents, folds={}), {"config.json": contents.settings}, items)
 
 
-def draft(contents: Contents, target: Target) -> Draft:
+def draft(contents: Contents, target: CheckpointFormat) -> Draft:
     """Raises the reason why the format cannot hold the model, if there is one."""
     contents = arranged(contents, target.transposes)
     _check_layers(contents, target)
@@ -59,14 +60,14 @@ def draft(contents: Contents, target: Target) -> Draft:
         if "torch_dtype" in settings:  # FastDeploy tells the layout by this key
             settings["dtype"] = settings.pop("torch_dtype")
     items = float_items(tensors | cache) + quantized_items(contents, target, schemes)
-    checkpoint = imagined(settings, (header for item in items for header in item.headers))
+    checkpoint = virtual_checkpoint(settings, (header for item in items for header in item.headers))
     _compare(Plan(checkpoint, resolve(None, checkpoint)), contents, schemes, target)
     return Draft(
         target.name, contents, {"config.json": settings, **target.side_files(block)}, items
     )
 
 
-def _check_layers(contents: Contents, target: Target) -> None:
+def _check_layers(contents: Contents, target: CheckpointFormat) -> None:
     if not (contents.matrices or target.cache_alone):
         raise QuantizationError("it describes weights, and only the KV cache is quantized")
     conv1d = set() if target.conv1d else contents.conv1d(contents.matrices)
@@ -99,22 +100,24 @@ def _float_layers(contents: Contents) -> list[Layer]:
     }
     tied = {*contents.tied, *["lm_head"] * bool(contents.setting("vocab_size"))}
     names |= tied - contents.matrices.keys()
-    layers = [Layer(name, classify(name)) for name in sorted(names, key=natural)]
+    layers = [Layer(name, classify(name)) for name in sorted(names, key=natural_order)]
     return [layer for layer in layers if layer.kind != "embedding"]
 
 
-def _cache_tensors(contents: Contents, target: Target) -> dict[str, Lazy]:
+def _cache_tensors(contents: Contents, target: CheckpointFormat) -> dict[str, LazyTensor]:
     if contents.cache is None:
         return {}
     tensors, heads = {}, contents.setting("num_key_value_heads")
     for name, scales in contents.cache_scales.items():
         arrays = {k: np.asarray(a, np.float32) for k, a in vars(scales).items() if a is not None}
         for key, array in target.cache_tensors(arrays, contents.cache, heads or 1).items():
-            tensors[f"{name}.{key}"] = Lazy("float32", array.shape, array.copy)
+            tensors[f"{name}.{key}"] = LazyTensor("float32", array.shape, array.copy)
     return tensors
 
 
-def _our_keys(contents: Contents, block: Block, schemes: Schemes, target: Target) -> Block:
+def _our_keys(
+    contents: Contents, block: Block, schemes: Schemes, target: CheckpointFormat
+) -> Block:
     """What qregistry reads in any block, and other programs pass over."""
     keys: Block = {"runtime": contents.runtime}
     if (cache := contents.cache) and not block.get("kv_cache_scheme"):
@@ -125,7 +128,7 @@ def _our_keys(contents: Contents, block: Block, schemes: Schemes, target: Target
     return {key: value for key, value in keys.items() if value}
 
 
-def _for_paddle(contents: Contents, floats: list[Layer]) -> dict[str, Lazy]:
+def _for_paddle(contents: Contents, floats: list[Layer]) -> dict[str, LazyTensor]:
     tensors, done = dict(contents.tensors), contents.conv1d(layer.name for layer in floats)
     for layer in floats:
         if layer.name in tensors:
@@ -146,7 +149,7 @@ def _meaning(scheme: Scheme, shape: Shape) -> tuple:
     return weight, inputs, scheme.column_scale, scheme.permuted, scheme.hadamard
 
 
-def _compare(plan: Plan, contents: Contents, schemes: Schemes, target: Target) -> None:
+def _compare(plan: Plan, contents: Contents, schemes: Schemes, target: CheckpointFormat) -> None:
     for layer, scheme in schemes.items():
         entry, shape = plan.entries.get(layer.name), shape_of(layer)
         found = entry and entry.scheme

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Tensor
-from ..checkpoint import Checkpoint
-from ..folds import Fold, fold_of
-from ..loading.folds import FINGERPRINT, FOLDS_FILE, fingerprint
+from qregistry.base.arrays import Tensor
+from qregistry.checkpoint import Checkpoint
+from qregistry.loading.folds import FINGERPRINT, FOLDS_FILE, fingerprint
+from qregistry.numerics.folds import Fold, fold_of
+
 from .contents import Contents
 from .items import Item
 

@@ -10,18 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ..arrays import Array
-from ..checkpoint import Header
-from ..errors import QuantizationError, about, require
-from ..kernels.devices import find_device
-from ..kernels.quantizing import loops_for
-from ..loading import Plan
-from ..loading.folds import read_folds
-from ..loading.plan import Entry
-from ..names import parts_of
-from ..quantizers import quantize_weight
-from ..weight import QuantizedWeight
-from .contents import Contents, Lazy, Matrix, fused_by_engines
+from qregistry.base.arrays import Array
+from qregistry.base.errors import QuantizationError, error_context, require
+from qregistry.checkpoint import Header
+from qregistry.kernels.devices import find_device
+from qregistry.kernels.quantizing import loops_for
+from qregistry.loading import Plan
+from qregistry.loading.folds import read_folds
+from qregistry.loading.plan import PlannedWeight
+from qregistry.naming.names import parts_of
+from qregistry.numerics.quantizers import quantize_weight
+from qregistry.numerics.weight import QuantizedWeight
+
+from .contents import Contents, LazyTensor, Matrix, fused_by_engines
 from .fusion import unfuse
 
 Place = Callable[[np.ndarray], Array]
@@ -34,7 +35,7 @@ def placer(device: str | None) -> Place:
         return np.asarray
     index = found.index if ":" in (device or "") else int(os.environ.get("LOCAL_RANK", 0))
     if find_spec("torch") and require("torch", "torch").cuda.is_available():
-        from_array = pkgutil.resolve_name("qregistry_torch.runtime:from_array")
+        from_array = pkgutil.resolve_name("qregistry_torch_core.runtime:from_array")
         return lambda array: from_array(array).to(f"cuda:{index}")
     if not find_spec("cupy"):
         if device in (None, "auto"):
@@ -90,11 +91,11 @@ def _identity(path: Path) -> tuple:
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _lazy(header: Header) -> Lazy:
-    return Lazy(header.dtype, header.shape, header.read)
+def _lazy(header: Header) -> LazyTensor:
+    return LazyTensor(header.dtype, header.shape, header.read)
 
 
-def _add_floats(contents: Contents, plan: Plan, entries: dict[str, Entry]) -> None:
+def _add_floats(contents: Contents, plan: Plan, entries: dict[str, PlannedWeight]) -> None:
     """A stack of experts that stays float is kept whole."""
     used = set()
     for name, module in plan.modules.items():
@@ -111,7 +112,7 @@ def _add_floats(contents: Contents, plan: Plan, entries: dict[str, Entry]) -> No
         raise QuantizationError(f"{partly[0]}: rules must treat a layer's experts alike")
 
 
-def _untie(contents: Contents, plan: Plan, entries: dict[str, Entry]) -> None:
+def _untie(contents: Contents, plan: Plan, entries: dict[str, PlannedWeight]) -> None:
     """Once the head or the token table is quantized, each is stored by itself."""
     size, kinds = contents.setting("vocab_size"), {e.layer.kind for e in plan.entries.values()}
     ends = [e for e in entries.values() if e.layer.kind in ("head", "embedding") and not e.format]
@@ -121,10 +122,10 @@ def _untie(contents: Contents, plan: Plan, entries: dict[str, Entry]) -> None:
         contents.change("tie_word_embeddings", False)
 
 
-def _share_amax(contents: Contents, entries: dict[str, Entry], place: Place) -> None:
+def _share_amax(contents: Contents, entries: dict[str, PlannedWeight], place: Place) -> None:
     """Without a search, second scales cannot be made equal later. So, as ModelOpt does, the
     layers that engines fuse are quantized as one."""
-    sets: dict[tuple, list[Entry]] = {}
+    sets: dict[tuple, list[PlannedWeight]] = {}
     for entry in entries.values():
         scheme = entry.scheme
         is_fp4 = scheme and scheme.weight.element == "e2m1" and scheme.weight.second_scale
@@ -132,9 +133,9 @@ def _share_amax(contents: Contents, entries: dict[str, Entry], place: Place) -> 
             key = fused_by_engines(entry.layer), scheme, entry.shape[1]
             sets.setdefault(key, []).append(entry)
 
-    def together(members: list[Entry]) -> QuantizedWeight:
+    def together(members: list[PlannedWeight]) -> QuantizedWeight:
         assert members[0].scheme is not None
-        with about(", ".join(entry.name for entry in members)):
+        with error_context(", ".join(entry.name for entry in members)):
             whole = np.concatenate([entry.module.read_weight() for entry in members])
             weight = place(whole)
             return quantize_weight(weight, members[0].scheme, loops=loops_for(weight))

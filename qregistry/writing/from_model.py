@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import models
-from ..arrays import Tensor, to_numpy
-from ..backend import Backend, backend_of
-from ..errors import QuantizationError, some
-from ..linear import LinearMethod, PackedLinearMethod
-from ..names import Layer, classify, parts_of
-from ..scheme import TENSOR, Shape
-from ..training.saving import snapshots
-from ..weight import QuantizedWeight
+from qregistry.backend import Backend, backend_of
+from qregistry.base.arrays import Tensor, to_numpy
+from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.layers.linear import LinearMethod, PackedLinearMethod
+from qregistry.loading import models
+from qregistry.naming.names import Layer, classify, parts_of
+from qregistry.numerics.scheme import TENSOR, Shape
+from qregistry.numerics.weight import QuantizedWeight
+from qregistry.training.saving import snapshots
+
 from . import source
 from .choice import choose
-from .contents import Contents, Lazy, Matrix
+from .contents import Contents, LazyTensor, Matrix
 from .destination import Destination
 from .folds import model_folds
 from .fusion import layer_names, unfuse
@@ -97,14 +98,16 @@ def _read_model(model: Any, backend: Backend, state: State | None) -> Contents:
     names = {name: [name] for name in layers}
     own_floats = floats
     if is_transformers := is_a(model, "PreTrainedModel"):
-        on_disk = pkgutil.resolve_name("qregistry_torch.saving:on_disk")
+        on_disk = pkgutil.resolve_name("qregistry_torch.transformers.saving:on_disk")
         floats, names, contents.tied, contents.stacked, is_loaded = on_disk(model, floats, layers)
     else:  # of tied tensors, the first stands for all
         firsts = {id(tensor): name for name, tensor in reversed(floats.items())}
         floats = {name: tensor for name, tensor in floats.items() if firsts[id(tensor)] == name}
     contents.folds = model_folds(modules, names, own_floats, floats)
     for name, tensor in floats.items():
-        lazy = Lazy(backend.dtype(tensor), tuple(tensor.shape), partial(_read, backend, tensor))
+        lazy = LazyTensor(
+            backend.dtype(tensor), tuple(tensor.shape), partial(_read, backend, tensor)
+        )
         owner, _, suffix = name.rpartition(".")
         flip = suffix == "weight" and backend.is_transposed(modules.get(owner))
         contents.tensors[name] = lazy.transposed() if flip and not is_transformers else lazy
@@ -120,7 +123,7 @@ def _read_model(model: Any, backend: Backend, state: State | None) -> Contents:
     return contents
 
 
-def _applied(model: Any, backend: Backend) -> models.Applied:
+def _applied(model: Any, backend: Backend) -> models.QuantizationState:
     """The model's record, or else that of the first part of it that was quantized by itself."""
     for prefix, module in backend.modules(model):
         if applied := vars(module).get("qregistry"):
@@ -128,7 +131,7 @@ def _applied(model: Any, backend: Backend) -> models.Applied:
             return replace(
                 applied, cache_scales={f"{prefix}.{n}".lstrip("."): s for n, s in scales}
             )
-    return models.Applied(None)
+    return models.QuantizationState(None)
 
 
 def _settings(model: Any) -> dict[str, Any]:
@@ -184,7 +187,7 @@ def _given_floats(backend: Backend, state: State, floats: State, given: State) -
     missing = [name for name in state if name not in given and id(state[name]) not in values]
     if missing:
         raise QuantizationError(
-            f"state_dict lacks {some(missing)}; a quantized checkpoint holds the whole model"
+            f"state_dict lacks {abbreviate(missing)}; a quantized checkpoint holds the whole model"
         )
     for name in state.keys() - floats.keys():
         if _read(backend, given[name]).tobytes() != _read(backend, state[name]).tobytes():

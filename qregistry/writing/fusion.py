@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
-from ..errors import QuantizationError
-from ..formats.target import shape_of
-from ..names import FUSED, parts_of
+from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint import Checkpoint
+from qregistry.formats.target import shape_of
+from qregistry.naming.names import FUSED, parts_of
+
 from .contents import Contents
 
 _ERNIE_FUSED = {"q_proj": "qkv_proj", "gate_proj": "up_gate_proj"}

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import to_numpy
-from ..checkpoint import Header
-from ..errors import about
-from ..formats.target import Schemes, Target, shape_of
-from ..scheme import NVFP4
-from .contents import Contents, Lazy, Matrix, fused_by_engines, natural
-from .restate import restate, share_second_scale
+from qregistry.base.arrays import to_numpy
+from qregistry.base.errors import error_context
+from qregistry.checkpoint import Header
+from qregistry.formats.target import CheckpointFormat, Schemes, shape_of
+from qregistry.numerics.scheme import NVFP4
+
+from .contents import Contents, LazyTensor, Matrix, fused_by_engines, natural_order
+from .scales import convert_scales, share_second_scale
 
 Arrays = Iterator[tuple[str, np.ndarray]]
 
@@ -27,14 +28,14 @@ class Item(NamedTuple):
     make: Callable[[], Arrays]
 
 
-def float_items(tensors: Mapping[str, Lazy]) -> list[Item]:
+def float_items(tensors: Mapping[str, LazyTensor]) -> list[Item]:
     def make(name: str) -> Arrays:
         yield name, tensors[name].read()
 
     return [Item([Header(n, t.dtype, t.shape)], partial(make, n)) for n, t in tensors.items()]
 
 
-def quantized_items(contents: Contents, target: Target, schemes: Schemes) -> list[Item]:
+def quantized_items(contents: Contents, target: CheckpointFormat, schemes: Schemes) -> list[Item]:
     def declare(matrix: Matrix, prefix: str, *lead: int) -> list[Header]:
         scheme = schemes[matrix.layer]
         tensors = target.format(scheme).tensors(scheme, shape_of(matrix.layer))
@@ -46,8 +47,8 @@ def quantized_items(contents: Contents, target: Target, schemes: Schemes) -> lis
             weights = share_second_scale(weights)
         for matrix, weight in zip(matrices, weights, strict=True):
             scheme, prefix = schemes[matrix.layer], stack or _prefix(matrix)
-            with about(matrix.layer.name):
-                arrays = target.format(scheme).write(restate(weight, scheme))
+            with error_context(matrix.layer.name):
+                arrays = target.format(scheme).write(convert_scales(weight, scheme))
             yield from ((prefix + suffix, array) for suffix, array in arrays.items())
 
     def make_stack(prefix: str, experts: list[Matrix]) -> Arrays:
@@ -70,8 +71,10 @@ def quantized_items(contents: Contents, target: Target, schemes: Schemes) -> lis
 def dequantized_items(contents: Contents, dtype: str) -> list[Item]:
     """Each quantized weight in float, with its rotation and its column scale taken into it."""
 
-    def decoded(matrix: Matrix) -> Lazy:
-        return Lazy(dtype, shape_of(matrix.layer), lambda: to_numpy(matrix.read().effective()))
+    def decoded(matrix: Matrix) -> LazyTensor:
+        return LazyTensor(
+            dtype, shape_of(matrix.layer), lambda: to_numpy(matrix.read().effective())
+        )
 
     def make_stack(name: str, experts: list[Matrix]) -> Arrays:
         return ((name, decoded(matrix).read().T) for matrix in experts)
@@ -99,7 +102,7 @@ def _prefix(matrix: Matrix) -> str:
 def _stacks(contents: Contents) -> dict[str, list[Matrix]]:
     """gpt-oss's experts in order, by the name of their stack."""
     stacks: dict[str, list[Matrix]] = {}
-    for name in sorted(contents.matrices, key=natural) if contents.is_gpt_oss() else ():
+    for name in sorted(contents.matrices, key=natural_order) if contents.is_gpt_oss() else ():
         if match := _EXPERT.fullmatch(name):
             stacks.setdefault(f"{match[1]}.{match[2]}", []).append(contents.matrices[name])
     return stacks

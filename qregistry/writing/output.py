@@ -14,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..arrays import numpy_dtype
-from ..checkpoint.headers import DTYPES, ITEM_SIZES
-from ..checkpoint.weights import ADAPTER_CONFIG
-from ..errors import QuantizationError
-from .contents import natural
+from qregistry.base.arrays import numpy_dtype
+from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint.headers import DTYPES, ITEM_SIZES
+from qregistry.checkpoint.weights import ADAPTER_CONFIG
+
+from .contents import natural_order
 from .destination import Destination
 from .draft import Draft
 from .folds import write_folds
@@ -75,7 +76,7 @@ def _size(items: list[Item]) -> int:
 def _shards(items: list[Item], limit: int) -> list[list[Item]]:
     shards: list[list[Item]] = [[]]
     filled = 0
-    for item in sorted(items, key=lambda item: natural(item.headers[0].name)):
+    for item in sorted(items, key=lambda item: natural_order(item.headers[0].name)):
         if filled and filled + _size([item]) > limit:
             shards, filled = [*shards, []], 0
         shards[-1].append(item)

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NoReturn
 
-from .. import models
-from ..backend import backend_of
-from ..errors import QuantizationError
-from ..linear import LinearMethod
+from qregistry.backend import backend_of
+from qregistry.base.errors import QuantizationError
+from qregistry.layers.linear import LinearMethod
+from qregistry.loading import models
+
 from .destination import SHARD_BYTES, Destination
 from .from_model import is_a, write_model
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..errors import QuantizationError, some
-from ..staging import Staging, acquire
+from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.checkpoint.staging import Staging, acquire
+
 from .destination import Destination
 
 PATIENCE = 30  # seconds for a rank to start, and so clear the mark of an earlier failure
@@ -71,8 +72,8 @@ class Job:
             if time.monotonic() - since > notice:
                 notice *= 4
                 notify(
-                    f"waiting for rank {some(map(str, awaited))} of WORLD_SIZE={self.to.ranks}; "
-                    "to work alone, unset RANK and WORLD_SIZE"
+                    f"waiting for rank {abbreviate(map(str, awaited))} of "
+                    f"WORLD_SIZE={self.to.ranks}; to work alone, unset RANK and WORLD_SIZE"
                 )
             time.sleep(0.05)
 

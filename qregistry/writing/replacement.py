@@ -13,12 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folder import SIDE_FILES
-from ..checkpoint.weights import ADAPTER_FILES, is_weight_file, shard_names, weight_names
-from ..documents import read_document
-from ..errors import QuantizationError, some, warn
-from ..loading.folds import FOLDS_FILE
-from ..staging import Staging, files_in, in_the_way
+from qregistry.base.documents import read_document
+from qregistry.base.errors import QuantizationError, abbreviate, warn
+from qregistry.checkpoint.folder import SIDE_FILES
+from qregistry.checkpoint.staging import Staging, files_in, in_the_way
+from qregistry.checkpoint.weights import ADAPTER_FILES, is_weight_file, shard_names, weight_names
+from qregistry.loading.folds import FOLDS_FILE
 
 RECORD = ".qregistry-files.json"
 GENERATION = "generation_config.json"
@@ -92,7 +92,7 @@ def publish(staging: Staging, companions: Mapping[str, Path], keep_unrecorded: b
     taken = [name for name in companions if name not in stale and (folder / name).exists()]
     differing = [name for name in taken if _sha256(folder / name) != hashes[name]]
     if differing and not keep_unrecorded:
-        warn(f"{folder} keeps its own {some(differing)}, so the source's did not come along")
+        warn(f"{folder} keeps its own {abbreviate(differing)}, so the source's did not come along")
     for name in companions.keys() - taken:
         (staging.new / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(companions[name], staging.new / name)

@@ -7,14 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import Checkpoint, hub
-from ..checkpoint.weights import ADAPTER_FILES
-from ..config import QuantConfig
-from ..documents import utf8_folder
-from ..errors import QuantizationError, warn
-from ..loading import Plan
-from ..names import FUSED_INTO, canonical, parts_of
-from ..resolution import resolve
+from qregistry.base.documents import utf8_folder
+from qregistry.base.errors import QuantizationError, warn
+from qregistry.checkpoint import Checkpoint, hub
+from qregistry.checkpoint.weights import ADAPTER_FILES
+from qregistry.config.base import QuantConfig
+from qregistry.config.resolution import resolve
+from qregistry.loading import Plan
+from qregistry.naming.names import FUSED_INTO, canonical, parts_of
+
 from .contents import Contents
 from .from_files import read_plan
 from .replacement import MODEL_FILES

@@ -54,7 +54,7 @@ def fp8(x, step):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_p16_every_spelling_is_used(tmp_path, scales, v_step):
+def test_every_spelling_is_used(tmp_path, scales, v_step):
     ours, floats = first_layer(load(checkpoint(tmp_path, scales))), first_layer(tiny_model())
     assert torch.equal(ours.keys, fp8(floats.keys, 0.04))
     assert torch.equal(ours.values, fp8(floats.values, v_step))
@@ -132,7 +132,7 @@ def test_fp8_scales_never_serve_another_type(tmp_path):
 
 def test_a_rank_takes_the_scales_of_its_own_heads(tmp_path):
     """The model stands for the second of two ranks: it has two of the four heads."""
-    from qregistry_torch.cache import attach
+    from qregistry_torch.transformers.cache import attach
 
     model = load(checkpoint(tmp_path, dict.fromkeys(BOTH, (1, 2, 0.01, 0.03))), kv_cache=None)
     floats, applied = first_layer(model).keys, model.qregistry

@@ -10,8 +10,8 @@ import pytest
 
 import qregistry as qr
 from qregistry.cache.layer import PackedLayer
-from qregistry.models import quantized_layers
-from qregistry.scheme import CacheType
+from qregistry.loading.models import quantized_layers
+from qregistry.numerics.scheme import CacheType
 from support import SMOLLM, error, external, tiny_model
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

@@ -7,15 +7,15 @@ import pytest
 
 import qregistry as qr
 from qregistry.backend import get_backend
-from qregistry.cache import kernels as cache
-from qregistry.cache.codec import Codec
 from qregistry.kernels import candidates, dispatch, product_for
+from qregistry.kernels.cache import reference as cache
+from qregistry.kernels.cache.codec import CacheCodec
 from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure, Verdict
-from qregistry.kernels.reference import Problem
+from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.kernels.runtime import Device
+from qregistry.kernels.training.operands import operands_for
 from qregistry.layout import Layout
-from qregistry.scheme import CacheScheme, Grid, Scheme
-from qregistry.training.operands import operands_for
+from qregistry.numerics.scheme import CacheScheme, Grid, Scheme
 
 torch = pytest.importorskip("torch")
 
@@ -36,7 +36,7 @@ def afresh():
 
 
 def matmul_problem(device, n=64):
-    return Problem(Layout.plan(Scheme(Grid("int4")), (n, 128)), device, "float16", False)
+    return MatmulSpec(Layout.plan(Scheme(Grid("int4")), (n, 128)), device, "float16", False)
 
 
 def matmul(device, n):
@@ -44,8 +44,8 @@ def matmul(device, n):
 
 
 def kv_cache(device, n):
-    codec = Codec(CacheScheme("int8"), n, 1)
-    problem = cache.Problem((codec, codec), 1, device, "float16")
+    codec = CacheCodec(CacheScheme("int8"), n, 1)
+    problem = cache.CacheSpec((codec, codec), 1, device, "float16")
     return cache.kernel_for(problem, get_backend("torch"), torch.zeros(1))
 
 

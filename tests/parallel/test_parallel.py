@@ -38,7 +38,7 @@ def saved(folder, model_type="llama", **settings):
     return str(folder)
 
 
-def test_p14_two_ranks_agree_with_one(tmp_path):
+def test_two_ranks_agree_with_one(tmp_path):
     dense = saved(tmp_path / "dense", intermediate_size=384, attention_bias=True, mlp_bias=True)
     moe = saved(tmp_path / "moe", "qwen3_moe", moe_intermediate_size=256)
     partly = {"quantization": "wint8", "skip": ["o_proj", "up_proj"], "rules": {"lm_head": "wint4"}}
@@ -55,7 +55,7 @@ def test_p14_two_ranks_agree_with_one(tmp_path):
     assert torchrun(2, HERE / "torch_worker.py", 2, json.dumps(cases)).count("agreed on 16") == 2
 
 
-def test_p10_four_ranks_cut_through_blocks(tmp_path):
+def test_four_ranks_cut_through_blocks(tmp_path):
     folder = saved(tmp_path, intermediate_size=768, num_key_value_heads=4, tie_word_embeddings=True)
     cases = [(folder, spec, False) for spec in ("block_wise_fp8", "wint4")]
     assert torchrun(4, HERE / "torch_worker.py", 4, json.dumps(cases)).count("agreed on 2") == 4

@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from qregistry.arrays import numpy_dtype
+from qregistry.base.arrays import numpy_dtype
 
 from . import cupy_device
 from .machine import machine

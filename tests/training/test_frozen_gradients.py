@@ -6,7 +6,7 @@ import pytest
 import qregistry as qr
 from qregistry.backend import backend_of
 from qregistry.checkpoint import Checkpoint
-from qregistry.kernels import reference
+from qregistry.kernels.matmul import reference
 from qregistry.loading import Plan
 from support import CHECKPOINTS, DATA, child, error, read_tensors, to_numpy
 

@@ -2,7 +2,7 @@ import pytest
 
 import qregistry as qr
 from qregistry import training
-from qregistry.blocks import presets
+from qregistry.config.blocks import presets
 from qregistry.training import MMParams, QLinearParams, Quantizer, QuantizeRecipe, read_recipe
 
 TABLE = [  # name, number, the transform, the weight's tile

@@ -16,8 +16,8 @@ from itertools import count
 import pytest
 
 import qregistry as qr
-from qregistry import staging
-from qregistry.writing import files
+from qregistry.api import conversion
+from qregistry.checkpoint import staging
 from qregistry.writing.destination import Destination
 from qregistry.writing.output import write
 from written import tree_of
@@ -88,7 +88,7 @@ def replacement(llama, run, tmp_path):
         (out / "notes.txt").write_text("mine")
         trees.append(tree_of(out))
 
-    draft = files.quantized(second, Destination.at(tmp_path / "unused"), None, "wint8", "cpu")
+    draft = conversion.quantized(second, Destination.at(tmp_path / "unused"), None, "wint8", "cpu")
 
     def replace(folder):
         write(draft, Destination.at(folder, True, "150kB"))

@@ -8,9 +8,9 @@ import pytest
 
 import qregistry as qr
 from qregistry.loading.cache_scales import CacheScales
-from qregistry.models import quantized_layers
-from qregistry.quantizers import quantize_weight
-from qregistry.scheme import NVFP4, TENSOR, CacheScheme
+from qregistry.loading.models import quantized_layers
+from qregistry.numerics.quantizers import quantize_weight
+from qregistry.numerics.scheme import NVFP4, TENSOR, CacheScheme
 from support import DATA, child, error, tiny_model, to_numpy
 from written import assert_same_weights, block_of, plan_of, tensors_of, weights_of
 

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qregistry.errors import QuantizationError
-
-from ..runtime import RUNTIME
+from qregistry.base.errors import QuantizationError
+from qregistry_torch_core.runtime import RUNTIME
 
 
 class Flat(NamedTuple):

@@ -12,16 +12,16 @@ import torch
 from torch import nn
 
 import qregistry
-from qregistry.api import settings_of
+from qregistry.api.models import settings_of
 from qregistry.backend import backend_of
+from qregistry.base.errors import QuantizationError, abbreviate, error_context, unknown_choice
+from qregistry.checkpoint.staging import staged
 from qregistry.components import Bundle, Policy, artifacts
 from qregistry.components.bundle import seal
 from qregistry.components.verification import MIN_COSINE, WHOLE, lowest_cosine
-from qregistry.errors import QuantizationError, about, some, unknown
-from qregistry.flags import Spec
-from qregistry.models import quantized_layers
-from qregistry.names import family
-from qregistry.staging import staged
+from qregistry.config.flags import Spec
+from qregistry.loading.models import quantized_layers
+from qregistry.naming.names import without_numbers
 
 from .calls import Flat, flat_call
 from .graphs import Part
@@ -58,7 +58,7 @@ def export(
         ("export mode", export_mode, MODES),
     ):
         if word not in choices:
-            raise unknown(what, word, choices)
+            raise unknown_choice(what, word, choices)
     policy, optimized = Policy.read(quantization), execution_profile == "optimized"
     if optimized and export_mode == "dit_only":
         raise QuantizationError("the optimized profile needs the whole action head, not dit_only")
@@ -91,7 +91,7 @@ def export(
         reference.add(WHOLE, model, partial(run_whole, model), calls[:1])
         for part in parts:
             name = artifacts.artifact_name(part.name, part.component, tags[part.component], "onnx")
-            with about(name):
+            with error_context(name):
                 entry = part.write(folder / name, target)
                 examples = examples_of(part, entry)
                 reference.add(part.name, part.module, part.run, examples)
@@ -188,7 +188,7 @@ def _capture(model: nn.Module, parts: list[Part], calls: list[Flat]) -> None:
     """One pass over the float model, so that no component is calibrated on another's errors."""
 
     def record(part: Part, module: nn.Module, args: tuple, kwargs: dict) -> None:
-        with about(part.path or "the model"):
+        with error_context(part.path or "the model"):
             call = flat_call(module, args, kwargs)
         part.calls[-1].append(call.map(lambda t: t.clone(memory_format=torch.contiguous_format)))
 
@@ -202,7 +202,7 @@ def _capture(model: nn.Module, parts: list[Part], calls: list[Flat]) -> None:
             run_whole(model, call, seed)
     if idle := [part.path for part in parts if not part.calls[0]]:
         raise QuantizationError(
-            f"the first sample never calls {some(idle)}; name the `modules` that it does call"
+            f"the first sample never calls {abbreviate(idle)}; name the `modules` that it does call"
         )
 
 
@@ -222,5 +222,6 @@ def _check_tags(parts: list[Part], tags: Mapping[str, str]) -> None:
             slots = [slot for module in modules for slot in backend_of(module).slots(module)]
             raise QuantizationError(
                 f"no layer of {component} became {tags[component]}; give it a `recipe` that fits "
-                f"its layers ({some(dict.fromkeys(family(slot.name) for slot in slots), 8)})"
+                "its layers "
+                f"({abbreviate(dict.fromkeys(without_numbers(slot.name) for slot in slots), 8)})"
             )

@@ -14,14 +14,14 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
-from qregistry.arrays import to_numpy
+from qregistry.base.arrays import to_numpy
+from qregistry.base.errors import QuantizationError
 from qregistry.components import qdq
 from qregistry.components.artifacts import weights_name
-from qregistry.errors import QuantizationError
-from qregistry.models import quantized_layers
-from qregistry.weight import QuantizedWeight
+from qregistry.loading.models import quantized_layers
+from qregistry.numerics.weight import QuantizedWeight
+from qregistry_torch_core.layers import QuantLinear
 
-from ..layers import QuantLinear
 from .calls import Flat, flat_call, flat_result
 
 

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.components.bundle import Port
 from qregistry.components.verification import lowest_cosine, reference_key
-from qregistry.errors import QuantizationError, some
-from qregistry.models import quantized_layers
+from qregistry.loading.models import quantized_layers
 
 from .calls import Flat
 from .graphs import Part
@@ -36,7 +36,9 @@ class Reference:
         for index, call in enumerate(calls):
             result = run(call)
             if odd := [name for name, t in result.tensors.items() if not t.isfinite().all()]:
-                raise QuantizationError(f"the quantized model gives NaN or infinity in {some(odd)}")
+                raise QuantizationError(
+                    f"the quantized model gives NaN or infinity in {abbreviate(odd)}"
+                )
             for side, flat in (("inputs", call), ("outputs", result)):
                 for name, tensor in flat.tensors.items():
                     key = reference_key(graph, index, side, name)

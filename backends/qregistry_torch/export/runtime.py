@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from qregistry.base.errors import QuantizationError, error_context
 from qregistry.components import Bundle
 from qregistry.components.artifacts import ACTION_HEAD_FORMAT_VERSION
 from qregistry.components.bundle import Arrays, Graph
-from qregistry.errors import QuantizationError, about
+from qregistry_torch_core.runtime import from_array
 
-from ..runtime import from_array
 from .calls import Flat, flat_call, flat_result
 
 
@@ -40,7 +40,7 @@ def stateless(model: nn.Module) -> nn.Module:
 
 def split_action_head(model: Any, path: Path) -> None:
     """Hand the model its constants. The file is read as data, never as code."""
-    with about(path):
+    with error_context(path):
         try:
             constants = torch.load(path, "cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
@@ -58,7 +58,7 @@ def split_action_head(model: Any, path: Path) -> None:
 def run_whole(model: nn.Module, call: Flat, seed: int = 0) -> Flat:
     """The model's result for a sample. Any noise that it draws is the same each time."""
     like = next(model.parameters(), torch.empty(0))
-    with torch.no_grad(), torch.random.fork_rng(), about(type(model).__name__):
+    with torch.no_grad(), torch.random.fork_rng(), error_context(type(model).__name__):
         torch.manual_seed(seed)
         try:
             return flat_result(call.map(lambda tensor: tensor.to(like.device)).call(model))

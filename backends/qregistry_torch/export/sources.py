@@ -14,14 +14,13 @@ import torch
 from torch import nn
 
 import qregistry
+from qregistry.base.errors import QuantizationError, error_context
 from qregistry.calibration import Calibration
 from qregistry.calibration.data import batches_for
 from qregistry.calibration.harness import Harness
 from qregistry.checkpoint.headers import read_safetensors
-from qregistry.errors import QuantizationError, about
-
-from ..pretrained import parse_device
-from ..runtime import from_array
+from qregistry_torch.transformers.loading import parse_device
+from qregistry_torch_core.runtime import from_array
 
 TEXT_LENGTH = 256  # tokens in a sample of text
 
@@ -85,7 +84,7 @@ def _factory(where: str, name: str) -> Any:
 
 def _read_samples(path: Path, count: int) -> list[dict[str, Any]]:
     """Each tensor is a keyword of the model, and row i of all of them is sample i."""
-    with about(path):
+    with error_context(path):
         headers = read_safetensors(path)
         lengths = {header.shape[:1] for header in headers.values()}
         if len(lengths) != 1 or () in lengths:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ...errors import QuantizationError
-from ...kernels import check_activations
-from .. import options
-from ..output import note, print_json, print_table, say
+from qregistry.base.errors import QuantizationError
+from qregistry.cli import options
+from qregistry.cli.output import note, print_json, print_table, say
+from qregistry.kernels import check_activations
 
 
 def bench(

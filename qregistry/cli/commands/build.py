@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from ...components import engines, format_quantization_summary
-from .. import options
-from ..output import note, print_json, say
+from qregistry.cli import options
+from qregistry.cli.output import note, print_json, say
+from qregistry.components import engines, format_quantization_summary
 
 
 def build(

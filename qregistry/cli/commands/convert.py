@@ -2,10 +2,10 @@ from typing import Annotated
 
 import typer
 
-from ...arrays import FLOATS
-from ...errors import QuantizationError, unknown
-from ...registry import fold
-from .. import options, writing
+from qregistry.base.arrays import FLOATS
+from qregistry.base.errors import QuantizationError, unknown_choice
+from qregistry.base.registry import fold
+from qregistry.cli import options, writing
 
 
 def convert(
@@ -25,15 +25,15 @@ def convert(
     json: options.Json = False,
 ) -> None:
     """Write a quantized checkpoint in another format, with the same codes."""
-    from ...writing import files
-    from ...writing.destination import Destination
-    from ...writing.ranks import place_among_ranks
+    from qregistry.api import conversion
+    from qregistry.writing.destination import Destination
+    from qregistry.writing.ranks import place_among_ranks
 
     if dtype and fold(format) != "float":
         raise QuantizationError("--dtype needs --format float; other formats keep the types")
     dtype = fold(dtype or "bfloat16").replace("fp", "float").replace("bf16", "bfloat16")
     if dtype not in FLOATS:
-        raise unknown("dtype", dtype, FLOATS)
+        raise unknown_choice("dtype", dtype, FLOATS)
     to = Destination.at(output, overwrite, shard_size, place_among_ranks())
-    draft = files.converted(checkpoint, to, format, quantization, dtype, device)
+    draft = conversion.converted(checkpoint, to, format, quantization, dtype, device)
     writing.write_and_report(draft, to, json)

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from .. import options
-from ..output import print_json, print_table, say
-from ..writing import Progress
+from qregistry.cli import options
+from qregistry.cli.output import print_json, print_table, say
+from qregistry.cli.writing import Progress
 
 WORST_LAYERS = 5
 
@@ -39,7 +39,7 @@ def eval(
     json: options.Json = False,
 ) -> None:
     """Measure quantized models against the float one: KL, perplexity, agreement and size."""
-    from ...evaluation import evaluate
+    from qregistry.api.evaluation import evaluate
 
     given = options.settle(
         config,

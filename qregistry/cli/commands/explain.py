@@ -2,13 +2,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ... import explanation
-from ...checkpoint import Checkpoint
-from ...kernels import check_activations
-from ...kernels.devices import find_device
-from ...resolution import resolve
-from .. import options
-from ..output import print_json, print_table, say, size
+from qregistry.api import explanation
+from qregistry.checkpoint import Checkpoint
+from qregistry.cli import options
+from qregistry.cli.output import print_json, print_table, say, size
+from qregistry.config.resolution import resolve
+from qregistry.kernels import check_activations
+from qregistry.kernels.devices import find_device
 
 
 def explain(

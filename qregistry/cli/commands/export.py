@@ -3,13 +3,13 @@ from typing import Annotated
 
 import typer
 
-from ...components import Policy, format_quantization_summary
-from ...components.artifacts import FOLDERS
-from ...errors import require
-from ...flags import read_flag
-from ...staging import check_free
-from .. import options
-from ..output import print_json, print_table, say, size
+from qregistry.base.errors import require
+from qregistry.checkpoint.staging import check_free
+from qregistry.cli import options
+from qregistry.cli.output import print_json, print_table, say, size
+from qregistry.components import Policy, format_quantization_summary
+from qregistry.components.artifacts import FOLDERS
+from qregistry.config.flags import read_flag
 
 
 def export(

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from ... import generation
-from ...api import load
-from .. import options
-from ..output import note, plain, print_json
+from qregistry.api import generation
+from qregistry.api.models import load
+from qregistry.cli import options
+from qregistry.cli.output import note, plain, print_json
 
 
 def generate(

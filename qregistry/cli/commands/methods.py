@@ -1,9 +1,8 @@
-from qregistry.blocks import ALIASES, preset_names
-from qregistry.config import METHODS
-
-from ...errors import QuantizationError
-from .. import options
-from ..output import print_json, print_table
+from qregistry.base.errors import QuantizationError
+from qregistry.cli import options
+from qregistry.cli.output import print_json, print_table
+from qregistry.config.base import METHODS
+from qregistry.config.blocks import ALIASES, preset_names
 
 
 def methods(json: options.Json = False) -> None:

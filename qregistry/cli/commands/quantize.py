@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ...errors import QuantizationError
-from .. import options, writing
+from qregistry.base.errors import QuantizationError
+from qregistry.cli import options, writing
 
 
 def quantize(
@@ -33,9 +33,9 @@ def quantize(
     json: options.Json = False,
 ) -> None:
     """Quantize a float checkpoint and write it. An interrupted run resumes."""
-    from ...writing import files
-    from ...writing.destination import Destination
-    from ...writing.ranks import place_among_ranks
+    from qregistry.api import conversion
+    from qregistry.writing.destination import Destination
+    from qregistry.writing.ranks import place_among_ranks
 
     given = options.settle(
         config, quantization=quantization, backend=backend, device=device, dtype=dtype
@@ -49,11 +49,13 @@ def quantize(
         place = 0, 1
     to = Destination.at(output, overwrite, shard_size, place)
     if calibration is None:
-        draft = files.quantized(model, to, format, flag, given.get("device"), trust_remote_code)
+        draft = conversion.quantized(
+            model, to, format, flag, given.get("device"), trust_remote_code
+        )
     else:
         settings = {"data": calibration, "progress": writing.Progress().stage}
         with redirect_stdout(sys.stderr):  # model libraries print as they please
-            draft = files.calibrated(
+            draft = conversion.calibrated(
                 model, to, format, flag, settings, trust_remote_code=trust_remote_code, **given
             )
     writing.write_and_report(draft, to, json)

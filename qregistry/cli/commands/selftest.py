@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .. import options
-from ..output import note, print_json, print_table, say
+from qregistry.cli import options
+from qregistry.cli.output import note, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from ...selftest import Report, Verdict
+    from qregistry.selftest import Report, Verdict
 
 WORDS = {"passed": "passed", "failed": "FAILED", "unavailable": "not available"}
 
@@ -32,7 +32,7 @@ def selftest(
     json: options.Json = False,
 ) -> None:
     """Check every kernel on this device, and time a layer and a token. Under five minutes."""
-    from ...selftest import PARTS, Setup, run  # which other commands need not wait for
+    from qregistry.selftest import PARTS, Setup, run  # which other commands need not wait for
 
     started: set[str] = set()
 

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from ...components import Bundle, format_quantization_summary, verification
-from ...errors import require
-from .. import options
-from ..output import note, print_json, print_table, say
+from qregistry.base.errors import require
+from qregistry.cli import options
+from qregistry.cli.output import note, print_json, print_table, say
+from qregistry.components import Bundle, format_quantization_summary, verification
 
 
 def verify(

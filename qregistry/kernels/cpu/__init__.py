@@ -1,1 +1,1 @@
-"""CPU kernels: a numba driver over vector code that is generated for each number format."""
+"""What all CPU kernels share: compiling, threads, raw memory and vector instructions."""

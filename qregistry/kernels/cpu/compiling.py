@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numba
 
-from ...cache_folder import fallback_cache_folder
+from qregistry.base.cache_folder import fallback_cache_folder
 
 Compiled = TypeVar("Compiled")
 

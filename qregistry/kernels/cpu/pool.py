@@ -9,8 +9,8 @@ from functools import cache
 import numba
 from numba.np.ufunc import parallel
 
-from ... import openmp
-from ...threads import cores, unpinned
+from qregistry.base import openmp
+from qregistry.base.threads import cores, unpinned
 
 _local = threading.local()
 

@@ -1,1 +1,1 @@
-"""GPU kernels, written in Triton and Gluon and launched on raw pointers."""
+"""What all CUDA kernels share: the driver, the launcher and Triton primitives."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from ..runtime import Device
+from qregistry.kernels.runtime import Device
 
 
 class DriverError(RuntimeError):

@@ -24,11 +24,11 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from .. import triton_cache
-from ..runtime import Device
-from . import driver
+from qregistry.kernels.matmul.cuda.support import pointer as pointer
+from qregistry.kernels.runtime import Device
+
+from . import driver, triton_cache
 from .driver import checked
-from .support import pointer as pointer
 
 _SCALARS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _MAP = "128s2i2q"  # a matrix's tensor map, then its shape and strides

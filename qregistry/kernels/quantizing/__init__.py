@@ -5,16 +5,17 @@ from collections.abc import Callable
 
 from array_api_compat import is_cupy_array, is_torch_array
 
-from ...arrays import Array
-from ...errors import QuantizationError
-from ...quantizers.grid import Fit
-from ...quantizers.loops import PLAIN_LOOPS, Loops, Panel
-from ...quantizers.search import factors
-from ...scheme import Grid
-from ..cuda.support import cuda_refusal
-from ..devices import find_device
-from ..dispatch import Candidate, Dispatcher, KernelFailure
-from ..runtime import Device
+from qregistry.base.arrays import Array
+from qregistry.base.errors import QuantizationError
+from qregistry.kernels.devices import find_device
+from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure
+from qregistry.kernels.matmul.cuda.support import cuda_refusal
+from qregistry.kernels.runtime import Device
+from qregistry.numerics.quantizers.grid import Fit
+from qregistry.numerics.quantizers.loops import PLAIN_LOOPS, Loops, Panel
+from qregistry.numerics.quantizers.search import factors
+from qregistry.numerics.scheme import Grid
+
 from .check import check_panel, check_search
 
 MIN_VALUES = 1 << 19  # a model of smaller weights is done before the kernels are compiled

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...arrays import Array, beside, to_numpy
-from ...quantizers.gptq import PANEL
-from ...quantizers.grid import Fit
-from ...quantizers.loops import PLAIN_LOOPS, Loops, Panel
-from ...scheme import Grid
-from ..dispatch import KernelFailure
+from qregistry.base.arrays import Array, asarray_like, to_numpy
+from qregistry.kernels.dispatch import KernelFailure
+from qregistry.numerics.quantizers.gptq import PANEL
+from qregistry.numerics.quantizers.grid import Fit
+from qregistry.numerics.quantizers.loops import PLAIN_LOOPS, Loops, Panel
+from qregistry.numerics.scheme import Grid
 
 
 def check_search(loops: Loops, like: Array, grid: Grid, weighted: bool) -> None:
@@ -47,6 +47,6 @@ def check_panel(loops: Loops, like: Array, grid: Grid) -> None:
 
 def _compare(trial: Callable[[Loops, Callable], list[Array]], loops: Loops, like: Array) -> None:
     expected = trial(PLAIN_LOOPS, lambda array: array)
-    found = trial(loops, lambda array: None if array is None else beside(like, array))
+    found = trial(loops, lambda array: None if array is None else asarray_like(like, array))
     if not all(map(np.array_equal, map(to_numpy, found), expected)):
         raise KernelFailure("its results differ from the reference")

@@ -5,21 +5,22 @@ from typing import NamedTuple
 import triton
 from array_api_compat import is_torch_array
 
-from ...arrays import Array, ceil_div, namespace
-from ...quantizers.gptq import PANEL
-from ...quantizers.grid import Fit
-from ...quantizers.loops import Loops, Panel
-from ...quantizers.search import factors
-from ...scheme import Grid
-from ..cuda import launch
-from ..runtime import Device
+from qregistry.base.arrays import Array, ceil_div, namespace
+from qregistry.kernels.cuda import launch
+from qregistry.kernels.runtime import Device
+from qregistry.numerics.quantizers.gptq import PANEL
+from qregistry.numerics.quantizers.grid import Fit
+from qregistry.numerics.quantizers.loops import Loops, Panel
+from qregistry.numerics.quantizers.search import factors
+from qregistry.numerics.scheme import Grid
+
 from . import triton_kernels
 
 SEARCH_THREADS = 128
 PANEL_ROWS = 8  # for each warp: few, so that 4,096 rows fill a GPU
 
 
-class Form(NamedTuple):
+class GridConstants(NamedTuple):
     """A grid as the kernels see it."""
 
     lowest: float
@@ -32,7 +33,7 @@ class Form(NamedTuple):
     fit: str
 
     @classmethod
-    def of(cls, grid: Grid) -> "Form":
+    def of(cls, grid: Grid) -> "GridConstants":
         number = grid.number
         element = number.min, number.max, number.is_float, number.mantissa, number.min_exponent
         return cls(*element, grid.zero_point, grid.scale, grid.fit)
@@ -59,7 +60,7 @@ class FusedLoops(Loops):
             [groups, second, importance, scales, zeros],
             [size, count, per_second, 1 if importance is None else importance.shape[-1]],
             {
-                "F": Form.of(grid),
+                "F": GridConstants.of(grid),
                 "FACTORS": factors(grid),
                 "CANDIDATES": candidates,
                 "BLOCK": block,
@@ -75,7 +76,7 @@ class FusedLoops(Loops):
             ceil_div(n, PANEL_ROWS),
             [*panel, fit.step, fit.zero],
             [width, n],
-            {"F": Form.of(grid), "PANEL": PANEL, "BLOCK": PANEL_ROWS},
+            {"F": GridConstants.of(grid), "PANEL": PANEL, "BLOCK": PANEL_ROWS},
             1,
         )
 

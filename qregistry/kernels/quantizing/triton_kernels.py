@@ -8,9 +8,9 @@ so it chooses the scales that a CPU does, bit for bit.
 import triton
 import triton.language as tl
 
-from ...elements import E4M3, EXPONENT_FIELD
-from ...quantizers import search as plain
-from ..cuda.floats import from_bits, to_bits
+from qregistry.kernels.cuda.floats import from_bits, to_bits
+from qregistry.numerics.elements import E4M3, EXPONENT_FIELD
+from qregistry.numerics.quantizers import search as plain
 
 DOUBLING_POINT = tl.constexpr(plain.DOUBLING_POINT)
 EXPONENT = tl.constexpr(EXPONENT_FIELD)

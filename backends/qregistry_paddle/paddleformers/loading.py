@@ -1,0 +1,98 @@
+"""`qregistry.load` and `generate` for paddleformers models.
+
+paddleformers builds the model without weights and qregistry fills it, so the float model is never
+in memory and nothing is written to the model's folder.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import paddle
+from paddleformers.generation import GenerationConfig
+from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
+
+from qregistry.base.arrays import float_name
+from qregistry.base.binding import WeaklyBound
+from qregistry.base.documents import utf8_folder
+from qregistry.base.errors import QuantizationError
+from qregistry.kernels.matmul.cpu import dense
+from qregistry.loading import Loader
+from qregistry_paddle.runtime import RUNTIME
+
+
+def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
+    checkpoint = loader.plan.checkpoint
+    if options.pop("trust_remote_code", False) or options:
+        raise QuantizationError(f"the paddle backend does not take {[*options] or 'remote code'}")
+    if not loader.empty:
+        checkpoint.require_weights()
+    assert checkpoint.folder
+    folder = str(utf8_folder(checkpoint.folder))
+    if loader.ranks > 1:
+        loader.backend.rank(loader.ranks)  # this picks the process's GPU
+    if device not in (None, "auto"):
+        try:
+            paddle.set_device(str(device).replace("cuda", "gpu"))
+        except ValueError as error:
+            raise QuantizationError(f"the device {device} cannot be used: {error}") from error
+    on_cpu = paddle.get_device() == "cpu"
+    dtype = float_name(dtype) or ("float32" if on_cpu else checkpoint.dtype)
+    if on_cpu and dtype != "float32":
+        raise QuantizationError("Paddle computes only in float32 on a CPU; leave out the dtype")
+    try:
+        settings = {k: v for k, v in checkpoint.config.items() if k != "quantization_config"}
+        config = type(AutoConfig.from_pretrained(folder)).from_dict(settings)
+        config.fuse_rms_norm = config.get("fuse_rms_norm", False) and not on_cpu
+        with paddle.LazyGuard():
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    except (ImportError, ValueError, KeyError, TypeError, RuntimeError, AttributeError) as error:
+        raise QuantizationError(
+            f"{checkpoint.folder}: paddleformers cannot build it: {error}"
+        ) from error
+    loader.load_into(model)
+    for name in loader.shards:
+        if name.endswith(".o_proj"):  # its attention reshapes by these counts
+            attention = loader.modules[name.removesuffix(".o_proj")]
+            attention.num_heads //= loader.ranks
+            attention.num_key_value_heads //= loader.ranks
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    head: Any = getattr(model, "lm_head", None)
+    if on_cpu and type(head).__name__ == "LMHead":
+        head.forward = WeaklyBound(_head_forward, head)
+    model.eval()
+    return model
+
+
+def _head_forward(head: Any, x: paddle.Tensor, *rest: Any, **options: Any) -> Any:
+    """Paddle would multiply one token by a float head on one thread."""
+    weight, bias = head.weight, head.bias
+    one_token = x.shape[:-1] == [1, 1] and x.shape[-1] == weight.shape[1]
+    plain = x.place.is_cpu_place() and weight.place.is_cpu_place() and x.dtype == weight.dtype
+    if not (one_token and plain) or paddle.is_grad_enabled():
+        return type(head).forward(head, x, *rest, **options)
+    return dense.linear(RUNTIME, x.contiguous(), weight, bias).unsqueeze(0)
+
+
+def generate(
+    model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+) -> None:
+    class Streamer:
+        past_prompt = False
+
+        def put(self, tokens: paddle.Tensor) -> None:
+            if self.past_prompt:
+                emit(int(tokens.reshape([-1])[0]))
+            self.past_prompt = True
+
+        def end(self) -> None:
+            pass
+
+    model.generate(
+        input_ids=paddle.to_tensor([prompt]),
+        generation_config=model.generation_config,  # else its end tokens give way to config.json
+        max_new_tokens=max_new_tokens,
+        decode_strategy="greedy_search",
+        streamer=Streamer(),
+    )

@@ -1,0 +1,1 @@
+"""qregistry under PEFT's adapters."""

@@ -1,0 +1,304 @@
+"""PEFT's adapters on a model whose channels were scaled, or whose layers are divided among ranks.
+
+An adapter's tensors always mean what they do on the whole float model, so they are loaded, trained
+and saved as they are. Hooks scale and slice what goes into them and what comes out.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial, wraps
+from typing import Any
+
+import numpy as np
+import torch
+from peft import AdaptionPromptModel, PeftConfig, PeftMixedModel, PeftModel
+from peft.tuners import ia3, lora
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from torch import Tensor, nn
+
+from qregistry.backend import backend_of
+from qregistry.base.errors import QuantizationError, error_context
+from qregistry.loading.models import AdapterNeeds
+from qregistry.numerics.folds import Fold, fold_of, set_fold
+from qregistry.parallel import Shard
+from qregistry_torch_core.layers import Quantized
+
+# These act on inputs and outputs through modules that can be hooked, or leave the layers alone.
+_KINDS = ("LORA", "IA3", "PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "TRAINABLE_TOKENS")
+_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others rewrite the base weight
+_VARIANTS = ("DoraLinearVariant", "ALoraLinearVariant")
+_FOLDED = (
+    "cannot follow the channel factors that calibration moved between this model's layers; use "
+    'LoRA, DoRA or IA3, merge it into the float model first, or calibrate with "scaling": "none"'
+)
+_DIVIDED = "cannot be divided among ranks; use plain LoRA, or merge it into the float model first"
+
+
+@cache
+def install() -> None:
+    """PEFT has no hooks, so its methods that add and merge adapters are wrapped."""
+    BaseTuner.inject_adapter = _injecting(BaseTuner.inject_adapter)
+    for cls in (PeftModel, AdaptionPromptModel):
+        cls.add_adapter = _adding(cls.add_adapter)
+    for method in ("merge_adapter", "merge_and_unload"):
+        setattr(BaseTuner, method, _merging(getattr(BaseTuner, method)))
+
+
+@contextmanager
+def detached(model: nn.Module) -> Iterator[nn.Module]:
+    """For a while, the base model as it was before it got adapters."""
+    install()
+    base = _inner(model)
+    modules = list(model.modules())
+    in_place = [(_inner(m), m.parameter_name) for m in modules if isinstance(m, lora.ParamWrapper)]
+    no_folds = _obstacle(model, modules)
+    with ExitStack() as undo:
+        undo.callback(fit, base)
+        waiting = [base]
+        while waiting:
+            children = waiting.pop()._modules
+            for name, child in list(children.items()):
+                if (inner := _inner(child)) is not child:
+                    undo.callback(children.__setitem__, name, child)
+                    children[name] = inner
+            waiting += [child for child in children.values() if child is not None]
+        names = {module: name for name, module in base.named_modules()}
+        floats = [f"{names[module]}.{parameter}" for module, parameter in in_place]
+        vars(base)[AdapterNeeds.NAME] = AdapterNeeds(no_folds, floats)
+        undo.callback(vars(base).pop, AdapterNeeds.NAME)
+        yield base
+
+
+def fit(model: nn.Module) -> None:
+    """Hook each adapter as its base layer needs now."""
+    if reason := _obstacle(model, [m for m in model.modules() if fold_of(m)]):
+        raise QuantizationError(f"{reason} {_FOLDED}")
+    shards = _shards(model)
+    for name, module in list(model.named_modules()):
+        with error_context(name):
+            if isinstance(module, BaseTunerLayer):
+                _fit_layer(module, shards.get(name))
+            elif isinstance(module, ModulesToSaveWrapper):
+                _fit_copies(module, shards.get(name))
+
+
+def _injecting(inject: Callable) -> Callable:
+    @wraps(inject)
+    def wrapped(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        _check(tuner.peft_config[adapter_name], model)
+        inject(tuner, model, adapter_name, *args, **kwargs)
+        if _shards(model) or any(isinstance(module, Quantized) for module in model.modules()):
+            fit(model)
+            for name, module in model.named_modules():
+                with error_context(name):
+                    _begin(module, adapter_name)
+
+    return wrapped
+
+
+def _adding(add: Callable) -> Callable:
+    @wraps(add)
+    def wrapped(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, PeftConfig):
+                _check(argument, model)
+        return add(model, *args, **kwargs)
+
+    return wrapped
+
+
+def _merging(merge: Callable) -> Callable:
+    @wraps(merge)
+    def wrapped(tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(_Hooks.NAME in vars(module) for module in tuner.modules()):
+            raise QuantizationError(
+                "this model's layers are calibrated or divided among ranks; merge adapters into "
+                "the float model"
+            )
+        return merge(tuner, *args, **kwargs)
+
+    return wrapped
+
+
+def _inner(module: Any) -> nn.Module:
+    """What lies under any of PEFT's wrappers."""
+    if isinstance(module, PeftModel):
+        return _inner(module.get_base_model())
+    if isinstance(module, PeftMixedModel):
+        return _inner(module.base_model)
+    if isinstance(module, BaseTuner):
+        return _inner(module.model)
+    if isinstance(module, AuxiliaryTrainingWrapper):
+        return _inner(module.original_module)
+    return _inner(module.get_base_layer()) if isinstance(module, BaseTunerLayer) else module
+
+
+def _check(config: PeftConfig, model: nn.Module) -> None:
+    """Refuse an adapter before it changes the model."""
+    if reason := _misfit(config, [module for module in model.modules() if fold_of(module)]):
+        raise QuantizationError(f"{reason} {_FOLDED}")
+    if _shards(model):
+        reason = _misfit(config, model.modules())
+        if reason or config.peft_type == "IA3" or getattr(config, "use_dora", False):
+            raise QuantizationError(f"{reason or 'this adapter'} {_DIVIDED}")
+
+
+def _shards(model: nn.Module) -> Mapping[str, Shard]:
+    return getattr(getattr(model, "qregistry", None), "shards", {})
+
+
+def _obstacle(model: nn.Module, scaled: list[nn.Module]) -> str | None:
+    """The first of a model's adapters that would go wrong with factors on these modules."""
+    for module in model.modules():
+        configs = vars(module).get("peft_config") or vars(module).get("_peft_config")
+        for config in configs.values() if isinstance(configs, Mapping) else ():
+            if reason := _misfit(config, scaled):
+                return reason
+    return None
+
+
+def _misfit(config: Any, scaled: Iterable[nn.Module]) -> str | None:
+    if not (scaled := list(scaled)):
+        return None
+    if config.peft_type not in _KINDS:
+        return f"an adapter of the type {config.peft_type.value}"
+    if (init := getattr(config, "init_lora_weights", True)) not in _INITS:
+        return f"an adapter with init_lora_weights={init!r}"
+    if getattr(config, "bias", "none") != "none" and any(map(_has_scaled_bias, scaled)):
+        return f"an adapter with bias={config.bias!r}"
+    return None
+
+
+def _has_scaled_bias(module: nn.Module) -> bool:
+    fold = fold_of(module)
+    return module._parameters.get("bias") is not None and (not fold or len(fold.rows) > 1)
+
+
+def _fit_layer(layer: Any, shard: Shard | None) -> None:
+    base = _inner(layer)
+    dora = getattr(layer, "lora_magnitude_vector", {}).values()
+    if isinstance(base, Quantized) and getattr(layer, "fan_in_fan_out", False):
+        for module in (layer, *dora):  # a Conv1D's weight is [out, in] once it is quantized
+            module.fan_in_fan_out = False
+    fold = fold_of(base)
+    shard = None if shard is None or shard.style.whole else shard
+    is_lora = isinstance(layer, lora.Linear)
+    variants = (
+        {type(variant).__name__ for variant in layer.lora_variant.values()} if is_lora else ()
+    )
+    if shard and (variants or not is_lora):
+        raise QuantizationError(f"this adapter {_DIVIDED}")
+    if not (fold or shard) or isinstance(layer, ia3.Linear):  # IA3's own factors commute with ours
+        return
+    if not is_lora or not set(variants) <= set(_VARIANTS):
+        raise QuantizationError(f"this adapter {_FOLDED}")
+    rows, columns = fold or Fold()
+    by_columns, by_rows = (shard, None) if shard and shard.style.axis else (None, shard)
+    for module in layer.lora_A.values():
+        _Hooks(Fold(columns=columns), by_columns).attach(module)
+    for module in layer.lora_B.values():
+        _Hooks(Fold(rows=rows), by_rows).attach(module)
+    for module in dora:
+        module.get_weight_norm = partial(_dora_norm, Fold(rows, columns), module.fan_in_fan_out)
+
+
+def _fit_copies(wrapper: ModulesToSaveWrapper, shard: Shard | None) -> None:
+    """`modules_to_save` trains copies. One of a scaled module gets its float values back."""
+    if shard:
+        raise QuantizationError(f"a module in modules_to_save {_DIVIDED}")
+    for copy in wrapper.modules_to_save.values():
+        if any(isinstance(module, Quantized) for module in copy.modules()):
+            raise QuantizationError(
+                "it is quantized, so modules_to_save cannot train or load it; keep it float with "
+                "a rule that skips it"
+            )
+        for name, original in wrapper.original_module.named_modules():
+            if fold := fold_of(original):
+                module = copy.get_submodule(name)
+                _unfold(module)
+                _Hooks(fold).attach(module)
+
+
+def _unfold(module: nn.Module) -> None:
+    if fold := fold_of(module):
+        backend = backend_of(module)
+        for name, tensor in module.named_parameters(recurse=False):
+            if name in ("weight", "bias") and not tensor.is_meta:
+                values = fold.inverse().apply(backend.array(tensor), backend.is_transposed(module))
+                backend.write(tensor, values)
+        set_fold(module, None)
+
+
+@torch.no_grad()
+def _begin(layer: nn.Module, adapter: str) -> None:
+    """A new DoRA adapter starts from the lengths of the float weight's rows."""
+    is_dora = isinstance(layer, lora.Linear) and adapter in layer.lora_magnitude_vector
+    if not (is_dora and fold_of(layer.get_base_layer())):
+        return
+    dora, down, up = (
+        each[adapter] for each in (layer.lora_magnitude_vector, layer.lora_A, layer.lora_B)
+    )
+    if not (dora.weight.is_meta or down.weight.is_meta):
+        change = dora.get_lora_weight(lora_A=down, lora_B=up)
+        weight = layer.get_base_layer().weight
+        dora.weight.copy_(dora.get_weight_norm(weight, change, layer.scaling[adapter]))
+
+
+def _dora_norm(
+    fold: Fold, transposed: bool, weight: Tensor, lora_weight: Tensor, scaling: float, **_: Any
+) -> Tensor:
+    """The length of each row of the adapted weight, as it would be in the float model."""
+    adapted = (weight.T if transposed else weight) + scaling * lora_weight
+    rows, columns = (torch.from_numpy(side).to(adapted.device) for side in fold)
+    return (torch.linalg.norm(adapted / columns, dim=1) / rows).to(adapted.dtype)
+
+
+class _Hooks:
+    """Makes a module act as if its weight were scaled by `fold`, and then divided by `shard`."""
+
+    NAME = "qregistry_hooks"
+
+    def __init__(self, fold: Fold, shard: Shard | None = None) -> None:
+        self.fold, self.shard = fold, shard
+        self._tensors: dict[tuple[str, torch.device], Tensor] = {}
+
+    def attach(self, module: nn.Module) -> None:
+        if self.shard is None and all(len(side) == 1 for side in self.fold):
+            return
+        if self.NAME not in vars(module):
+            module.register_forward_pre_hook(_Hooks._before)
+            module.register_forward_hook(_Hooks._after)
+        vars(module)[self.NAME] = self
+
+    @staticmethod
+    def _before(module: Any, arguments: tuple) -> tuple:
+        self, (x, *others) = module.qregistry_hooks, arguments
+        if self.shard and self.shard.style.axis:  # zeros stand for the other ranks' columns
+            width, rank = x.shape[-1], self.shard.rank
+            x = nn.functional.pad(x, (rank * width, (self.shard.size - 1 - rank) * width))
+        return self._scaled(x, "columns"), *others
+
+    @staticmethod
+    def _after(module: Any, arguments: tuple, y: Tensor) -> Tensor:
+        self = module.qregistry_hooks
+        y = self._scaled(y, "rows")
+        if self.shard is None:
+            return y
+        if self.shard.style.axis:
+            return backend_of(module).join(y, gather=False)
+        own_rows = partial(self.shard.index, y.shape[-1])
+        return y.index_select(-1, self._constant("own rows", own_rows, y.device))
+
+    def _scaled(self, x: Tensor, side: str) -> Tensor:
+        factors: np.ndarray = getattr(self.fold, side)
+        if len(factors) == 1:
+            return x
+        return (x * self._constant(side, lambda: factors, x.device)).to(x.dtype)
+
+    def _constant(self, name: str, make: Callable[[], np.ndarray], device: torch.device) -> Tensor:
+        """Copied to each device once, as a tensor that autograd can keep."""
+        if (name, device) not in self._tensors:
+            with torch.inference_mode(False):
+                self._tensors[name, device] = torch.from_numpy(make()).to(device)
+        return self._tensors[name, device]

@@ -1,0 +1,1 @@
+"""qregistry in transformers."""

@@ -1,0 +1,161 @@
+"""`qregistry.load` for transformers models."""
+
+import os
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from qregistry.base.arrays import float_name
+from qregistry.base.documents import utf8_folder
+from qregistry.base.errors import QuantizationError, abbreviate, error_context, require
+from qregistry.checkpoint.folder import FILE_OPTIONS
+from qregistry.loading import Loader
+
+from . import hub_kernels
+from .naming import Naming
+from .quantizer import QRegistryConfig
+
+
+def parse_dtype(dtype: Any) -> torch.dtype | None:
+    name = float_name(dtype)
+    return getattr(torch, name) if name else None
+
+
+def parse_device(device: Any) -> torch.device:
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise QuantizationError(f"the device {device} cannot be used: {reason:.200}") from error
+
+
+class _Request(NamedTuple):
+    """The model to make. `folder` is the checkpoint's, as transformers can read it."""
+
+    folder: Path
+    cls: Any
+    config: Any
+    device: torch.device
+    dtype: torch.dtype | None
+
+
+def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
+    dtype = parse_dtype(dtype)
+    device = _device_of_rank(device, loader) if loader.ranks > 1 else parse_device(device)
+    options.setdefault("trust_remote_code", False)
+    checkpoint = loader.plan.checkpoint
+    assert checkpoint.folder
+    folder = utf8_folder(checkpoint.folder)
+    with error_context(checkpoint.folder):
+        config, others = _read_config(folder, options)
+    cls = _model_class(config, options["trust_remote_code"])
+    by_hand = loader.plan.paddle_layout or loader.ranks > 1 or loader.empty
+    build = _build_and_fill if by_hand else _from_pretrained
+    with hub_kernels.only_as_requested(options):
+        model = build(loader, _Request(folder, cls, config, device, dtype), others)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    return model
+
+
+def _device_of_rank(device: Any, loader: Loader) -> torch.device:
+    """`cuda` with no number is a GPU of each process's own. NCCL needs it to be the current one."""
+    found = parse_device(device)
+    if found.type != "cuda":
+        return found
+    if device in (None, "auto") or torch.device(device).index is None:
+        # With no launcher, the program may have chosen for itself.
+        local = os.environ.get("LOCAL_RANK") or found.index or loader.backend.rank(loader.ranks)
+        found = torch.device("cuda", int(local) % torch.cuda.device_count())
+    torch.cuda.set_device(found)
+    return found
+
+
+def _read_config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The float model's config, and the options that are not settings of it."""
+    try:
+        config, others = transformers.AutoConfig.from_pretrained(
+            folder, return_unused_kwargs=True, **options
+        )
+    except (OSError, ValueError, KeyError) as error:
+        raise QuantizationError(f"transformers cannot use config.json: {error}") from error
+    others.pop("name_or_path", None)
+    for holder in (config, config.get_text_config()):
+        vars(holder).pop("quantization_config", None)
+    hub_kernels.drop_stored_choices(config, options)
+    return config, others | {"trust_remote_code": options["trust_remote_code"]}
+
+
+def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any]) -> Any:
+    folder, cls, config, device, dtype = request
+    checkpoint = loader.plan.checkpoint
+    options.setdefault("device_map", {"": device})
+    if loader.plan.config:
+        options["quantization_config"] = QRegistryConfig()
+        options["quantization_config"].loader = loader
+    if checkpoint.adapter_files:
+        require("peft", "torch")  # without it, transformers would leave the adapter out
+    weights = checkpoint.weights.name if checkpoint.weights else ""
+    if weights.endswith((".safetensors", ".safetensors.index.json")):
+        config.transformers_weights = weights
+    elif variant := re.search(r"\.index\.(.+)\.json$", weights):  # refused by that setting
+        options["variant"] = variant[1]
+    try:
+        model, report = cls.from_pretrained(
+            folder, config=config, dtype=dtype, output_loading_info=True, **options
+        )
+    except OSError as error:
+        raise QuantizationError(f"{checkpoint.folder}: {error}") from error
+    vars(model.config).pop("transformers_weights", None)
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise QuantizationError(f"{checkpoint.folder} has no tensor for {abbreviate(missing)}")
+    return model
+
+
+def _model_class(config: Any, remote: bool) -> Any:
+    names = [name.replace("4_5_For", "4_5For") for name in config.architectures or ()]
+    own_code = remote and getattr(config, "auto_map", None)
+    if names and not own_code and hasattr(transformers, names[0]):
+        return getattr(transformers, names[0])
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    causal = any("CausalLM" in name or "LMHead" in name for name in names)
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+
+
+def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) -> Any:
+    """For what `from_pretrained` cannot do: Paddle's files, slices of weights, and no weights."""
+    folder, cls, config, device, dtype = request
+    if others := options.keys() - {*FILE_OPTIONS, "use_kernels"}:
+        raise QuantizationError(f"{abbreviate(others)} cannot be used with this checkpoint or mode")
+    if hasattr(cls, "from_config"):
+        build = partial(cls.from_config, trust_remote_code=options["trust_remote_code"])
+    else:
+        build = cls._from_config
+    with require("accelerate", "torch").init_empty_weights(include_buffers=False):
+        model = build(config, dtype=dtype or config.dtype)
+    model.tie_weights()
+    naming = Naming(model, loader.plan)
+    loader.load_into(model, naming.rename, naming.style, partial(materialize, model, device))
+    with suppress(OSError):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    model.eval()
+    if options.get("use_kernels"):
+        model.set_use_kernels(True)
+    return model
+
+
+def materialize(model: Any, device: torch.device) -> None:
+    """Unlike `to_empty`, this keeps ties, and the buffers that the model has computed."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        real = torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+        if isinstance(tensor, torch.nn.Parameter):
+            real = torch.nn.Parameter(real, tensor.requires_grad)
+        if real is not tensor:
+            torch.utils.swap_tensors(tensor, real)

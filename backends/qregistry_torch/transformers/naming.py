@@ -1,0 +1,67 @@
+"""A transformers model's names for its layers: in checkpoints, and in its parallel plan."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from qregistry.loading import Plan
+from qregistry.naming.names import Layer, without_numbers
+from qregistry.parallel import usual_style
+
+_JOINS = {"Chunk", "Concatenate", "MergeModulelist"}  # what `Sources` does by itself
+
+
+class Naming:
+    """Make it while the model's layers are still float."""
+
+    def __init__(self, model: Any, plan: Plan) -> None:
+        transforms = get_model_conversion_mapping(model)
+        self.model, self.plan, self.state = model, plan, model.state_dict()
+        self.renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self.opaque = [
+            each
+            for each in self.converters
+            if not {type(operation).__name__ for operation in each.operations} <= _JOINS
+        ]
+
+    def rename(self, name: str) -> str:
+        """A checkpoint module's name in the model, unless transformers rearranges its values."""
+        renamed, _ = self._key(name, [])
+        if renamed not in self.state and f"{name}.weight" in self.state:
+            return name
+        is_expert = name in self.plan.entries and self.plan.entries[name].layer.is_expert
+        if self._key(name, self.opaque)[1] and not is_expert:
+            return f"{name}.rearranged"
+        return renamed.removesuffix(".weight")
+
+    def is_needed(self, name: str) -> bool:
+        return self._key(name, self.converters)[0] in self.state
+
+    def filled_by(self, names: Iterable[str]) -> set[str]:
+        """The model's tensors that transformers would load from stored ones of these names."""
+        by_source = {source: each for each in self.converters for source in each.source_patterns}
+        prefix, filled = self.model.base_model_prefix, set()
+        for name in names:
+            key, source = rename_source_key(
+                name, self.renamings, self.converters, prefix, self.state
+            )
+            filled.add(key)
+            if source:  # it may be split into several
+                targets = by_source[source].target_patterns
+                filled |= {key.replace(targets[0], target) for target in targets}
+        return filled
+
+    def style(self, layer: Layer) -> str | None:
+        """How tensor parallelism divides a layer. Experts are divided by their inner width."""
+        if not layer.is_expert:
+            return self.model.tp_plan.get(without_numbers(layer.name))
+        experts = self.model.get_submodule(layer.name.rsplit(".", 2)[0])
+        interleaved = layer.leaf == "gate_up_proj" and not experts.is_concatenated
+        return "colwise" if interleaved else usual_style(layer)
+
+    def _key(self, name: str, converters: list) -> tuple[str, str | None]:
+        prefix = self.model.base_model_prefix
+        return rename_source_key(f"{name}.weight", self.renamings, converters, prefix, self.state)

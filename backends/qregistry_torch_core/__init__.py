@@ -1,0 +1,1 @@
+"""qregistry's torch backend. It needs no model library, and importing it patches nothing."""

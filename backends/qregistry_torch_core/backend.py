@@ -1,0 +1,206 @@
+"""The torch backend: finding layers, turning them into quantized ones, and calling them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qregistry.backend import Backend, Slot
+from qregistry.base.arrays import Array
+from qregistry.base.errors import QuantizationError, require
+from qregistry.layers.linear import LinearMethod, PackedLinearMethod
+from qregistry.layers.operands import check_bias, check_buffers, check_experts
+from qregistry.loading import Loader, Plan
+from qregistry.loading.models import QuantizationState
+from qregistry.naming.names import classify
+from qregistry_torch.peft import adapters
+from qregistry_torch.transformers.skeleton import missing_tensors
+
+from . import fold_state, ops, precision
+from .distributed import Distributed
+from .experts import FloatStack, stack_slots
+from .fusion import arrange
+from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
+from .memory import has_memory, settle
+from .offloading import keep_offloaded, offloading_hook, upload
+from .runtime import TorchRuntime, from_array
+
+# Subclasses whose own forward pass is the plain product.
+_PLAIN = ("FalconLinear", "Conv1D")
+
+
+def _is_conv1d(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
+class TorchBackend(TorchRuntime, Distributed, Backend):
+    name = "torch"
+    full_precision = staticmethod(precision.full_precision)
+    without_adapters = staticmethod(adapters.without_adapters)
+
+    def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
+        layer = nn.Linear(*weight.shape[::-1], bias=bias is not None)
+        self.write(layer.weight, weight)
+        if bias is not None:
+            self.write(layer.bias, bias)
+        return layer
+
+    def slot(self, layer: Any, name: str) -> Slot | None:
+        if isinstance(layer, Quantized):
+            return None
+        if isinstance(layer, FloatStack):
+            count, n, k = layer.weight.shape
+            return Slot(name, classify(name, "expert"), (n, k), lambda: layer, count)
+        if not (isinstance(layer, nn.Linear | nn.Embedding) or _is_conv1d(layer)):
+            return None
+        weight = self.float_weight(layer)
+        if weight.dim() != 2 or not weight.numel():
+            return None
+        base = nn.Embedding if isinstance(layer, nn.Embedding) else nn.Linear
+        plain = type(layer).forward is base.forward or type(layer).__name__ in _PLAIN
+        plain = plain and "weight" in layer._parameters and not getattr(layer, "max_norm", None)
+        kind = "embedding" if base is nn.Embedding else classify(name, "linear")
+        if kind == "embedding" and base is nn.Linear:
+            kind = "linear"
+        obstacle = None if plain else f"{type(layer).__name__} has its own forward pass"
+        return Slot(name, kind, tuple(weight.shape), lambda: layer, obstacle=obstacle)
+
+    def slots(self, model: nn.Module) -> Iterator[Slot]:
+        for name, module in list(self.modules(model)):
+            if slot := self.slot(module, name):
+                yield slot
+            else:
+                yield from stack_slots(module, name)
+
+    def modules(self, model: nn.Module) -> Iterator[tuple[str, Any]]:
+        if not isinstance(model, nn.Module):
+            raise QuantizationError(f"a torch Module is expected, not a {type(model).__name__}")
+        return model.named_modules()
+
+    def float_weight(self, layer: Any, expert: int | None = None) -> Tensor:
+        weight = layer.weight if expert is None else layer.weight[expert]
+        return weight.T if _is_conv1d(layer) else weight
+
+    def state(self, model: nn.Module) -> Mapping[str, Tensor]:
+        return model.state_dict(keep_vars=True)
+
+    def is_transposed(self, layer: Any) -> bool:
+        return hasattr(layer, "nf") or getattr(layer, "is_transposed", False)  # Conv1D; gpt-oss
+
+    def allocate(
+        self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
+    ) -> None:
+        like = layer._parameters.get("weight")
+        like = list(layer._buffers.values())[-1] if like is None else like
+        layer._buffers.clear()
+        for name, (shape, dtype) in buffers.items():
+            layer._buffers[name] = like.new_zeros(shape, dtype=dtype and getattr(torch, dtype))
+        keep_offloaded(layer)
+
+    def write(self, tensor: Tensor, array: Array) -> None:
+        if tensor.is_meta:
+            raise QuantizationError(
+                "the model is on the meta device; call to_empty(device=...) first"
+            )
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(from_array(array))
+        settle(tensor)
+
+    def resize(self, tensor: Tensor, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            tensor.data = tensor.new_empty(shape)
+
+    def drop_weight(self, layer: Any) -> None:
+        if _is_conv1d(layer):
+            layer.in_features, layer.out_features = layer.weight.shape
+        del layer._parameters["weight"]
+
+    def adopt(self, layer: Any, method: LinearMethod) -> None:
+        kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding}
+        layer.quant_method = method
+        layer.__class__ = next(
+            (to for of, to in kinds.items() if isinstance(layer, of)), QuantLinear
+        )
+        if hasattr(layer, "_old_forward"):  # accelerate's hooks hold the method that they wrap
+            layer._old_forward = type(layer).forward.__get__(layer)
+
+    def multiply(
+        self, method: PackedLinearMethod, layer: Any, x: Tensor, bias: Tensor, experts: Tensor
+    ) -> Tensor:
+        shape, device, buffers, layout = x.shape, x.device, layer._buffers, method.layout
+        if not shape or shape[-1] != layout.k:
+            raise method.wrong_width(x)
+        if (codes := buffers.get("codes")) is None:
+            check_buffers(layout, buffers, self)
+        elif codes.device != device:
+            buffers = upload(layer, device)
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+            x = x.to(torch.get_autocast_dtype(device.type))
+        rows = x if len(shape) == 2 else x.reshape(-1, layout.k)
+        if experts is not None or layout.experts:
+            check_experts(layout, experts, rows.shape[0])
+            experts = experts.to(device, torch.int32).contiguous()
+        by_operator = (
+            torch.compiler.is_compiling()
+            or (
+                torch.is_grad_enabled()
+                and (x.requires_grad or (bias is not None and bias.requires_grad))
+            )
+            or type(x) is not Tensor
+            or x.is_meta
+            or not x.numel()
+            or torch._C._get_tracing_state()
+        )
+        if bias is not None:
+            if not by_operator:  # which checks for itself, when its tensors are real
+                check_bias(layout, bias, self)
+            if bias.dtype != x.dtype or bias.device != device:
+                bias = bias.to(device, x.dtype)
+            bias = bias.contiguous()
+        if by_operator:
+            packed = [buffers[name] for name in method.buffer_names]
+            y = ops.linear(rows, packed, bias, experts, method.spec, method.mode())
+        else:
+            check_buffers(layout, buffers, self)
+            y = method.run(rows.contiguous(), buffers, bias, experts, (x.dtype, device))
+        return y if len(shape) == 2 or experts is not None else y.view(*shape[:-1], layout.n)
+
+    def anchor(self, layer: Any) -> Tensor:
+        hook = offloading_hook(layer)
+        return torch.empty(0, device=hook.execution_device) if hook else layer._buffers["codes"]
+
+    has_memory = staticmethod(has_memory)
+
+    def assert_in_range(self, ids: Tensor, count: int) -> None:
+        inside = ((ids >= 0) & (ids < count)).all()
+        torch._assert_async(inside, f"an embedding of {count} rows got an id outside that range")
+
+    def finish(self, model: nn.Module) -> None:
+        if hasattr(model, "all_tied_weights_keys"):
+            require("qregistry_torch.transformers.quantizer", "torch").untie(model)
+            arrange(model)
+        adapters.watch(model)
+        fold_state.track(model)
+
+    def attach_cache(self, model: nn.Module, trial: QuantizationState | None = None) -> None:
+        require("qregistry_torch.transformers.cache", "torch").attach(model, trial)
+
+    def missing_tensors(self, plan: Plan) -> list[str] | None:
+        return missing_tensors(plan)
+
+    def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Module:
+        require("transformers", "torch")
+        return require("qregistry_torch.transformers.loading", "torch").load(
+            loader, device, dtype, **options
+        )
+
+    def generate(
+        self, model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+    ) -> None:
+        require("qregistry_torch.transformers.decoding", "torch").generate(
+            model, prompt, max_new_tokens, emit
+        )
+
+
+BACKEND = TorchBackend()

@@ -1,0 +1,167 @@
+"""`quantize` and `convert`. Without calibration they need no model class and no framework."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qregistry.base.errors import QuantizationError, abbreviate, warn
+from qregistry.checkpoint import Checkpoint
+from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config, rule_config
+from qregistry.config.components import expand_policy
+from qregistry.config.flags import Spec, read_flag
+from qregistry.config.resolution import resolve, resolve_quietly
+from qregistry.formats.target import Block
+from qregistry.kernels.devices import find_device
+from qregistry.loading import Plan, models
+from qregistry.loading.cache_scales import CacheScales
+from qregistry.loading.completeness import check_complete
+from qregistry.writing.choice import TARGETS, choose, draft_or_raise, format_named
+from qregistry.writing.contents import Contents
+from qregistry.writing.destination import Destination
+from qregistry.writing.draft import Draft
+from qregistry.writing.from_files import placer, read_plan
+from qregistry.writing.from_model import read_model
+
+from .models import load, quantize
+
+
+def converted(
+    path: str, to: Destination, format: str, flag: Spec, dtype: str, device: str | None
+) -> Draft:
+    """`flag` may only add what a checkpoint's files do not record."""
+    format = format_named(format)
+    checkpoint = _source(path, to)
+    plan = Plan(checkpoint, _resolve(flag, checkpoint))
+    check_complete(plan)
+    if floats := [name for name, e in plan.entries.items() if e.scheme and not e.format]:
+        raise QuantizationError(
+            f"{abbreviate(floats, 2)} would have to be quantized first; use qregistry quantize"
+        )
+    return choose(read_plan(plan, placer(device if format == "float" else "cpu")), format, dtype)
+
+
+def quantized(
+    path: str,
+    to: Destination,
+    format: str | None,
+    flag: Spec,
+    device: str | None,
+    trust_remote_code: bool = False,
+) -> Draft:
+    checkpoint = _source(path, to, trust_remote_code=trust_remote_code)
+    plan = _plan(checkpoint, format, flag, calibrated=False)
+    assert plan.config is not None
+    check_complete(plan)
+    if odd := [name for name, e in plan.entries.items() if e.decision.reason == UNCLASSIFIED]:
+        warn(
+            f"these matrices are of no known kind and stay float: {abbreviate(odd)}. "
+            "A rule that names them quantizes them."
+        )
+    if stacks := [
+        header.name
+        for name, module in plan.modules.items()
+        for header in module.tensors.values()
+        if len(header.shape) == 3 and name not in plan.entries and re.search("moe|expert", name)
+    ]:
+        warn(
+            f"these experts are stacked in a way that only their model class knows, and stay "
+            f"float: {abbreviate(stacks)}. To quantize them, use qregistry.load and qregistry.save."
+        )
+    has_experts = any(entry.layer.is_expert for entry in plan.entries.values())
+    models.warn_of_idle_options(plan.config, plan.unused_rules(), has_experts)
+    return choose(read_plan(plan, placer(device)), format)
+
+
+def calibrated(
+    path: str, to: Destination, format: str | None, flag: Spec, calibration: Block, **options: Any
+) -> Draft:
+    """`options` are those of `load`. The model stays on the host; its blocks visit the device."""
+    checkpoint = _source(path, to, trust_remote_code=options.get("trust_remote_code", False))
+    if checkpoint.quantization_block():
+        raise QuantizationError(f"calibration starts from a float model, and {path} is not one")
+    flag = expand_policy(
+        read_flag(flag), checkpoint.config, lambda: checkpoint.tensors, calibrated=True
+    )
+    plan = _plan(checkpoint, format, flag, calibrated=True)
+    if format and (format := format_named(format)) in TARGETS:  # a refusal comes before the work
+        draft_or_raise(_as_calibrated(plan), format)
+    device = options.pop("device", "auto")
+    device = find_device(device).type if device == "auto" else device
+    model = load(path, device="cpu", **options)
+    quantize(model, plan.config, calibration | {"device": None if device == "cpu" else device})
+    return choose(read_model(model), format)
+
+
+def _as_calibrated(plan: Plan) -> Contents:
+    """Its contents with the static scales that calibration will add, without their values."""
+    contents = read_plan(plan)
+    assert plan.config is not None
+    for name, matrix in contents.matrices.items():
+        asked = plan.config.decide(matrix.layer).scheme or matrix.scheme
+        contents.matrices[name] = matrix._replace(scheme=replace(matrix.scheme, input=asked.input))
+    if (cache := plan.cache) and cache.type != "block_wise_fp8":
+        ones = [np.ones(1, np.float32)] * (4 if cache.zero_point else 2)
+        contents.cache_scales = {"self_attn": CacheScales(*ones)}
+    return contents
+
+
+def _source(path: str, to: Destination, **options: Any) -> Checkpoint:
+    checkpoint = Checkpoint.of(path, weights=True, **options)
+    checkpoint.require_weights()
+    assert checkpoint.folder is not None
+    to.protect(checkpoint.folder)
+    return checkpoint
+
+
+def _resolve(flag: Spec, checkpoint: Checkpoint) -> QuantConfig | None:
+    """A flag that the checkpoint overrules is an error here: the output would not be as asked."""
+    config = resolve_quietly(flag, checkpoint)
+    if config and config.resolution.overruled:
+        raise QuantizationError(config.resolution.warnings[-1])
+    for message in config.resolution.warnings if config else ():
+        warn(message)
+    return config
+
+
+def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bool) -> Plan:
+    """The plan, with the options that the user left open as the format needs them."""
+    target = TARGETS.get(format_named(format)) if format else None
+    if (config := _resolve(flag, checkpoint)) is None:
+        raise QuantizationError(
+            "say how to quantize, such as -q wint4; qregistry methods lists all"
+        )
+    plan = Plan(checkpoint, config)
+    if own := [name for name, entry in plan.entries.items() if entry.decision.by_own_layers]:
+        raise QuantizationError(
+            f"the method for {own[0]} makes its own layers, which no format holds"
+        )
+    schemes = {e.layer: e.scheme for e in plan.entries.values() if e.scheme and not e.format}
+    adds_cache = QuantConfig.from_config(config.resolution.additions).kv_cache
+    if not (schemes or adds_cache) and any(entry.format for entry in plan.entries.values()):
+        raise QuantizationError(
+            f"{checkpoint.folder} is already quantized; qregistry convert changes its format"
+        )
+    if not schemes and not plan.cache:
+        raise QuantizationError(f"{config.name()} quantizes no layer of {checkpoint.folder}")
+    options = target.options(schemes) if target and not config.is_quantized else {}
+    if calibrated:
+        options.pop("algorithm", None)
+    if not options or config.source != "flag":
+        return plan
+    return Plan(checkpoint, resolve(build_config(_settled(config, options)), checkpoint))
+
+
+def _settled(config: QuantConfig, options: Block) -> Block:
+    """A config's block, with these options wherever it or the methods in it leave them open."""
+    block = {key: value for key, value in config.to_dict().items() if key != "is_quantized"}
+    for key in options.keys() & type(config).model_fields.keys() - config.model_fields_set:
+        if key != "group_size" or "symmetric" in type(config).model_fields:  # not NVFP4's
+            block[key] = options[key]
+    inner = {key: value for key, value in options.items() if key != "skip"}
+    for key, value in block.items():
+        if key.endswith("_quant_type") and isinstance(value, dict):
+            block[key] = _settled(build_config(value), inner)
+    rules = {pattern: rule_config(spec) for pattern, spec in config.rules.items()}
+    return block | {"rules": {p: _settled(c, inner) if c else "skip" for p, c in rules.items()}}

@@ -1,0 +1,1 @@
+"""What every part uses: errors, arrays, threads, documents and the registry."""

@@ -1,0 +1,25 @@
+"""4-bit float weights."""
+
+from typing import Annotated, Literal
+
+from qregistry.base.options import Upper
+from qregistry.numerics.scheme import MXFP4, Scheme
+
+from .base import FastDeployConfig
+from .modelopt import ModelOptConfig
+
+
+class ModelOptNvFp4Config(ModelOptConfig):
+    """NVFP4: E2M1 weights and inputs in blocks of 16, with FP8 block scales."""
+
+    quant_algo: Annotated[Literal["NVFP4", "W4A16_NVFP4", "NVFP4_AWQ"], Upper] = "NVFP4"
+    group_size: Literal[16] = 16
+
+
+class MXFP4Config(FastDeployConfig):
+    """MXFP4: E2M1 weights in blocks of 32, with power-of-two scales."""
+
+    dequantize: bool = False
+
+    def default_scheme(self, stored: bool) -> Scheme:
+        return Scheme(MXFP4, algorithm=self.algorithm)

@@ -1,0 +1,1 @@
+"""Kernels that multiply by a packed weight."""

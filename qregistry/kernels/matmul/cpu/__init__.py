@@ -1,0 +1,1 @@
+"""A numba driver over vector code that is generated for each element type."""

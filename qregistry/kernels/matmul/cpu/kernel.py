@@ -1,0 +1,125 @@
+"""The CPU kernel's host side."""
+
+import threading
+
+import numpy as np
+
+from qregistry.base.arrays import Array, Tensor, ceil_div
+from qregistry.kernels import KernelFailure
+from qregistry.kernels.cpu import host, pool
+from qregistry.kernels.cpu.memory import FLOAT32, TYPES
+from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
+from qregistry.kernels.runtime import Runtime
+from qregistry.layout import STRIP, TILE
+
+from . import driver
+from .decoders import Variant
+from .tile import EXPAND, scale_stride, tile_function
+
+WEIGHT_BUFFERS = ("codes", "scales", "zeros", "second_scale", "code_map")
+_scratch = threading.local()
+
+
+class CpuMatmul(MatmulKernel):
+    """Few rows decode weights in registers. Many rows decode panels for the vendor's product."""
+
+    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
+        super().__init__(problem, runtime)
+        if "-f16c" in host.features():
+            raise KernelFailure("the processor lacks F16C")
+        layout, scheme, grid = self.layout, self.layout.scheme, self.layout.scheme.weight
+        self.transformed = bool(
+            layout.gathered or scheme.column_scale or scheme.hadamard or problem.quantize_inputs
+        )
+        pairs = problem.dtype == "bfloat16" and layout.bits == 4 and not self.transformed
+        variant = Variant(
+            f"int{layout.bits}" if grid.element.startswith("int") else grid.element,
+            min(layout.chunk, STRIP),
+            grid.zero_point,
+            "+avx512f" in host.features(),
+            pairs and "+avx512bf16" in host.features(),
+        )
+        self.x_type = TYPES.index(problem.dtype)
+        self.setup = driver.make_setup(
+            function=tile_function(variant).address,
+            n=layout.n,
+            width=layout.width,
+            bits=layout.bits,
+            experts=layout.experts,
+            chunks=layout.chunks,
+            scale_rows=layout.scale_rows,
+            scale_type=TYPES.index(grid.scale),
+            scale_stride=scale_stride(layout.chunk, layout.width),
+            pairs=variant.pairs,
+            gain=variant.gain,
+            y_type=self.x_type,
+        )
+        self.weights = [name if name in layout.buffers else None for name in WEIGHT_BUFFERS]
+        self.vendor_rows, self.vendor_dtype = host.vendor_plan(problem.dtype, variant.pairs)
+        self.guard = pool.pool_guard()
+
+    def __call__(
+        self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
+    ) -> Tensor:
+        m, k = x.shape
+        if m >= self.vendor_rows and experts is None and self.runtime.threaded_matmul:
+            return self._by_panels(x, buffers, bias)
+        rows = m if experts is None else experts.shape[0]
+        address, x_type = x.data_ptr(), self.x_type
+        if self.transformed:
+            inputs = np.ascontiguousarray(self._stored_inputs(x, buffers, experts))
+            address, x_type, (m, k) = inputs.ctypes.data, FLOAT32, inputs.shape
+        y = self.runtime.empty(x, (rows, self.layout.n))
+        with self.guard:
+            driver.multiply(
+                self.setup,
+                pool.use_threads(self.runtime.threads()),
+                *[buffers[name].data_ptr() if name else 0 for name in self.weights],
+                *(address, rows // m, k, x_type, 0 if bias is None else bias.data_ptr()),
+                *(y.data_ptr(), rows, 0 if experts is None else experts.data_ptr()),
+            )
+        return y
+
+    def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
+        if self.layout.gathered:
+            return super().expand(buffers, start, stop)
+        panel = self._panel(buffers, slice(start, stop), "float32")
+        return self.runtime.array(panel)[: stop - start, : self.layout.k]
+
+    def _by_panels(self, x: Tensor, buffers: Buffers, bias: Tensor | None) -> Tensor:
+        runtime, dtype = self.runtime, self.vendor_dtype
+        inputs = self._stored_inputs(x, buffers, None) if self.transformed else runtime.array(x)
+        inputs = runtime.tensor(inputs, x, dtype)
+        if bias is not None:
+            bias = runtime.tensor(runtime.array(bias), x, dtype)
+        y = runtime.empty(x, (x.shape[0], self.layout.n), dtype)
+        for rows in self.panels():
+            panel = self._panel(buffers, rows, dtype)
+            weight = panel[: rows.stop - rows.start, : inputs.shape[1]]
+            runtime.matmul(inputs, weight, None if bias is None else bias[rows], y[:, rows])
+        return runtime.tensor(runtime.array(y), x, self.problem.dtype)
+
+    def _panel(self, buffers: Buffers, rows: slice, dtype: str) -> Tensor:
+        """Whole tiles of stored columns, dequantized. They last until this thread's next panel."""
+        tiles = ceil_div(rows.stop - rows.start, TILE)
+        size, key = tiles * TILE * self.layout.width, f"{type(self.runtime).__name__} {dtype}"
+        kept = vars(_scratch)  # fresh memory would cost more in page faults than filling it does
+        if key not in kept or kept[key].shape[0] < size:
+            kept[key] = self.runtime.empty(buffers["codes"], (size,), dtype)
+        out = kept[key][:size].reshape([-1, self.layout.width])
+        addresses = [buffers[name].data_ptr() if name else 0 for name in self.weights]
+        pool.use_threads(self.runtime.threads())
+        with self.guard:
+            driver.expand(
+                self.setup, *addresses, rows.start // TILE, tiles, EXPAND[dtype], out.data_ptr()
+            )
+        return out
+
+    def _stored_inputs(self, x: Tensor, buffers: Buffers, experts: Tensor | None) -> np.ndarray:
+        """The transformed input, with its columns in stored order."""
+        inputs = self.transform(x, buffers, experts)
+        columns = self.per_row("columns", buffers, experts)
+        if columns is None:
+            return inputs
+        columns = np.atleast_2d(columns)
+        return np.where(columns < 0, 0, np.take_along_axis(inputs, columns, axis=1))

@@ -1,0 +1,1 @@
+"""Triton and Gluon kernels for NVIDIA GPUs, in a variant for each size class."""

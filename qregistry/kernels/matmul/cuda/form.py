@@ -1,0 +1,143 @@
+"""A problem as the constants and parameter types that a product kernel is compiled with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+
+from qregistry.kernels.matmul.reference import MatmulSpec
+from qregistry.layout import STRIP
+
+from . import support
+from .support import TYPES, pointer
+
+# Each kernel's weight parameters, in order. A buffer that a layout lacks is passed as null.
+WEIGHTS = ("codes", "scales", "zeros", "second_scale", "code_map")
+_SCALE_TYPES = {"e4m3": "int8", "e8m0": "uint8"}
+
+
+@dataclass(frozen=True)
+class MatmulConstants:
+    """Triton's cache sees only these fields' values, so nothing here may be a property.
+
+    Attributes:
+        element: `int4` (all integers in nibbles), `int8` (in bytes), `e2m1`, `e4m3` or `ccq`.
+        operand: The type that is multiplied. `half` is the one that codes are decoded in.
+        direct: The codes are operands as they are stored.
+        unit: A decoded code is its value times this power of two.
+        parts: Scales per row and strip. Unless `grouped`, a row has one scale in all.
+        prescale: If not 0, weights are multiplied by their scale times this before the product.
+        folded: That multiplication is also the last step of decoding.
+        span: If not 0, sums over this many columns are scaled and added in float32.
+        gain: The factor that makes up for `unit` or `prescale` at the end.
+        columns: The length of an input row in memory.
+        eight_bit: Inputs are codes, with one scale per `input_group` columns or (0) per row.
+        routing: How rows find their weights; see routing.py.
+        overlap: The kernel starts before the previous one has ended.
+    """
+
+    element: str
+    scale: str
+    zero_point: bool
+    second_scale: bool
+    strips: int
+    chunk: int
+    chunks: int
+    scale_rows: int
+    grouped: bool
+    parts: int
+    operand: Any
+    half: Any
+    direct: bool
+    unit: float
+    prescale: float
+    folded: bool
+    span: int
+    gain: float
+    columns: int
+    eight_bit: bool
+    input_group: int
+    routing: str
+    overlap: bool
+
+
+def operand_of(problem: MatmulSpec) -> str:
+    """The 8-bit type in which a problem can be multiplied, or else its own."""
+    grid = problem.layout.scheme.input
+    real = problem.quantize_inputs and support.has_product(problem.layout, problem.device)
+    return grid.element if grid and real else problem.dtype
+
+
+def transforms_inputs(problem: MatmulSpec) -> bool:
+    """Whether the input kernel runs first. It also pads rows that are not whole vectors."""
+    layout, scheme = problem.layout, problem.layout.scheme
+    changed = layout.gathered or scheme.column_scale or scheme.hadamard > 1
+    return bool(changed or problem.quantize_inputs or layout.k % 8)
+
+
+def constants_of(
+    problem: MatmulSpec, operand: str, routing: str, summed: int = 0
+) -> MatmulConstants:
+    """`summed`: the fewest columns whose 16-bit product the kernel can scale afterwards, if any."""
+    layout, grid = problem.layout, problem.layout.scheme.weight
+    element = f"int{layout.bits}" if grid.element.startswith("int") else grid.element
+    eight_bit, grouped = operand in ("int8", "e4m3"), layout.chunks > 1
+    input_group = support.input_group(layout) if eight_bit else 0
+    if eight_bit:
+        unit = 2.0**-9 if (element, operand) == ("int4", "e4m3") else 1.0
+        # Hopper's FP8 sums keep few bits, and int32 sums overflow in the end.
+        partial = grouped or input_group or operand == "e4m3" or layout.width >= 1 << 17
+        span = support.scale_span(layout) if partial else 0
+    else:
+        unit = 2.0**-8 if layout.bits == 8 else 1.0  # keeps 8-bit codes' scales normal in float16
+        span = layout.chunk if grouped and 0 < summed <= layout.chunk else 0
+    prescaled = grouped and not span
+    # Under a second scale the first reaches 448, which times a code could overflow float16.
+    shrink = 2.0**-7 if grid.second_scale or grid.scale == "e4m3" else 1.0
+    return MatmulConstants(
+        element=element,
+        scale=grid.scale,
+        zero_point=grid.zero_point,
+        second_scale=grid.second_scale,
+        strips=layout.width // STRIP,
+        chunk=layout.chunk,
+        chunks=layout.chunks,
+        scale_rows=layout.scale_rows,
+        grouped=grouped,
+        parts=STRIP // layout.chunk if grouped else 1,
+        operand=tl.dtype(TYPES[operand]) if operand != "int8" else tl.int8,
+        half=tl.float16 if operand == "float16" else tl.bfloat16,
+        direct=eight_bit and layout.bits == 8,
+        unit=unit,
+        prescale=shrink / unit if prescaled else 0.0,
+        folded=prescaled and (element, grid.scale) == ("e2m1", "e4m3") and operand != "float32",
+        span=span,
+        gain=1 / (shrink if prescaled else unit),
+        columns=layout.width if transforms_inputs(problem) else layout.k,
+        eight_bit=eight_bit,
+        input_group=input_group,
+        routing=routing,
+        overlap=problem.device.capability >= 90,
+    )
+
+
+def parameter_types(problem: MatmulSpec, operand: str) -> dict[str, str]:
+    """The parameters that the product kernels share. N is not compiled in, only its alignment."""
+    layout, scale = problem.layout, problem.layout.scheme.weight.scale
+    return {
+        "X": pointer(operand),
+        "W": pointer(layout.buffers["codes"][1]),
+        "S": pointer(_SCALE_TYPES.get(scale, scale), aligned=False),
+        "Z": "*i8",
+        "SECOND": "*fp32",
+        "MAP": "*fp32",
+        "BIAS": pointer(problem.dtype, aligned=False),
+        "Y": pointer(problem.dtype),
+        "XS": "*fp32:16",
+        "TABLE": "*i32",
+        "ORDER": "*i32",
+        "M": "i32",
+        "N": "i32" if layout.n % 16 else "i32:16",
+        "E": "i32",
+        "FAN": "i32",
+    }

@@ -1,0 +1,71 @@
+"""Which problems the GPU kernels take. Nothing here imports a compiler."""
+
+import math
+
+from qregistry.kernels.dispatch import missing_package
+from qregistry.kernels.runtime import Device
+from qregistry.layout import STRIP, Layout
+
+PLANE = 32  # columns that are decoded and multiplied at a time
+
+# Triton's names of types.
+TYPES = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "e4m3": "fp8e4nv",
+    "int8": "i8",
+    "uint8": "u8",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+}
+
+
+def pointer(dtype: str, aligned: bool = True) -> str:
+    """The type of a pointer to a dtype, named as `Runtime` names it."""
+    return f"*{TYPES[dtype]}{':16' * aligned}"
+
+
+def cuda_refusal(device: Device) -> str | None:
+    """Why no kernel that is launched through the CUDA driver runs on this device, if so."""
+    if device.type != "cuda" or device.capability < 80:
+        return "it needs an NVIDIA GPU of sm_80 or later"
+    return missing_package("triton", "cuda.bindings")
+
+
+def has_product(layout: Layout, device: Device) -> bool:
+    """Whether a kernel multiplies this layer's quantized inputs in hardware on this device."""
+    weight, inputs = layout.scheme.weight, layout.scheme.input
+    if inputs is None or cuda_refusal(device) or inputs.zero_point or inputs.second_scale:
+        return False
+    nibbles = layout.bits == 4 and not weight.number.is_float
+    if inputs.element == "int8":
+        fits = nibbles or (weight.element.startswith("int") and not weight.zero_point)
+    else:
+        fits = nibbles or weight.element == "e4m3"
+        fits &= inputs.element == "e4m3" and device.capability >= 89
+    group = input_group(layout)
+    # Integer sums can be scaled only between two instructions.
+    return fits and math.gcd(layout.chunk, group) % PLANE == 0 and not (group and layout.gathered)
+
+
+def dot_warps(dtype: str, device: Device) -> int:
+    """Warps for a kernel that uses `tl.dot`.
+
+    Given 4 or 8 on sm_100, Triton 3.6 rounds float32 operands to TF32 in spite of `ieee`.
+    """
+    return 16 if dtype == "float32" and 100 <= device.capability < 120 else 4
+
+
+def input_group(layout: Layout) -> int:
+    """Columns that share an input scale, or 0 where a whole row does."""
+    grid = layout.scheme.input
+    if grid is None or (grid.static and not grid.second_scale):
+        return 0
+    return grid.group[1] if 0 < grid.group[1] < layout.k else 0
+
+
+def scale_span(layout: Layout) -> int:
+    """Columns of a strip over which neither operand's scale changes."""
+    return math.gcd(STRIP, layout.chunk, input_group(layout))

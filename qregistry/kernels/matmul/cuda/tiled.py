@@ -1,0 +1,244 @@
+"""The product for more than 16 rows with `mma`, on any GPU from sm_80 on.
+
+Strips of inputs and codes are copied asynchronously into a ring in shared memory, and scales are
+fetched a strip ahead. Each warp takes some outputs and all rows, so a program decodes a weight
+once. Where tiles are too few to fill the GPU, they split K.
+"""
+
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from qregistry.base.arrays import Tensor, ceil_div
+from qregistry.kernels.matmul.reference import MatmulSpec
+from qregistry.kernels.runtime import Runtime
+from qregistry.layout import STRIP
+
+from . import split_k
+from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale
+from .form import constants_of, operand_of
+from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
+from .split_k import barrier, join_parts
+from .variant import KernelVariant, SizeClass
+
+# Renamed after Triton 3.6.
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+# Bytes of shared memory that a multiprocessor's programs can share; 1 kB of each is the driver's.
+SHARED_MEMORY = {80: 164 << 10, 87: 164 << 10, 90: 228 << 10, 100: 228 << 10, 103: 228 << 10}
+LEAST_SHARED_MEMORY = 100 << 10
+MAX_SPLIT = 8
+RUNS = {4: 2, 8: 8, 2: 4}  # by the bits of a code, for the widest reads of shared memory
+
+
+@gluon.constexpr_function
+def copy_layout(columns, dtype, warps):
+    """16 bytes to a thread, along a row."""
+    each = 128 // dtype.primitive_bitwidth
+    across = columns // each
+    return gl.BlockedLayout([1, each], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def ring_layout(columns, dtype, run):
+    """No bank conflicts where four threads read `run` neighbouring elements of a row each."""
+    size = dtype.primitive_bitwidth // 8
+    row, vector = columns * size, max(16, 4 * run * size)
+    return gl.SwizzledSharedLayout(
+        vector // size, max(1, 128 // row), min(128, row) // vector, [1, 0]
+    )
+
+
+@gluon.jit
+def outputs(first, tiles, BN: gl.constexpr, L: gl.constexpr):
+    """Each output's tile, and its row in that. Outputs past the last tile repeat that."""
+    n = gl.arange(0, BN, gl.SliceLayout(1, L))[:, None]
+    return gl.minimum(first + n // 64, tiles - 1), n % 64
+
+
+@gluon.jit
+def fetch(ring, sources, stage, strip, end, F: gl.constexpr):
+    """Start to copy a strip, if there is one left."""
+    xs, ws = ring
+    inputs, k, codes = sources
+    if strip < end:
+        mask = None if F.columns == F.strips * 128 else strip * 128 + k < F.columns
+        copy_async(xs.index(stage), inputs + strip * 128, mask)
+        STRIDE: gl.constexpr = 2048 if ws.dtype == gl.int16 else ws.shape[2]
+        copy_async(ws.index(stage), codes + strip * STRIDE)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def multiply(total, x, stored, zeros, scales, code_map, XS, strip, rows, M,
+             RUN: gl.constexpr, F: gl.constexpr):  # fmt: skip
+    """`total` plus the product of a strip in shared memory."""
+    C: gl.constexpr = total.type.layout
+    A: gl.constexpr = gl.DotOperandLayout(0, C, RUN)
+    PLANES: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
+    SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
+    k = gl.arange(0, 32, gl.SliceLayout(0, A))[None, :]
+    if stored.dtype == gl.int16:
+        codes = stored.load(A)
+    for j in gl.static_range(4):
+        if F.element == "ccq":
+            octets = stored.slice(j * 8, 8, 1).load(gl.DotOperandLayout(0, C, 1))
+            windows = ccq_windows(octets, code_map[0], code_map[1]).reshape([total.shape[0], 32])
+            codes = gl.convert_layout(windows, A, assert_trivial=True)
+        elif stored.dtype != gl.int16:
+            codes = stored.slice(j * 32, 32, 1).load(A)
+        inputs = x.slice(j * 32, 32, 1).permute((1, 0)).load(gl.DotOperandLayout(1, C, RUN))
+        if j % PLANES == 0:
+            part = gl.zeros(total.shape, SUM, C) if F.span != 0 else total
+            factor = span_scale(j, scales, XS, strip, rows, M, F) if F.span != 0 else None
+        part = mma_v2(plane(codes, j, zeros, scales, k, F), inputs, part)
+        if (j + 1) % PLANES == 0:
+            total = total + part.to(gl.float32) * factor if F.span != 0 else part
+    return total
+
+
+@gluon.jit
+def finish(total, pointers, expert, start, count, n0, N, F: gl.constexpr):
+    """Store a tile's results, 16 bytes to a thread."""
+    S, SECOND, BIAS, Y, ORDER = pointers
+    C: gl.constexpr = total.type.layout
+    OUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, C.warps_per_cta[0]], [0, 1])
+    n = n0 + gl.arange(0, total.shape[0], gl.SliceLayout(1, C))[:, None]
+    factor, bias = row_terms(S, SECOND, BIAS, expert, n, N, F)
+    y = gl.convert_layout((total * factor + bias).to(Y.dtype.element_ty), OUT)
+    n = n0 + gl.arange(0, total.shape[0], gl.SliceLayout(1, OUT))[:, None]
+    m = gl.arange(0, total.shape[1], gl.SliceLayout(0, OUT))[None, :]
+    store_rows(Y, y, expert, find_rows(ORDER, start, count, m, F), m < count, n, N, F)
+
+
+@gluon.jit
+def tiled(
+    PARTS, ARRIVED, X, W, S, Z, SECOND, MAP, BIAS, Y, XS, TABLE, ORDER, M, N, E, FAN, BLOCKS,
+    F: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, WARPS: gl.constexpr,
+    SPLIT: gl.constexpr, STAGES: gl.constexpr, RUN: gl.constexpr, WORDS: gl.constexpr,
+):  # fmt: skip
+    """A thread holds RUN neighbouring columns of an operand. A row's strip has WORDS of codes."""
+    C: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8])
+    A: gl.constexpr = gl.DotOperandLayout(0, C, RUN)
+    CODE: gl.constexpr = W.dtype.element_ty
+    await_inputs(F.overlap)
+    admit_next(F.overlap)
+    slot, part = gl.program_id(0) // SPLIT, gl.program_id(0) % SPLIT
+    block, column = place(slot, BLOCKS, gl.cdiv(N, BN))
+    expert, start, count = find_block(TABLE, block, M, E, BM, F)
+    if F.routing == "sorted":  # noqa: SIM102 (the outer test is made while compiling)
+        if count == 0:
+            return
+    first, end = part * F.strips // SPLIT, (part + 1) * F.strips // SPLIT
+    tile0 = gl.maximum(expert, 0) * gl.cdiv(N, 64)
+    own, tiles = tile0 + column * (BN // 64), tile0 + gl.cdiv(N, 64)
+
+    XL: gl.constexpr = copy_layout(128, F.operand, WARPS)
+    m = gl.arange(0, BM, gl.SliceLayout(1, XL))[:, None]
+    k = gl.arange(0, 128, gl.SliceLayout(0, XL))[None, :]
+    tokens = find_rows(ORDER, start, count, m, F) // (1 if F.routing == "dense" else FAN)
+    inputs = X + tokens.to(gl.int64) * F.columns + k
+    WL: gl.constexpr = copy_layout(WORDS, CODE, WARPS)
+    tile, n = outputs(own, tiles, BN, WL)
+    codes = W + tile.to(gl.int64) * (F.strips * 64 * WORDS)
+    codes += n * (WORDS if CODE.is_int16() else F.strips * WORDS)
+    sources = inputs, k, codes + gl.arange(0, WORDS, gl.SliceLayout(0, WL))[None, :]
+    CODE_RUN: gl.constexpr = 1 if F.element == "ccq" else RUN
+    ring = (
+        gl.allocate_shared_memory(F.operand, [STAGES, BM, 128], ring_layout(128, F.operand, RUN)),
+        gl.allocate_shared_memory(CODE, [STAGES, BN, WORDS], ring_layout(WORDS, CODE, CODE_RUN)),
+    )
+    zero_tile, zero_row = outputs(own, tiles, BN, A)
+    scale_tile, scale_row = outputs(own, tiles, BN, C if F.span != 0 else A)
+    next_scales = load_groups(S, scale_tile, first, scale_row, F.grouped, F)
+    next_zeros = load_groups(Z, zero_tile, first, zero_row, F.zero_point, F)
+    for i in gl.static_range(STAGES):
+        fetch(ring, sources, i, first + i, end, F)
+    code_map = ()
+    if F.element == "ccq":
+        tile, n = outputs(own, tiles, BN, gl.DotOperandLayout(0, C, 1))
+        code_map = gl.load(MAP + 2 * (tile * 64 + n)), gl.load(MAP + 2 * (tile * 64 + n) + 1)
+    rows = find_rows(ORDER, start, count, gl.arange(0, BM, gl.SliceLayout(0, C))[None, :], F)
+
+    SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 and F.span == 0 else gl.float32
+    sums, stage = gl.zeros([BN, BM], SUM, C), 0
+    for strip in range(first, end):
+        scales, zeros, following = next_scales, next_zeros, gl.minimum(strip + 1, end - 1)
+        next_scales = load_groups(S, scale_tile, following, scale_row, F.grouped, F)
+        next_zeros = load_groups(Z, zero_tile, following, zero_row, F.zero_point, F)
+        async_copy.wait_group(STAGES - 1)
+        barrier()
+        x, stored = ring[0].index(stage), ring[1].index(stage)
+        sums = multiply(sums, x, stored, zeros, scales, code_map, XS, strip, rows, M, RUN, F)
+        barrier()
+        if F.strips > STAGES:  # Triton 3.6 fails on a copy that can never run
+            fetch(ring, sources, stage, strip + STAGES, end, F)
+        else:
+            async_copy.commit_group()
+        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+
+    total, last = sums.to(gl.float32), True
+    if SPLIT > 1:
+        last, total = join_parts(total, PARTS, ARRIVED, slot, part, SPLIT)
+    if last:
+        if F.eight_bit and F.input_group == 0:
+            total *= gl.load(XS + rows)
+        finish(total, (S, SECOND, BIAS, Y, ORDER), expert, start, count, column * BN, N, F)
+
+
+def best_split(tiles: int, strips: int, processors: int) -> int:
+    """The split of K that leaves the busiest multiprocessor the least to do."""
+
+    def cost(split: int) -> float:
+        """In strips. Filling the ring takes about one, and adding a part's sums half of one."""
+        programs = ceil_div(tiles * split, processors)
+        return programs * (ceil_div(strips, split) + 1) + (split / 2 if split > 1 else 0)
+
+    if tiles > 2 * processors:
+        return 1
+    return min(range(1, min(MAX_SPLIT, strips) + 1), key=cost)
+
+
+class Tiled(KernelVariant):
+    name = "tiled"
+
+    def __init__(self, problem: MatmulSpec, size: SizeClass) -> None:
+        layout, operand = problem.layout, operand_of(problem)
+        form = constants_of(problem, operand, size.routing)
+        rows = min(max(size.rows, 16), 64)
+        blocks = size.weights if layout.experts else ceil_div(size.rows, rows)
+        scarce = blocks * ceil_div(layout.n, 128) * MAX_SPLIT < size.processors
+        outputs = 64 if scarce else 128
+        # A warp takes 32 outputs if their scales leave it the registers.
+        crowded = form.parts * (1 + form.zero_point) > 4 or 0 < form.span < STRIP
+        warps = 8 if crowded and outputs == 128 else 4
+
+        stage = (rows * (8 if form.eight_bit else 16) + outputs * layout.bits) * STRIP // 8
+        shared = SHARED_MEMORY.get(problem.device.capability, LEAST_SHARED_MEMORY)
+        # Two programs to a multiprocessor hide each other's barriers.
+        residents = 2 if 2 * (2 * stage + 1024) <= shared else 1
+        stages = min(4, form.strips, (shared // residents - 1024) // stage)
+        tiles = blocks * ceil_div(layout.n, outputs)
+        self.split = 1 if layout.experts else best_split(tiles, form.strips, size.processors)
+
+        self.device, self.block_rows, self.block_outputs = problem.device, rows, outputs
+        constants = {
+            "BN": outputs,
+            "WARPS": warps,
+            "SPLIT": self.split,
+            "STAGES": stages,
+            "RUN": 4 if form.eight_bit else RUNS[layout.bits],
+            "WORDS": 32 if layout.bits <= 4 else STRIP,
+        }
+        self.build(problem, tiled, operand, form, constants, split_k.TYPES, num_warps=warps)
+
+    def __call__(self, runtime: Runtime, like: Tensor, stream: int, *arguments: int) -> None:
+        programs = ceil_div(arguments[-4], self.block_outputs) * arguments[-1] * self.split
+        scratch = 0, 0
+        if self.split > 1:
+            sums = programs * self.block_rows * self.block_outputs
+            parts, counters = split_k.workspace(runtime, like, self.device, stream, sums)
+            scratch = parts.data_ptr(), counters
+        self.kernel((programs, 1, 1), stream, *scratch, *arguments)

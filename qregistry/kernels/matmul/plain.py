@@ -1,0 +1,195 @@
+"""Triton with no inline PTX and its own launcher: for ROCm, and for NVIDIA GPUs before sm_80.
+
+Few rows decode weights in registers. Many rows dequantize in one pass, for the vendor's product.
+"""
+
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
+
+from dataclasses import replace
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from qregistry.base.arrays import Array, Tensor, ceil_div
+from qregistry.kernels.cuda import triton_cache
+from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure
+from qregistry.kernels.runtime import Runtime
+from qregistry.layout import STRIP, TILE
+
+from .cuda.decoders import load_groups, of_plane, row_terms, scale_value
+from .cuda.form import WEIGHTS, constants_of
+from .dequantize import DequantizingMatmul
+from .reference import Buffers, MatmulKernel, MatmulSpec
+from .samples import distance, mismatch, sample, shrunk
+
+FEW_ROWS = 8  # to a weight. Each reads the codes anew, and dequantizing moves nine times as much.
+OUTPUTS = 16  # of one program of `matvec`
+
+
+@triton.jit
+def _plane(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
+    """The numbers that the codes of 32 columns stand for."""
+    k, row = tl.arange(0, 32)[None, :], tile * 64 + n
+    if F.element == "int4" or F.element == "e2m1":
+        words = tl.load(W + (tile * F.strips + strip) * 2048 + (n * 32 + k))
+        codes = (words >> (4 * J)) & 15
+    elif F.element == "ccq":
+        codes = tl.load(W + (row * F.strips + strip) * 32 + J * 8 + k // 4)
+    else:
+        codes = tl.load(W + (row * F.strips + strip) * 128 + J * 32 + k).to(tl.int8, bitcast=True)
+    if F.element == "int4":
+        values = codes - 8
+    elif F.element == "e2m1":
+        bits = ((codes << 12 >> 3) & -0x7200).to(tl.int16)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    elif F.element == "e4m3":
+        bits = (codes.to(tl.int16) << 7) & -0x4080
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    elif F.element == "ccq":
+        mapped = codes.to(tl.float32) * tl.load(MAP + 2 * row) + tl.load(MAP + 2 * row + 1)
+        values = ((tl.floor(mapped + 0.5).to(tl.int32) >> (9 - k % 4 * 3)) & 63) - 32
+    else:
+        values = codes
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _strip(W, S, Z, MAP, tile, strip, n, F: tl.constexpr):
+    """Four planes of rows `n` of a tile, without the factor that `row_terms` gives."""
+    k = tl.arange(0, 32)[None, :]
+    scales = load_groups(S, tile, strip, n, F.grouped, F)
+    zeros = load_groups(Z, tile, strip, n, F.zero_point, F)
+    found = ()
+    for j in tl.static_range(4):
+        values = _plane(W, MAP, tile, strip, n, j, F)
+        if F.zero_point:
+            values -= of_plane(zeros, j, k).to(tl.float32)
+        if F.grouped:
+            values *= scale_value(of_plane(scales, j, k), F)
+        found += (values,)
+    return found
+
+
+@triton.jit(do_not_specialize=["FIRST", "N"])
+def expand(OUT, W, S, Z, SECOND, MAP, OWNERS, FIRST, N, F: tl.constexpr):
+    """A strip of one tile, from tile FIRST on, of one of the OWNERS."""
+    strip, column, block = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    expert = block * 0 if OWNERS is None else tl.load(OWNERS + block)
+    n, k = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+    factor, _ = row_terms(S, SECOND, None, expert, (FIRST + column) * 64 + n, N, F)
+    planes = _strip(W, S, Z, MAP, expert * tl.cdiv(N, 64) + FIRST + column, strip, n, F)
+    out = OUT + (((block * tl.num_programs(1) + column) * 64 + n) * F.strips + strip) * 128 + k
+    for j in tl.static_range(4):
+        tl.store(out + j * 32, (planes[j] * factor).to(OUT.dtype.element_ty))
+
+
+@triton.jit(do_not_specialize=["N", "E", "FAN"])
+def matvec(Y, X, W, S, Z, SECOND, MAP, BIAS, EXPERTS, N, E, FAN,
+           F: tl.constexpr, BN: tl.constexpr):  # fmt: skip
+    """BN outputs of one row."""
+    row, n0 = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN
+    asked = row * 0 if EXPERTS is None else tl.load(EXPERTS + row).to(tl.int64)
+    expert = tl.minimum(tl.maximum(asked, 0), E - 1)
+    n, k = tl.arange(0, BN)[:, None], tl.arange(0, 32)[None, :]
+    tile, inputs = expert * tl.cdiv(N, 64) + n0 // 64, X + row // FAN * F.columns
+    sums = tl.zeros([BN, 32], tl.float32)
+    for strip in range(F.strips):
+        planes = _strip(W, S, Z, MAP, tile, strip, n0 % 64 + n, F)
+        for j in tl.static_range(4):
+            column = strip * 128 + j * 32 + k
+            x = tl.load(inputs + column, mask=column < F.columns, other=0.0)
+            sums += planes[j] * x.to(tl.float32)
+    factor, _ = row_terms(S, SECOND, None, expert, n0 + n, N, F)
+    y = tl.sum(sums, 1, keep_dims=True) * factor
+    if BIAS is not None:
+        y += tl.load(BIAS + expert * N + n0 + n, mask=n0 + n < N, other=0.0).to(tl.float32)
+    y = tl.where(asked == expert, y, 0.0)
+    tl.store(Y + row * N + n0 + n, y.to(Y.dtype.element_ty), mask=n0 + n < N)
+
+
+class Launches(DequantizingMatmul):
+    """The kernels, unchecked."""
+
+    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
+        super().__init__(problem, runtime)
+        form = constants_of(problem, "float32", "dense")
+        self.form = replace(form, gain=1.0, columns=self.columns)
+        # A fused multiply-add could change a CCQ word.
+        self.options = {"enable_fp_fusion": self.layout.bits != 2}
+
+    def __call__(
+        self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
+    ) -> Tensor:
+        n, weights = self.layout.n, self.layout.experts or 1
+        rows = (x if experts is None else experts).shape[0]
+        if rows > FEW_ROWS * weights:
+            return super().__call__(x, buffers, bias, experts)
+        inputs, y = self.operands(x, buffers, experts), self.runtime.empty(x, (rows, n))
+        with self.runtime.triton_device(x):
+            matvec[rows, ceil_div(n, OUTPUTS)](
+                y, inputs, *self._pointers(buffers), bias, experts, n, weights,
+                rows // inputs.shape[0], self.form, OUTPUTS, num_warps=2, **self.options,
+            )  # fmt: skip
+        return y
+
+    def dequantize(self, buffers: Buffers, owners: Array | None, tiles: slice, out: Tensor) -> None:
+        grid = self.layout.width // STRIP, out.shape[1] // TILE, out.shape[0]
+        if owners is not None:
+            owners = self.runtime.tensor(owners, out)
+        with self.runtime.triton_device(out):
+            arguments = out, *self._pointers(buffers), owners, tiles.start, self.layout.n
+            expand[grid](*arguments, self.form, **self.options)
+
+    def _pointers(self, buffers: Buffers) -> list[object]:
+        """Floats are stored as integers."""
+        floats = {"second_scale": "float32", "code_map": "float32", "scales": self.form.scale}
+        types = {"float32": tl.float32, "float16": tl.float16, "bfloat16": tl.bfloat16}
+        types |= {"e4m3": tl.int8, "e8m0": tl.uint8}
+        stored = {name: buffers[name] for name in WEIGHTS if name in self.layout.buffers}
+        for name in stored.keys() & floats:
+            stored[name] = triton.reinterpret(stored[name], types[floats[name]])
+        return [stored.get(name) for name in WEIGHTS]
+
+
+class PlainMatmul(MatmulKernel):
+    """The kernels if they agree with the reference on this GPU, and array operations if not."""
+
+    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
+        super().__init__(problem, runtime)
+        self.kernels = Dispatcher[MatmulKernel]("matmul")
+
+    def __call__(
+        self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
+    ) -> Tensor:
+        return self._checked(x)(x, buffers, bias, experts)
+
+    def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
+        return self._checked(dy).input_gradient(dy, buffers, experts)
+
+    def _checked(self, like: Tensor) -> MatmulKernel:
+        problem, runtime = self.problem, self.runtime
+        each = (
+            Candidate[MatmulKernel]("plain", lambda: self._check(like)),
+            Candidate[MatmulKernel]("dequantize", lambda: DequantizingMatmul(problem, runtime)),
+        )
+        return self.kernels.choose((), each, problem.device, runtime)
+
+    def _check(self, like: Tensor) -> MatmulKernel:
+        triton_cache.ensure_writable()
+        runtime, small = self.runtime, shrunk(self.problem)
+
+        def placed(array: np.ndarray | None, like: Tensor) -> Tensor | None:
+            return None if array is None else runtime.tensor(array, like)
+
+        for rows in (3, 4 * FEW_ROWS):
+            problem, x, buffers, bias, owners = sample(small, rows)
+            results = []
+            for kind, where in ((Launches, like), (MatmulKernel, runtime.empty(like, (1,)).cpu())):
+                tensors = {name: placed(array, where) for name, array in buffers.items()}
+                arguments = placed(x, where), tensors, placed(bias, where), placed(owners, where)
+                y = kind(problem, runtime)(*arguments)
+                results.append(runtime.array(y.cpu()).astype(np.float32))
+            if reason := mismatch(problem, distance(*results)):
+                raise KernelFailure(reason)
+        return Launches(self.problem, runtime)

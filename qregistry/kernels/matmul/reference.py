@@ -1,0 +1,127 @@
+"""Dequantize and multiply: the last resort, the oracle of every other kernel, and their base."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from qregistry.base.arrays import Array, Tensor, asarray_like, bitcast, cast, namespace, to_numpy
+from qregistry.kernels.runtime import Device, Runtime
+from qregistry.layout import TILE, Layout
+from qregistry.numerics.hadamard import rotate
+from qregistry.numerics.quantizers import fake_quantize
+
+Buffers = Mapping[str, Tensor]
+PANEL = 1 << 22  # weights dequantized at a time
+
+
+@dataclass(frozen=True)
+class MatmulSpec:
+    """Everything that decides a kernel. The number of rows is not part of it."""
+
+    layout: Layout
+    device: Device
+    dtype: str  # of the input, the bias and the output
+    quantize_inputs: bool
+
+
+class MatmulKernel:
+    """One problem's product. It holds no weights, so all layers of one layout share it."""
+
+    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
+        self.problem, self.layout, self.runtime = problem, problem.layout, runtime
+
+    def __call__(
+        self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
+    ) -> Tensor:
+        """`x @ W.T + bias` for a contiguous x [M, K] with at least one row.
+
+        A stack of experts takes `experts`, contiguous int32 [P] with P a multiple of M, and returns
+        [P, N]: row p is expert `experts[p]` applied to `x[p // (P // M)]`, or zeros where no such
+        expert exists. Its bias is [E, N].
+        """
+        runtime = self.runtime
+        inputs = self.transform(x, buffers, experts)
+        y = _zeros(inputs, self.layout.n)
+        for expert, tokens, rows, weight in self._panels(buffers, experts):
+            part = inputs[tokens] @ weight.T
+            if bias is not None:
+                part += cast(runtime.array(bias)[expert][rows], "float32")
+            y[tokens, rows] = part
+        return runtime.tensor(y, x, self.problem.dtype)
+
+    def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
+        """`dy @ W`, a panel of W at a time. Gradients pass straight through input rounding."""
+        outputs = cast(self.runtime.array(dy), "float32")
+        dx = _zeros(outputs, self.layout.k)
+        for _, tokens, rows, weight in self._panels(buffers, experts):
+            dx[tokens] += outputs[tokens, rows] @ weight
+        return self.untransform(dx, dy, buffers, experts)
+
+    def untransform(
+        self, dx: Array, dy: Tensor, buffers: Buffers, experts: Tensor | None
+    ) -> Tensor:
+        """The gradient of the input, from the float32 one of `transform`'s result."""
+        dx = self.rotate(dx)
+        if self.layout.scheme.column_scale:
+            dx *= self.per_row("column_scale", buffers, experts)
+        return self.runtime.tensor(dx, dy, self.problem.dtype)
+
+    def transform(self, x: Tensor, buffers: Buffers, experts: Tensor | None) -> Array:
+        """The input as the weight's `values()` meet it: float32, one row per output row."""
+        scheme = self.layout.scheme
+        inputs = cast(self.runtime.array(x), "float32")
+        if experts is not None:
+            inputs = namespace(inputs).repeat(inputs, experts.shape[0] // len(inputs), axis=0)
+        if scheme.column_scale:
+            inputs = inputs * self.per_row("column_scale", buffers, experts)
+        inputs = self.rotate(inputs)
+        if self.problem.quantize_inputs and scheme.input:
+            stored = (
+                self.per_row(name, buffers, experts) for name in ("input_scale", "input_zero")
+            )
+            inputs = fake_quantize(inputs, scheme.input, *stored)
+        return inputs
+
+    def rotate(self, values: Array) -> Array:
+        return rotate(values, self.layout.scheme.hadamard)
+
+    def per_row(self, name: str, buffers: Buffers, experts: Tensor | None) -> Array | None:
+        """A buffer that acts on inputs; for a stack, the one of each row's expert."""
+        if name not in self.layout.buffers:
+            return None
+        values = self.runtime.array(buffers[name])
+        if experts is not None:
+            values = values[self.runtime.array(experts).clip(0, self.layout.experts - 1)]
+        return values if name == "columns" else bitcast(values, "float32")
+
+    def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
+        """Rows of one weight's `values()`, from a multiple of 64."""
+        arrays = {name: self.runtime.array(buffers[name]) for name in self.layout.buffers}
+        return self.layout.unpack(
+            arrays, asarray_like(arrays["codes"], np.arange(start, stop))
+        ).values()
+
+    def panels(self) -> Iterator[slice]:
+        """Ranges of rows that are small enough to dequantize."""
+        n, step = self.layout.n, max(1, PANEL // (self.layout.width * TILE)) * TILE
+        return (slice(start, min(start + step, n)) for start in range(0, n, step))
+
+    def _panels(self, buffers: Buffers, experts: Tensor | None) -> Iterator[tuple]:
+        """(expert, its tokens, a range of rows, their values) over all the work."""
+        work: list[tuple] = [(..., slice(None), buffers)]
+        if experts is not None:
+            owners = self.runtime.array(experts)
+            work = [
+                (e, owners == e, {name: buffers[name][e] for name in self.layout.buffers})
+                for e in np.unique(to_numpy(owners)).tolist()
+                if 0 <= e < self.layout.experts
+            ]
+        for expert, tokens, own in work:
+            for rows in self.panels():
+                yield expert, tokens, rows, self.expand(own, rows.start, rows.stop)
+
+
+def _zeros(like: Array, columns: int) -> Array:
+    xp = namespace(like)
+    return xp.tile(xp.zeros_like(like[:, :1]), (1, columns))

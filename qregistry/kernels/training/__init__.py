@@ -1,0 +1,1 @@
+"""Kernels that quantize the operands of a training step."""

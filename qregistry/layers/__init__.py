@@ -1,0 +1,1 @@
+"""Installing a quantized weight in a framework's layer, and multiplying by it."""

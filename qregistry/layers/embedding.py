@@ -1,0 +1,93 @@
+"""Looking up rows of a packed weight. It never waits for a GPU, so a CUDA graph can hold it."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import array_api_compat
+import numpy as np
+
+from qregistry.backend import Backend
+from qregistry.base.arrays import Array, Tensor, asarray_like, bitcast, cast, namespace
+from qregistry.base.errors import QuantizationError
+from qregistry.layout import TILE, Layout
+from qregistry.numerics.elements import decode_scale
+from qregistry.numerics.hadamard import sylvester
+
+from .operands import check_buffers
+
+_tables: dict[tuple, Array] = {}
+
+
+def look_up(layout: Layout, buffers: Mapping[str, Tensor], ids: Tensor, backend: Backend) -> Tensor:
+    """An embedding's rows, [len(ids), K], in the type of its tag.
+
+    An id out of range is an error on a CPU. On a GPU it fails the framework's own assertion on the
+    device, as in a float embedding, and its row is NaN.
+    """
+    check_buffers(layout, buffers, backend)
+    codes, dtype = buffers["codes"], backend.dtype(buffers[layout.tag])
+    device = backend.device(codes)
+    if "int" not in backend.dtype(ids):
+        raise QuantizationError(f"an embedding takes integer ids, not {backend.dtype(ids)}")
+    if backend.device(ids) != device:
+        raise QuantizationError(f"the ids are on {backend.device(ids)}, but the layer on {device}")
+    if not ids.shape[0]:
+        return backend.empty(codes, (0, layout.k), dtype)
+    arrays = {name: backend.array(buffers[name]) for name in layout.buffers}
+    rows = cast(backend.array(ids), "int64")
+    inside = rows.clip(0, layout.n - 1)
+    if device.type == "cpu" and (inside != rows).any():
+        raise QuantizationError(f"an embedding of {layout.n} rows got an id outside that range")
+    values = _effective_rows(layout, arrays, inside)
+    if device.type != "cpu":
+        backend.assert_in_range(ids, layout.n)
+        values = namespace(values).where((inside == rows)[:, None], values, math.nan)
+    return backend.tensor(values, codes, dtype)
+
+
+def _effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Array:
+    """`layout.unpack(arrays, rows).effective()`, without the index arrays that it would upload."""
+    scheme, count = layout.scheme, len(rows)
+    at = rows // TILE, slice(None), rows % layout.scale_rows
+    values = _code_values(layout, arrays, rows).reshape(count, layout.chunks, layout.chunk)
+    if scheme.weight.zero_point:
+        values -= arrays["zeros"][at][..., None]
+    scales = _scale_values(arrays["scales"][at], scheme.weight.scale)
+    if scheme.weight.second_scale:
+        scales = scales * bitcast(arrays["second_scale"], "float32")[rows][:, None]
+    values = (values * scales[..., None]).reshape(count, layout.width)
+    if layout.gathered:
+        xp = namespace(values)
+        ordered = xp.concat([values, values[:, :1]], axis=1)  # padding, column -1, lands last
+        ordered[:, cast(arrays["columns"], "int64")] = values
+        values = ordered
+    values = values[:, : layout.k]
+    if (block := scheme.hadamard) > 1:
+        matrix = _table(values, ("hadamard", block), partial(sylvester, block))
+        values = (values.reshape(-1, block) @ matrix).reshape(count, layout.k)
+    return values * bitcast(arrays["column_scale"], "float32") if scheme.column_scale else values
+
+
+def _code_values(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Array:
+    codes, number = layout.unpack_codes(arrays["codes"], rows), layout.scheme.weight.number
+    if number.has_code_map:
+        return number.decode(codes, bitcast(arrays["code_map"], "float32")[rows])
+    if number.is_float:
+        return _table(codes, (number.name,), lambda: number.table)[cast(codes, "int64")]
+    return cast(codes, "float32")
+
+
+def _scale_values(bits: Array, kind: str) -> Array:
+    if kind != "e4m3":
+        return decode_scale(bits, kind)
+    every = partial(decode_scale, np.arange(256, dtype=np.uint8), kind)
+    return _table(bits, (kind,), every)[cast(bits, "int64")]
+
+
+def _table(like: Array, name: tuple, make: Callable[[], np.ndarray]) -> Array:
+    """A small constant beside `like`, uploaded once."""
+    key = name, type(like), str(array_api_compat.device(like))
+    if key not in _tables:
+        _tables[key] = asarray_like(like, make())
+    return _tables[key]

@@ -1,0 +1,112 @@
+"""What a layer's name says: its kind, its other spellings, and the parts it fuses."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from qregistry.numerics.scheme import Shape
+
+Kind = Literal["linear", "expert", "image_expert", "head", "embedding", "router", "unknown"]
+ORDINARY = ("linear", "expert", "image_expert")  # the kinds that a method quantizes unasked
+
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
+
+WRAPPERS = ("model", "language_model", "ernie")
+_SYNONYMS = {
+    "up_gate_proj": "gate_up_proj",  # despite the name, the gate comes first
+    "block_sparse_moe": "mlp",
+    "w1": "gate_proj",
+    "w3": "up_proj",
+    "w2": "down_proj",
+}
+
+# Tried in order on the whole name.
+_KINDS: dict[Kind, re.Pattern[str]] = {
+    "head": re.compile(
+        r"(^|\.)(\w*(lm|mlm|class|classification)_head|classifier|score|qa_outputs|cls|"
+        r"vocab_projector|embed_out|output_layer|shared_head)(\.|$)"
+        r"|^(\w+\.)?(head|output|proj_out|output_projection)$"
+    ),
+    "router": re.compile(r"(^|\.)(gate|\w*router|shared_expert_gate|gate\.wg)$|\.router\."),
+    "embedding": re.compile(
+        r"(^|\.)(embed(?!\w*(proj|er$))\w*|\w*_emb(ed|eds|edding|eddings)?|wte|wpe|shared|"
+        r"relative_attention_bias)(\.\d+)?$"
+    ),
+    "image_expert": re.compile(r"(vision_moe|image_fused_moe)\.experts(\.|$)"),
+    "expert": re.compile(r"(^|\.)experts(\.|$)"),
+    "linear": re.compile(
+        r"proj|dense|linear|fc|(^|\.)(query|key|value|qkv|[qkvo]|w[iqkvo123]|wi_\d|to_\w+)($|\.)"
+        r"|(^|\.)((x|context)_embedder|reduction)$"
+        r"|(attn|attention|mlp|ffn|ff|feed_forward)\w*(\.|$)",
+        re.IGNORECASE,
+    ),
+}
+_NOT_TEXT = re.compile(r"(^|\.)(vision_(?!moe)|visual|audio_|mm_proj|multi_modal_proj|vit\.)")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What a method may know about a layer.
+
+    Attributes:
+        shape: (outputs, inputs), if known.
+        stored: Whether a checkpoint holds it quantized; None when there are no headers to tell.
+    """
+
+    name: str
+    kind: Kind = "linear"
+    shape: Shape | None = None
+    stored: bool | None = False
+
+    @property
+    def is_expert(self) -> bool:
+        return self.kind in ("expert", "image_expert")
+
+    @property
+    def leaf(self) -> str:
+        """The last component, in its usual spelling."""
+        return canonical(self.name).rpartition(".")[2]
+
+    @property
+    def block(self) -> int | None:
+        """The number of the transformer block that it lies in."""
+        return next((int(part) for part in self.name.split(".") if part.isdecimal()), None)
+
+
+def classify(name: str, default: Kind = "unknown") -> Kind:
+    return next((kind for kind, pattern in _KINDS.items() if pattern.search(name)), default)
+
+
+def in_language_model(name: str) -> bool:
+    return not _NOT_TEXT.search(name)
+
+
+def canonical(name: str) -> str:
+    """The spelling that a layer's names in checkpoints and in models have in common."""
+    parts = name.split(".")
+    while len(parts) > 1 and parts[0] in WRAPPERS:
+        del parts[0]
+    return ".".join([_SYNONYMS.get(part, part) for part in parts])
+
+
+def spellings(name: str) -> list[str]:
+    """The names by which a rule may call a layer."""
+    usual = f"model.{canonical(name)}"
+    found = [name, usual]
+    stack, count = re.subn(r"(?<=\.experts)\.\d+\.(\w+)$", r".\1", usual)
+    if count:
+        parent, _, leaf = stack.rpartition(".")
+        found += [stack, f"{parent}.{FUSED_INTO.get(leaf, leaf)}"]
+    return list(dict.fromkeys(found))
+
+
+def parts_of(name: str) -> list[str]:
+    """The layers that a fused layer stands for, in order; none for any other."""
+    parent, dot, leaf = name.rpartition(".")
+    return [parent + dot + part for part in FUSED.get(_SYNONYMS.get(leaf, leaf), ())]
+
+
+def without_numbers(name: str) -> str:
+    """The name with its numbers replaced by `*`."""
+    return ".".join(["*" if part.isdecimal() else part for part in name.split(".")])

@@ -1,0 +1,4 @@
+import pytest
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")

@@ -1,0 +1,49 @@
+"""A batch of experts gets the codes and buffers that each would get alone."""
+
+import numpy as np
+import pytest
+
+import qregistry as qr
+from qregistry.layers.stacking import pack_stack
+from qregistry.layout import Layout
+from qregistry.numerics.quantizers import expert_batches, quantize_stack, quantize_weight
+from qregistry.numerics.scheme import MXFP4, NVFP4, TENSOR, Grid, Scheme
+
+SCHEMES = {
+    "int4": Scheme(Grid("int4", (1, 128), "model", zero_point=True)),
+    "int4 rotated": Scheme(Grid("int4"), hadamard=32),
+    "int4 odd groups": Scheme(Grid("int4", (1, 24))),
+    "int4 tensor": Scheme(Grid("int4", TENSOR)),
+    "int8": Scheme(Grid("int8"), algorithm="rtn"),
+    "fp8 tensor": Scheme(Grid("e4m3", TENSOR)),
+    "fp8 blocks": Scheme(Grid("e4m3", (128, 128))),
+    "nvfp4": Scheme(NVFP4),
+    "nvfp4 blocks": Scheme(Grid("e2m1", (16, 16), "e4m3", second_scale=True)),
+    "mxfp4": Scheme(MXFP4),
+}
+
+
+@pytest.mark.parametrize("rows", [40, 64, 192, 256])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_batch_equals_its_experts_alone(name, rows, rng):
+    weights = [rng.normal(0, size, (rows, 288)).astype(np.float32) for size in (1, 0.01, 30)]
+    alone = [quantize_weight(weight, SCHEMES[name]) for weight in weights]
+    batch = quantize_stack(weights, SCHEMES[name])
+    layout = Layout.of(alone[0])
+    buffers = pack_stack(layout.stacked(8), batch)
+    for expert, (found, expected) in enumerate(zip(batch, alone, strict=True)):
+        assert found.scheme == expected.scheme
+        np.testing.assert_equal(found.arrays(), expected.arrays())
+        np.testing.assert_equal({k: v[expert] for k, v in buffers.items()}, layout.pack(expected))
+
+
+def test_a_damaged_expert_is_refused():
+    weights = np.ones((3, 64, 128), np.float32)
+    weights[2, 5, 7] = np.inf
+    with pytest.raises(qr.QuantizationError, match="NaN or infinity"):
+        quantize_stack(list(weights), SCHEMES["int4"])
+
+
+def test_batches_are_bounded_and_a_cpu_takes_one_expert_at_a_time():
+    assert expert_batches(3, (64, 64), on_cpu=True) == [range(1), range(1, 2), range(2, 3)]
+    assert expert_batches(10, (2048, 4096), on_cpu=False) == [range(4), range(4, 8), range(8, 10)]
