@@ -19,9 +19,10 @@ from .numerics.weight import QuantizedWeight
 from .writing import save
 
 if TYPE_CHECKING:
-    from . import components, parallel, steps, testing, training
+    from . import components, parallel, steps, training
     from .api.evaluation import evaluate
     from .calibration import Calibration
+    from .testing import methods as testing
 
 register = METHODS.register
 QuantConfigBase = QuantConfig  # FastDeploy's name

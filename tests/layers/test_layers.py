@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qregistry as qr
-from qregistry.testing import check_method
+from qregistry.testing.methods import check_method
 from support import Framework, child, error, run_python, to_numpy
 
 METHODS = [

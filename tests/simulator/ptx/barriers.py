@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..machine import Fault
+from simulator.machine import Fault
+
 from .table import instruction
 from .threads import WARP
 

@@ -5,7 +5,8 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from ..machine import Fault
+from simulator.machine import Fault
+
 from .barriers import mbarriers
 from .memory import swizzled
 from .parser import PARAMETER_SLOT

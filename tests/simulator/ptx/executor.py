@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..machine import Fault
+from simulator.machine import Fault
+
 from . import arithmetic, bits, exchange, tensor_cores, tensor_memory, transfers  # noqa: F401  (fill the table)
 from .barriers import RUNNING
 from .copies import CommitGroups

@@ -6,7 +6,8 @@ rows of `size` bytes. Atomic accesses are not recorded, since they do not race w
 
 import numpy as np
 
-from ..machine import Fault, machine
+from simulator.machine import Fault, machine
+
 from .parser import SHARED_BASE
 from .races import GlobalAccesses, SharedAccesses
 from .threads import WARP

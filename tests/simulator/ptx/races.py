@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..machine import Fault
+from simulator.machine import Fault
 
 _LINE = 16  # bytes of shared memory to a record, and so bits in its mask
 _ACQUIRED, _PREVIOUS_KERNEL_DONE = -2, -1  # the last columns of a clock

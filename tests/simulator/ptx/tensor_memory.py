@@ -5,7 +5,8 @@ A block has 128 lanes of 32-bit columns, and an address is `lane << 16 | column`
 
 import numpy as np
 
-from ..machine import Fault
+from simulator.machine import Fault
+
 from .barriers import mbarriers
 from .table import instruction
 from .tensor_cores import as_numbers, shared_matrices

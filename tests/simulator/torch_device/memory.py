@@ -2,7 +2,7 @@
 
 import torch
 
-from ..machine import OutOfMemory, machine
+from simulator.machine import OutOfMemory, machine
 
 storage_of = torch._C.TensorBase.untyped_storage
 

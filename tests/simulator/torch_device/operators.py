@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..machine import machine
+from simulator.machine import machine
+
 from .memory import gpu_named, gpu_of, is_undecided, leave_undecided, place, storage_of
 from .tensors import is_wrapper, request
 

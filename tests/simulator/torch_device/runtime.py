@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import torch
 
-from ..machine import MODELS, Fault, machine
+from simulator.machine import MODELS, Fault, machine
+
 from .memory import gpu_named
 
 NAME = "Simulated GPU"

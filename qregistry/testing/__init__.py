@@ -1,0 +1,5 @@
+"""Conformance checks for a plugin's methods, formats and kernels, and for our own."""
+
+from .methods import check_method
+
+__all__ = ["check_method"]
