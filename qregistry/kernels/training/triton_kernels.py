@@ -158,13 +158,7 @@ def _transform(tile, SIGNED: tl.constexpr):
     if SIGNED:
         negative ^= FLIPS >> i
     matrix = tl.where(negative & 1 == 1, -0.25, 0.25).to(tile.dtype)
-    if tile.dtype == tl.float32:
-        # On sm_100 Triton 3.6 rounds to TF32 in spite of `ieee`, unless the product is batched.
-        blocks = tl.reshape(tile, (4, TILE * TILE // 64, 16))
-        matrix = tl.broadcast_to(matrix[None, :, :], (4, 16, 16))
-    else:
-        blocks = tl.reshape(tile, (TILE * TILE // 16, 16))
-    rotated = tl.dot(blocks, matrix, input_precision="ieee")
+    rotated = tl.dot(tl.reshape(tile, (TILE * TILE // 16, 16)), matrix, input_precision="ieee")
     return tl.reshape(rotated.to(tile.dtype), (TILE, TILE))
 
 
