@@ -8,6 +8,7 @@ import numpy as np
 
 from qregistry.base.arrays import FLOATS
 from qregistry.base.errors import QuantizationError
+from qregistry.naming.families import family_of
 from qregistry.naming.names import in_language_model
 from qregistry.numerics.scheme import Shape
 
@@ -15,9 +16,6 @@ from .folder import MAX_TENSORS, Checkpoint
 from .headers import Header
 
 _STACK = re.compile(r"(.*\bexperts)\.((?:gate_up|gate|up|down)_proj)(?:[._](\w+))?")
-_OWN_EXPERTS = ("llama4", "llama4_text")  # their stacks cannot be replaced, so they stay whole
-_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)$")
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
 
 @dataclass
@@ -45,10 +43,10 @@ def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
     """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
     modules: dict[str, StoredModule] = defaultdict(StoredModule)
     stacks: list[tuple[str, str, str, Header]] = []
-    known = checkpoint.setting("model_type") not in _OWN_EXPERTS
+    family = family_of(checkpoint.config)
     for name, header in checkpoint.tensors.items():
         if (
-            known
+            not family.fixed_stacks
             and "experts." in name
             and len(header.shape) > 1
             and (stack := _STACK.fullmatch(name))
@@ -74,9 +72,9 @@ def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
             for part, piece in pieces.items():
                 module = modules[f"{parent}.{e}.{part}"]
                 module.tensors[suffix], module.transposed = piece, transposed
-    if checkpoint.config.get("model_type") in _CONV1D_MODELS:
-        for name in filter(_CONV1D.search, modules):
-            modules[name].transposed = True
+    if family.transposed_layers:
+        for name, module in modules.items():
+            module.transposed = name.rpartition(".")[2] in family.transposed_layers
     return dict(modules)
 
 

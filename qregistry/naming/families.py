@@ -1,8 +1,20 @@
-"""All that is particular to a model family, as data."""
+"""All that is particular to a model family, as data. A new family is one row of `FAMILIES`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a Llama-like decoder block holds besides the usual weights, in `self_attn`.
+
+    Attributes:
+        tensors: Those that it always has.
+        biased: The projections that have a bias if config.json sets `attention_bias`.
+    """
+
+    tensors: tuple[str, ...] = ()
+    biased: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -13,12 +25,47 @@ class Family:
         model_types: Values of config.json's `model_type` that belong to it.
         architectures: Beginnings of the class names that belong to it.
         bare_names: The flag that a method's name, given with no option, stands for.
+        block: Its decoder block, which lets a checkpoint be checked with no model library.
+        transposed_layers: The layers whose float weight is [in, out] in a torch checkpoint.
+        fixed_stacks: Its stacks of experts cannot be replaced, so they stay whole.
+        fused_on_disk: Its torch checkpoints hold q, k and v, and gate and up, as one tensor each.
+        paddle_root: What its Paddle checkpoints call `model`.
+        paddle_fused: The fused layers of its Paddle checkpoints.
+        reasoner_layers: Patterns of the language tower inside a denoiser.
+
+    The other attributes hold in any model that shows them, as a layer may come with no config:
+        synonyms: Its own words for components of names, and the usual ones.
+        stored_as: Ends of module names in the model, and what checkpoints have instead.
+        class_synonyms: Parts of class names in its checkpoints, and what transformers has instead.
+        image_experts: The modules that hold experts for image tokens.
+        expert_counts: Keys of config.json that list the number of text experts, then image experts.
+        interleaving_markers: Tensors that only go with stacks whose gate and up rows take turns.
+        plain_classes: Linear layers with a forward pass of their own that is the plain matmul.
+        transposed_classes: The same, for those that hold their weight as [in, out].
     """
 
     model_types: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()
-    bare_names: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    bare_names: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    block: Block | None = None
+    transposed_layers: tuple[str, ...] = ()
+    fixed_stacks: bool = False
+    fused_on_disk: bool = False
+    paddle_root: str | None = None
+    paddle_fused: tuple[str, ...] = ()
+    reasoner_layers: tuple[str, ...] = ()
 
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+    stored_as: Mapping[str, str] = field(default_factory=dict)
+    class_synonyms: Mapping[str, str] = field(default_factory=dict)
+    image_experts: tuple[str, ...] = ()
+    expert_counts: tuple[str, ...] = ()
+    interleaving_markers: tuple[str, ...] = ()
+    plain_classes: tuple[str, ...] = ()
+    transposed_classes: tuple[str, ...] = ()
+
+
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 FAMILIES = (
     Family(
@@ -30,18 +77,58 @@ FAMILIES = (
                 "moe_quant_type": "wint4",
             }
         },
+        paddle_root="ernie",
+        paddle_fused=("qkv_proj", "up_gate_proj"),
+        synonyms={"up_gate_proj": "gate_up_proj"},  # despite the name, the gate comes first
+        stored_as={"gate.moe_statics": "moe_statics"},
+        class_synonyms={"4_5_For": "4_5For"},
+        image_experts=("vision_moe", "image_fused_moe"),
+        expert_counts=("moe_num_experts",),
     ),
     Family(
-        model_types=("gpt_oss",),
+        ("gpt_oss",),
         # Its format, and its training, cover only the experts.
         bare_names={"mxfp4": {"quantization": "mxfp4", "skip": ["self_attn"]}},
+        interleaving_markers=("experts.gate_up_proj_bias",),
+    ),
+    Family(
+        ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"),
+        transposed_layers=("c_attn", "q_attn", "c_proj", "c_fc"),
+        transposed_classes=("Conv1D",),
+    ),
+    Family(
+        ("mixtral",),
+        block=Block(),
+        synonyms={"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"},
+    ),
+    Family(("llama",), block=Block(biased=_ATTENTION)),
+    Family(("llama4", "llama4_text"), fixed_stacks=True),
+    Family(("mistral",), block=Block()),
+    Family(("qwen2",), block=Block(("q_proj.bias", "k_proj.bias", "v_proj.bias"))),
+    Family(("qwen3", "qwen3_moe"), block=Block(("q_norm.weight", "k_norm.weight"), _ATTENTION)),
+    Family(("phi3",), block=Block(), fused_on_disk=True),
+    Family(("glm", "glm4"), fused_on_disk=True),
+    Family(("falcon",), plain_classes=("FalconLinear",)),
+    Family(
+        architectures=("Cosmos3OmniTransformer",),
+        reasoner_layers=("mlp", "to_q", "to_k", "to_v", "to_out"),
     ),
 )
 USUAL = Family()
 
+PADDLE_ROOTS = tuple(family.paddle_root for family in FAMILIES if family.paddle_root)
+SYNONYMS = {own: usual for family in FAMILIES for own, usual in family.synonyms.items()}
+STORED_AS = {own: stored for family in FAMILIES for own, stored in family.stored_as.items()}
+CLASS_SYNONYMS = {own: usual for family in FAMILIES for own, usual in family.class_synonyms.items()}
+IMAGE_EXPERTS = tuple(name for family in FAMILIES for name in family.image_experts)
+EXPERT_COUNTS = tuple(key for family in FAMILIES for key in family.expert_counts)
+INTERLEAVING_MARKERS = tuple(name for family in FAMILIES for name in family.interleaving_markers)
+PLAIN_CLASSES = tuple(name for family in FAMILIES for name in family.plain_classes)
+TRANSPOSED_CLASSES = tuple(name for family in FAMILIES for name in family.transposed_classes)
 
-def family_of(config: Mapping[str, Any]) -> Family:
-    """The family of the model that a config.json describes."""
+
+def family_of(config: Mapping[str, object]) -> Family:
+    """The family of the model that a config.json describes, or of its language model."""
     text_config = config.get("text_config")
     parts = [config, text_config] if isinstance(text_config, Mapping) else [config]
     classes = config.get("architectures")

@@ -6,20 +6,15 @@ from typing import Literal
 
 from qregistry.numerics.scheme import Shape
 
+from .families import IMAGE_EXPERTS, PADDLE_ROOTS, STORED_AS, SYNONYMS
+
 Kind = Literal["linear", "expert", "image_expert", "head", "embedding", "router", "unknown"]
 ORDINARY = ("linear", "expert", "image_expert")  # the kinds that a method quantizes unasked
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
 
-WRAPPERS = ("model", "language_model", "ernie")
-_SYNONYMS = {
-    "up_gate_proj": "gate_up_proj",  # despite the name, the gate comes first
-    "block_sparse_moe": "mlp",
-    "w1": "gate_proj",
-    "w3": "up_proj",
-    "w2": "down_proj",
-}
+WRAPPERS = ("model", "language_model", *PADDLE_ROOTS)
 
 # Tried in order on the whole name.
 _KINDS: dict[Kind, re.Pattern[str]] = {
@@ -33,7 +28,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
         r"(^|\.)(embed(?!\w*(proj|er$))\w*|\w*_emb(ed|eds|edding|eddings)?|wte|wpe|shared|"
         r"relative_attention_bias)(\.\d+)?$"
     ),
-    "image_expert": re.compile(r"(vision_moe|image_fused_moe)\.experts(\.|$)"),
+    "image_expert": re.compile(rf"({'|'.join(IMAGE_EXPERTS)})\.experts(\.|$)"),
     "expert": re.compile(r"(^|\.)experts(\.|$)"),
     "linear": re.compile(
         r"proj|dense|linear|fc|(^|\.)(query|key|value|qkv|[qkvo]|w[iqkvo123]|wi_\d|to_\w+)($|\.)"
@@ -87,7 +82,7 @@ def canonical(name: str) -> str:
     parts = name.split(".")
     while len(parts) > 1 and parts[0] in WRAPPERS:
         del parts[0]
-    return ".".join([_SYNONYMS.get(part, part) for part in parts])
+    return ".".join([SYNONYMS.get(part, part) for part in parts])
 
 
 def spellings(name: str) -> list[str]:
@@ -104,7 +99,17 @@ def spellings(name: str) -> list[str]:
 def parts_of(name: str) -> list[str]:
     """The layers that a fused layer stands for, in order; none for any other."""
     parent, dot, leaf = name.rpartition(".")
-    return [parent + dot + part for part in FUSED.get(_SYNONYMS.get(leaf, leaf), ())]
+    return [parent + dot + part for part in FUSED.get(SYNONYMS.get(leaf, leaf), ())]
+
+
+def as_stored(name: str) -> str:
+    """What torch checkpoints call a model's module or tensor."""
+    root, dot, rest = name.partition(".")
+    if dot and root in PADDLE_ROOTS:
+        name = f"model.{rest}"
+    for own, stored in STORED_AS.items():
+        name = name.replace(own, stored)
+    return name
 
 
 def without_numbers(name: str) -> str:

@@ -13,6 +13,7 @@ from qregistry.checkpoint import Checkpoint, Header
 from qregistry.checkpoint.modules import group_modules
 from qregistry.formats.target import shape_of
 from qregistry.loading.cache_scales import CacheScales
+from qregistry.naming.families import INTERLEAVING_MARKERS, Family, family_of
 from qregistry.naming.names import FUSED_INTO, Layer
 from qregistry.numerics.folds import Fold, joined
 from qregistry.numerics.scheme import CacheScheme, Scheme
@@ -104,9 +105,19 @@ class Contents:
         dtypes = [tensor.dtype for tensor in self.tensors.values()]
         return max(FLOATS, key=dtypes.count)
 
-    def is_gpt_oss(self) -> bool:
-        """Whether its experts are like gpt-oss's: stacked, with gate and up rows taking turns."""
-        return any(name.endswith("experts.gate_up_proj_bias") for name in self.tensors)
+    @property
+    def family(self) -> Family:
+        return family_of(self.settings)
+
+    def has_interleaved_experts(self) -> bool:
+        """Whether its experts are stacked, with gate and up rows taking turns."""
+        return any(name.endswith(INTERLEAVING_MARKERS) for name in self.tensors)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether a layer's float weight is [in, out] in a torch checkpoint."""
+        return name.rpartition(".")[2] in self.family.transposed_layers
+
+    is_gpt_oss = has_interleaved_experts
 
     def conv1d(self, names: Iterable[str]) -> set[str]:
         """Those layers whose float weight is [in, out] in a torch checkpoint."""

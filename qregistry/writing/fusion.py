@@ -5,7 +5,6 @@ import re
 import numpy as np
 
 from qregistry.base.errors import QuantizationError
-from qregistry.checkpoint import Checkpoint
 from qregistry.formats.target import shape_of
 from qregistry.naming.names import FUSED, parts_of
 
@@ -45,7 +44,7 @@ def arranged(contents: Contents, for_paddle: bool) -> Contents:
             if name.startswith("ernie."):
                 unfuse(contents, name)
         contents.rename(lambda name: re.sub(r"^ernie\.", "model.", name))
-    elif for_paddle and not is_fused and Checkpoint(contents.settings).is_ernie():
+    elif for_paddle and not is_fused and contents.family.paddle_root:
         for parent, _, leaf in (name.rpartition(".") for name in names):
             if leaf in _ERNIE_FUSED:
                 fused = f"{parent}.{_ERNIE_FUSED[leaf]}"
