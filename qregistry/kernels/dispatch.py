@@ -1,4 +1,4 @@
-"""Choosing a kernel: build and check each candidate in turn, fall back, warn, and remember."""
+"""Choosing a kernel: accept, build and check each candidate in turn, fall back, and remember."""
 
 import importlib.util
 import weakref
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from qregistry.base.errors import warn
 
@@ -21,12 +23,36 @@ _OUT_OF_MEMORY = ("out of memory", "out_of_memory", "alloc_failed")
 class KernelFailure(Exception):
     """Why a kernel cannot serve. Details that vary with the layer go last, in parentheses."""
 
+    lasting = True  # if not, the kernel is tried again at its next use
 
-class Candidate(NamedTuple, Generic[T]):
-    """`build` returns the checked kernel, or None if it is not meant for this case, or raises."""
+
+class Mismatch(KernelFailure):
+    """A kernel's results are wrong."""
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[T]):
+    """A kernel that may serve a case.
+
+    Attributes:
+        build: Imports and compiles it. It returns None if it is not meant for this case.
+        refusal: Why it cannot run here, if that is known without building it.
+        check: Runs it on a sample, for `compare` with the reference.
+    """
 
     name: str
     build: Callable[[], T | None]
+    refusal: str | None = None
+    check: Callable[[T], None] | None = None
+
+    def prepare(self) -> T | None:
+        """The kernel, built and checked."""
+        if self.refusal:
+            raise KernelFailure(self.refusal)
+        kernel = self.build()
+        if kernel is not None and self.check:
+            self.check(kernel)
+        return kernel
 
 
 class Verdict(NamedTuple):
@@ -72,29 +98,48 @@ class Dispatcher(Generic[T]):
         if key in chosen:
             return chosen[key]
         *preferred, last_resort = candidates
-        failures: list[tuple[str, str]] = []
-        kernel, lasting = None, True
-        for name, build in preferred:
+        failures: list[Verdict] = []
+        kernel = None
+        lasting = True
+        for candidate in preferred:
             try:
-                kernel = with_memory_retry(build, device, runtime)
+                kernel = with_memory_retry(candidate.prepare, device, runtime)
             except Exception as error:  # compilers and drivers raise many types
-                lasting &= not is_out_of_memory(error)
-                failures.append((name, _reason(error)))
+                lasting &= _is_lasting(error)
+                failures.append(Verdict(self.operation, candidate.name, reason_of(error)))
             if kernel is not None:
                 break
         else:
-            name, kernel = last_resort.name, last_resort.build()
+            candidate = last_resort
+            kernel = candidate.prepare()
         assert kernel is not None
         if lasting:
             chosen[key] = kernel
         if recheck:
-            recheck.verdicts += [
-                Verdict(self.operation, *each) for each in (*failures, (name, None))
-            ]
+            recheck.verdicts += [*failures, Verdict(self.operation, candidate.name, None)]
         else:
-            for failed, reason in failures:
-                warn_of_fallback(self.operation, failed, device, reason, name)
+            for operation, failed, reason in failures:
+                warn_of_fallback(operation, failed, device, str(reason), candidate.name)
         return kernel
+
+
+def compare(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float = 0.0) -> None:
+    """Raise `Mismatch` unless each row is within this relative distance: by default, equal."""
+    if found.shape != expected.shape:
+        raise Mismatch(f"its {what} differ from the reference (in shape: {found.shape})")
+    if np.array_equal(found, expected):
+        return
+    error = distance(found, expected)
+    if not (tolerance and error <= tolerance):  # NaN fails too
+        raise Mismatch(f"its {what} differ from the reference (by {error:.2g})")
+
+
+def distance(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest relative error of a row, which is the last axis; NaN if there is a NaN."""
+    expected = np.atleast_1d(expected).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        errors = np.linalg.norm(found.astype(np.float64) - expected, axis=-1)
+        return float(np.max(errors / np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)))
 
 
 def warn_of_fallback(
@@ -161,8 +206,12 @@ def forget() -> None:
         dispatcher.chosen.clear()
 
 
-def _reason(error: Exception) -> str:
-    """Triton puts the source before its message, and a driver the message before its advice."""
+def _is_lasting(error: Exception) -> bool:
+    return error.lasting if isinstance(error, KernelFailure) else not is_out_of_memory(error)
+
+
+def reason_of(error: Exception) -> str:
+    """One line. Triton puts the source before its message; a driver, advice after it."""
     if is_out_of_memory(error):
         return "there was no memory for its check, which the next use will repeat"
     lines = str(error).strip().splitlines() or [type(error).__name__]

@@ -2,7 +2,7 @@
 
 import math
 
-from qregistry.kernels.dispatch import missing_package
+from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.runtime import Device
 from qregistry.layout import STRIP, Layout
 
@@ -25,13 +25,6 @@ TYPES = {
 def pointer(dtype: str, aligned: bool = True) -> str:
     """The type of a pointer to a dtype, named as `Runtime` names it."""
     return f"*{TYPES[dtype]}{':16' * aligned}"
-
-
-def cuda_refusal(device: Device) -> str | None:
-    """Why no kernel that is launched through the CUDA driver runs on this device, if so."""
-    if device.type != "cuda" or device.capability < 80:
-        return "it needs an NVIDIA GPU of sm_80 or later"
-    return missing_package("triton", "cuda.bindings")
 
 
 def has_product(layout: Layout, device: Device) -> bool:
