@@ -12,12 +12,12 @@ from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config, rule_
 from qregistry.config.components import expand_policy
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve, resolve_quietly
-from qregistry.formats.target import Block
+from qregistry.formats.target import Block, get_format
 from qregistry.kernels.devices import find_device
 from qregistry.loading import Plan, models
 from qregistry.loading.cache_scales import CacheScales
 from qregistry.loading.completeness import check_complete
-from qregistry.writing.choice import TARGETS, choose, draft_or_raise, format_named
+from qregistry.writing.choice import FLOAT, choose, draft_or_raise, format_named
 from qregistry.writing.contents import Contents
 from qregistry.writing.destination import Destination
 from qregistry.writing.draft import Draft
@@ -85,7 +85,7 @@ def calibrated(
         read_flag(flag), checkpoint.config, lambda: checkpoint.tensors, calibrated=True
     )
     plan = _plan(checkpoint, format, flag, calibrated=True)
-    if format and (format := format_named(format)) in TARGETS:  # a refusal comes before the work
+    if format and (format := format_named(format)) != FLOAT:  # a refusal comes before the work
         draft_or_raise(_as_calibrated(plan), format)
     device = options.pop("device", "auto")
     device = find_device(device).type if device == "auto" else device
@@ -127,7 +127,7 @@ def _resolve(flag: Spec, checkpoint: Checkpoint) -> QuantConfig | None:
 
 def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bool) -> Plan:
     """The plan, with the options that the user left open as the format needs them."""
-    target = TARGETS.get(format_named(format)) if format else None
+    format = format and format_named(format)
     if (config := _resolve(flag, checkpoint)) is None:
         raise QuantizationError(
             "say how to quantize, such as -q wint4; qregistry methods lists all"
@@ -145,10 +145,12 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
         )
     if not schemes and not plan.cache:
         raise QuantizationError(f"{config.name()} quantizes no layer of {checkpoint.folder}")
-    options = target.options(schemes) if target and not config.is_quantized else {}
+    if not format or format == FLOAT or config.is_quantized or config.source != "flag":
+        return plan
+    options = get_format(format).options(schemes)
     if calibrated:
         options.pop("algorithm", None)
-    if not options or config.source != "flag":
+    if not options:
         return plan
     return Plan(checkpoint, resolve(build_config(_settled(config, options)), checkpoint))
 

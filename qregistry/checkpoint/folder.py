@@ -12,6 +12,7 @@ from qregistry.base.options import tidy
 
 from . import hub
 from .headers import Header
+from .signatures import markers, side_files
 from .staging import recover
 from .weights import (
     ADAPTER_CONFIG,
@@ -28,14 +29,6 @@ MAX_NAME = 512
 
 # Options of `from_pretrained` that bear on which files are read.
 FILE_OPTIONS = ("variant", "use_safetensors", "trust_remote_code")
-# Files that stand in for a missing block, and the method that each implies.
-SIDE_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}
-# Tensors that only a quantized layer has.
-MARKERS = (".quant_weight", ".weight_scale", ".weight_scale_inv", ".qweight", "_proj_blocks")
 
 
 class StoredBlock(NamedTuple):
@@ -141,7 +134,7 @@ class Checkpoint:
 
     def side_block(self) -> StoredBlock | None:
         """The block in a side file. It may say more than the one in config.json."""
-        for name, method in SIDE_FILES.items():
+        for name, method in side_files().items():
             if self.folder and (path := self.folder / name).exists():
                 return StoredBlock({"quant_method": method} | read_document(path), str(path))
         return None
@@ -149,7 +142,7 @@ class Checkpoint:
     def is_quantized(self, block: Mapping[str, Any] | None) -> bool:
         """For a FastDeploy block or none: the headers decide, or without them its own flags."""
         if self.tensors and (block is not None or not self.remote):
-            return any(name.endswith(MARKERS) for name in self.tensors)
+            return not markers().isdisjoint(name.rpartition(".")[2] for name in self.tensors)
         if self.config.get("is_quantized") is True or block is None:
             return self.config.get("is_quantized") is True
         block = tidy(block)
@@ -182,7 +175,7 @@ class Checkpoint:
         """What a quantized copy takes along: all but the weights and what describes them."""
         if self.folder is None:
             return []
-        described = [self.folder / name for name in ("config.json", *SIDE_FILES)]
+        described = [self.folder / name for name in ("config.json", *side_files())]
         weights = {self.weights, *self.weight_files, *described}
         return [path for path in other_files(self.folder, self.config) if path not in weights]
 

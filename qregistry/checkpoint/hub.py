@@ -8,11 +8,11 @@ from qregistry.base.documents import read_document
 from qregistry.base.errors import QuantizationError
 
 from .headers import DTYPES, Header
+from .signatures import side_files
 from .weights import ADAPTER_FILES, find_weights, shard_names, weight_names
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
-CONFIG_FILES = ["config.json", "*quant*_config.json", "model_index.json"]
-SIDE_FILES = [
+COMPANIONS = [
     *("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.tiktoken"),
     *("*.npz", "*.yaml", "*.md", "LICENSE*", "NOTICE*", *ADAPTER_FILES),
     "[0-9]_*/*",  # sentence-transformers' modules, and the only subfolders that are fetched
@@ -52,12 +52,13 @@ def download(
             raise QuantizationError(_why_not(repo, error)) from error
         return Path(root, inside).absolute()
 
+    code = ["*.py"] if trust_remote_code else []
     if not weights:
-        return fetch([*CONFIG_FILES, "*.py"] if trust_remote_code else CONFIG_FILES)
-    folder = fetch([*SIDE_FILES, "*.py"] if trust_remote_code else SIDE_FILES)
+        return fetch(["config.json", "model_index.json", *side_files(), *code])
+    folder = fetch([*COMPANIONS, *code])
     config = read_document(folder / "config.json") if (folder / "config.json").exists() else {}
     for name in weight_names(config, variant, use_safetensors):
-        if not name.endswith(".json"):  # indexes came with the side files
+        if not name.endswith(".json"):  # indexes came with the companions
             fetch([name])
         if (folder / name).exists():
             break

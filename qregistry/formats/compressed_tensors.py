@@ -129,12 +129,13 @@ def _idle_zero_points(headers: Headers, scheme: Scheme) -> list[str]:
     ]
 
 
-class CompressedTensorsTarget(CheckpointFormat):
-    name = "compressed-tensors"
+class CompressedTensorsFormat(CheckpointFormat):
+    markers = ("weight_packed", "weight_scale", "weight_global_scale", "weight_zero_point")
+    other_suffixes = ("input_scale", "input_global_scale")
     kinds = (*CheckpointFormat.kinds, "embedding")
     cache_alone = True
 
-    def format(self, scheme: Scheme) -> WeightFormat:
+    def weight_format(self, scheme: Scheme) -> WeightFormat:
         return CompressedTensors(packed="pack" in _storage(scheme))
 
     def options(self, schemes: Schemes) -> Block:

@@ -162,13 +162,14 @@ class PaddleCCQ(WeightFormat):
         return replace(super().read(headers, scheme, shape), code_map=code_map)
 
 
-class FastDeployTarget(CheckpointFormat):
-    name = "fastdeploy"
-    methods = ("wint2",)
+class FastDeployFormat(CheckpointFormat):
+    markers = (CODES, SCALE)
+    other_suffixes = (INPUT_SCALE,)  # KV scales have this name too
+    default_for = ("wint2",)
     kinds = (*ORDINARY, "unknown")
     cache_alone = conv1d = transposes = True
 
-    def format(self, scheme: Scheme) -> WeightFormat:
+    def weight_format(self, scheme: Scheme) -> WeightFormat:
         special = {"e4m3": PaddleFP8(), "ccq": PaddleCCQ()}
         return special.get(scheme.weight.element, PaddleWeightOnly())
 

@@ -53,12 +53,11 @@ class BlockFP8(WeightFormat):
         return super().read({**headers, **exponents}, scheme, shape)
 
 
-class FP8Target(CheckpointFormat):
-    name = "fp8"
-    methods = ("block_wise_fp8", "fp8_per_tensor")
-
-    def format(self, scheme: Scheme) -> WeightFormat:
-        return BlockFP8()
+class FP8Format(CheckpointFormat):
+    weight_formats = (BlockFP8(),)
+    markers = ("weight_scale", "weight_scale_inv")
+    other_suffixes = ("input_scale", "activation_scale")
+    default_for = ("block_wise_fp8", "fp8_per_tensor")
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         grid = scheme.weight

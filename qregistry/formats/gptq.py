@@ -136,9 +136,10 @@ class AWQ(_Words):
         return out
 
 
-class _WordsTarget(CheckpointFormat):
+class _WordsFormat(CheckpointFormat):
     """One group size for the whole model. Larger groups repeat their scales to reach it."""
 
+    markers = ("qweight", "qzeros")
     bits: tuple[int, ...]
 
     def options(self, schemes: Schemes) -> Block:
@@ -170,13 +171,11 @@ class _WordsTarget(CheckpointFormat):
         return super().adapt({layer: s.with_weight(**common) for layer, s in schemes.items()})
 
 
-class GPTQTarget(_WordsTarget):
-    name = "gptq"
+class GPTQFormat(_WordsFormat):
+    weight_formats = (GPTQ(),)
+    side_files = ("quantize_config.json",)
     bits = (2, 4, 8)
     conv1d = True
-
-    def format(self, scheme: Scheme) -> WeightFormat:
-        return GPTQ()
 
     def adapt(self, schemes: Schemes) -> Schemes:
         permuted = any(scheme.permuted for scheme in schemes.values())
@@ -200,17 +199,12 @@ class GPTQTarget(_WordsTarget):
             "lm_head": any(layer.kind == "head" for layer in inventory.schemes),
         } | ({"dynamic": dynamic} if dynamic else {})
 
-    def side_files(self, block: Block) -> dict[str, Block]:
-        return {"quantize_config.json": block}
 
-
-class AWQTarget(_WordsTarget):
-    name = "awq"
+class AWQFormat(_WordsFormat):
+    weight_formats = (AWQ(),)
+    side_files = ("quant_config.json",)
     kinds = tuple(kind for kind in CheckpointFormat.kinds if kind != "head")
     bits = (4,)
-
-    def format(self, scheme: Scheme) -> WeightFormat:
-        return AWQ()
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         require_fit(not scheme.column_scale, layer, scheme, "weights without column scales")
@@ -231,3 +225,6 @@ class AWQTarget(_WordsTarget):
             "zero_point": True,
             "modules_to_not_convert": inventory.ignored,
         }
+
+    def side_documents(self, block: Block) -> dict[str, Block]:
+        return {}  # only AutoAWQ's early releases have one

@@ -116,12 +116,12 @@ def _smoothed_layers(schemes: Mapping[Layer, Scheme], block: Block) -> list[Laye
     return found
 
 
-class ModelOptTarget(CheckpointFormat):
-    name = "modelopt"
-    methods = ("modelopt_fp4",)
-
-    def format(self, scheme: Scheme) -> WeightFormat:
-        return ModelOpt()
+class ModelOptFormat(CheckpointFormat):
+    weight_formats = (ModelOpt(),)
+    markers = ("weight_scale", "weight_scale_2")
+    other_suffixes = ("input_scale", "pre_quant_scale")
+    side_files = ("hf_quant_config.json",)
+    default_for = ("modelopt_fp4",)
 
     def options(self, schemes: Schemes) -> Block:
         return {"symmetric": True}
@@ -171,11 +171,11 @@ class ModelOptTarget(CheckpointFormat):
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         return scalar_cache(arrays, cache)
 
-    def side_files(self, block: Block) -> dict[str, Block]:
+    def side_documents(self, block: Block) -> dict[str, Block]:
         inner = {k: v for k, v in block.items() if k not in ("quant_method", "producer")}
         inner["exclude_modules"] = inner.pop("ignore")
         inner["kv_cache_quant_algo"] = inner.pop("kv_cache_scheme", None) and "FP8"
-        return {"hf_quant_config.json": {"producer": block["producer"], "quantization": inner}}
+        return {self.side_files[0]: {"producer": block["producer"], "quantization": inner}}
 
 
 def _algorithm(scheme: Scheme, smoothed: bool) -> str:

@@ -29,12 +29,10 @@ class GptOssMXFP4(WeightFormat):
         ]
 
 
-class MXFP4Target(CheckpointFormat):
-    name = "mxfp4"
+class MXFP4Format(CheckpointFormat):
+    weight_formats = (GptOssMXFP4(),)
+    markers = ("blocks", "gate_up_proj_blocks", "down_proj_blocks")  # an expert's, and stacks
     stacks = True
-
-    def format(self, scheme: Scheme) -> WeightFormat:
-        return GptOssMXFP4()
 
     def options(self, schemes: Schemes) -> Block:
         return {"skip": ["self_attn"]}

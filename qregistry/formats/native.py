@@ -61,14 +61,12 @@ class Native(WeightFormat):
         ]
 
 
-class NativeTarget(CheckpointFormat):
-    name = "qregistry"
+class NativeFormat(CheckpointFormat):
+    weight_formats = (Native(),)
+    markers = (PACKED, BYTES, "weight_scale")
     kinds = get_args(Kind)
     for_engines = False
     cache_alone = conv1d = True
-
-    def format(self, scheme: Scheme) -> WeightFormat:
-        return Native()
 
     def block(self, inventory: Inventory) -> Block:
         groups: dict[Scheme, list[str]] = {}

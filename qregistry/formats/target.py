@@ -1,6 +1,5 @@
 """A format as a whole checkpoint: which schemes it holds, and the config block that says so."""
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint.signatures import FORMATS, Signature
 from qregistry.naming.names import ORDINARY, Layer
 from qregistry.numerics.scheme import NVFP4, CacheScheme, Scheme, Shape
 
@@ -41,13 +41,15 @@ class Inventory:
         return [layer.name for layer in self.floats]
 
 
-class CheckpointFormat(ABC):
-    """Its methods refuse what other programs could not read.
+class CheckpointFormat(Signature):
+    """A format's entry point. One that does not define `block` is read-only.
 
-    They need not check that the block means the schemes: the writer reads it back to see.
+    Its methods refuse what other programs could not read. They need not check that the block means
+    the schemes: the writer reads it back to see.
 
     Attributes:
-        methods: The methods whose default format this is, besides the one of the same name.
+        weight_formats: The ways in which it stores a layer.
+        default_for: The methods whose default format this is, besides the one of the same name.
         kinds: The kinds of layer that it holds.
         for_engines: Other programs read it, so their assumptions must hold.
         cache_alone: It can describe a KV cache over float weights.
@@ -56,17 +58,37 @@ class CheckpointFormat(ABC):
         transposes: Float weights are [in, out].
     """
 
-    name: str
-    methods: tuple[str, ...] = ()
+    weight_formats: tuple[WeightFormat, ...] = ()
+    default_for: tuple[str, ...] = ()
     kinds: tuple[str, ...] = (*ORDINARY, "head", "unknown")
     for_engines = True
     cache_alone = conv1d = stacks = transposes = False
 
-    @abstractmethod
-    def format(self, scheme: Scheme) -> WeightFormat: ...
+    @property
+    def name(self) -> str:
+        return FORMATS.name_of(type(self)) or type(self).__name__
 
-    @abstractmethod
-    def block(self, inventory: Inventory) -> Block: ...
+    @property
+    def is_writable(self) -> bool:
+        return type(self).block is not CheckpointFormat.block
+
+    # Reading
+
+    def scheme(self, block: Mapping[str, Any], layer: Layer) -> Scheme | None:
+        """What a stored block says of a layer. A method of the format's name replaces this."""
+        raise QuantizationError(f"{self.name} is not a quant_method")
+
+    # Writing
+
+    def block(self, inventory: Inventory) -> Block:
+        """config.json's `quantization_config`."""
+        raise NotImplementedError
+
+    def weight_format(self, scheme: Scheme) -> WeightFormat:
+        return self.weight_formats[0]
+
+    def format(self, scheme: Scheme) -> WeightFormat:
+        return self.weight_format(scheme)
 
     def options(self, schemes: Schemes) -> Block:
         """Values for the options that the user left open, which gave these schemes."""
@@ -91,9 +113,16 @@ class CheckpointFormat(ABC):
                 "bits; for W4A4 there, quantize with calibration"
             )
 
-    def side_files(self, block: Block) -> dict[str, Block]:
-        """Files in which the format repeats its block."""
-        return {}
+    def side_documents(self, block: Block) -> dict[str, Block]:
+        """The contents of the side files that are written."""
+        return dict.fromkeys(self.side_files, block)
+
+
+def get_format(name: str) -> CheckpointFormat:
+    format = FORMATS.get(name)()
+    if not isinstance(format, CheckpointFormat):
+        raise QuantizationError(f"the format {name} is not a CheckpointFormat")
+    return format
 
 
 def shape_of(layer: Layer) -> Shape:

@@ -1,46 +1,36 @@
-"""The formats by name, and the choice among them."""
+"""The choice of a format for a model."""
+
+from collections.abc import Iterator
+from contextlib import suppress
 
 from qregistry.base.errors import QuantizationError, unknown_choice, warn
 from qregistry.base.registry import fold
-from qregistry.formats.compressed_tensors import CompressedTensorsTarget
-from qregistry.formats.fastdeploy import FastDeployTarget
-from qregistry.formats.fp8 import FP8Target
-from qregistry.formats.gptq import AWQTarget, GPTQTarget
-from qregistry.formats.modelopt import ModelOptTarget
-from qregistry.formats.mxfp4 import MXFP4Target
-from qregistry.formats.native import NativeTarget
-from qregistry.formats.target import CheckpointFormat
+from qregistry.formats.target import FORMATS, CheckpointFormat, get_format
 
 from .contents import Contents
 from .draft import Draft, draft, draft_float
 
-TARGETS: dict[str, CheckpointFormat] = {
-    target.name: target
-    for target in (
-        CompressedTensorsTarget(),
-        ModelOptTarget(),
-        FP8Target(),
-        MXFP4Target(),
-        GPTQTarget(),
-        AWQTarget(),
-        FastDeployTarget(),
-        NativeTarget(),
-    )
-}
-NATIVE, FLOAT = NativeTarget.name, "float"
+NATIVE = "qregistry"
+FLOAT = "float"
 _GENERAL = ("compressed-tensors", "modelopt", "mxfp4")  # tried after a model's own format
 
 
 def format_named(name: str) -> str:
-    names = {fold(each): each for each in (*TARGETS, FLOAT)}
-    if not isinstance(name, str) or fold(name) not in names:
-        raise unknown_choice("format", name, names.values())
-    return names[fold(name)]
+    """The usual spelling of a format that can be written."""
+    if isinstance(name, str) and fold(name) == FLOAT:
+        return FLOAT
+    if name not in FORMATS:
+        raise unknown_choice("format", name, [*FORMATS.names(), FLOAT])
+    format = get_format(name)
+    if not format.is_writable:
+        raise QuantizationError(f"the format {format.name} is read-only; name another, or none")
+    return format.name
 
 
 def choose(contents: Contents, format: str | None, dtype: str | None = None) -> Draft:
     """In this format, or by default in the one that serving engines read. `dtype` is for float."""
-    format, is_float = format and format_named(format), not (contents.matrices or contents.cache)
+    format = format and format_named(format)
+    is_float = not (contents.matrices or contents.cache)
     unstacks = contents.stacked and not contents.is_gpt_oss()
     if format == FLOAT and unstacks:
         raise QuantizationError(
@@ -53,7 +43,7 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
         raise QuantizationError(f"nothing is quantized, so there is nothing to store as {format}")
     found = draft_or_raise(contents, format) if format else _by_default(contents)
     schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
-    for caveat in TARGETS[found.format].caveats(schemes):
+    for caveat in get_format(found.format).caveats(schemes):
         warn(caveat)
     if unstacks and found.format != NATIVE:
         warn("the experts were stacked and are written one by one, which transformers may not load")
@@ -62,7 +52,7 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
 
 def draft_or_raise(contents: Contents, name: str) -> Draft:
     try:
-        return draft(contents, TARGETS[name])
+        return draft(contents, get_format(name))
     except QuantizationError as error:
         able = ", ".join([*_able(contents, name), FLOAT])
         raise QuantizationError(
@@ -70,30 +60,37 @@ def draft_or_raise(contents: Contents, name: str) -> Draft:
         ) from None
 
 
-def _able(contents: Contents, *known: str) -> list[str]:
-    """The formats, other than the known ones, that hold the model."""
+def _writable() -> Iterator[CheckpointFormat]:
+    for cls in FORMATS.values():
+        if issubclass(cls, CheckpointFormat) and (format := cls()).is_writable:
+            yield format
 
-    def holds(target: CheckpointFormat) -> bool:
-        try:
-            return bool(draft(contents, target))
-        except QuantizationError:
-            return False
 
-    return [name for name, target in TARGETS.items() if name not in known and holds(target)]
+def _able(contents: Contents, *tried: str) -> list[str]:
+    """The other formats that hold the model."""
+    names = []
+    for format in _writable():
+        if format.name not in tried:
+            with suppress(Exception):  # a plugin's fault must not hide the advice
+                names.append(draft(contents, format).format)
+    return sorted(names)
 
 
 def _by_default(contents: Contents) -> Draft:
-    own = [name for name, t in TARGETS.items() if contents.preferred in (name, *t.methods)]
+    own = [f.name for f in _writable() if contents.preferred in (f.name, *f.default_for)]
     reasons = {}
     for name in dict.fromkeys(name for name in (*own, *_GENERAL) if name != NATIVE):
         try:
-            return draft(contents, TARGETS[name])
+            return draft(contents, get_format(name))
         except QuantizationError as error:
             reasons[name] = error
-    found, first = draft_or_raise(contents, NATIVE), next(iter(reasons))
-    able = " or ".join(_able(contents, *reasons, NATIVE))
-    warn(
+    found = draft_or_raise(contents, NATIVE)
+    first = next(iter(reasons))
+    message = (
         f"this is saved in the format qregistry, which only qregistry reads. {first} cannot hold "
-        f"it: {reasons[first]}." + f" You may ask for {able}." * bool(able)
+        f"it: {reasons[first]}."
     )
+    if able := _able(contents, *reasons, NATIVE):
+        message += f" You may ask for {' or '.join(able)}."
+    warn(message)
     return found

@@ -63,7 +63,7 @@ def draft(contents: Contents, target: CheckpointFormat) -> Draft:
     checkpoint = virtual_checkpoint(settings, (header for item in items for header in item.headers))
     _compare(Plan(checkpoint, resolve(None, checkpoint)), contents, schemes, target)
     return Draft(
-        target.name, contents, {"config.json": settings, **target.side_files(block)}, items
+        target.name, contents, {"config.json": settings, **target.side_documents(block)}, items
     )
 
 

@@ -15,14 +15,14 @@ from typing import Any
 
 from qregistry.base.documents import read_document
 from qregistry.base.errors import QuantizationError, abbreviate, warn
-from qregistry.checkpoint.folder import SIDE_FILES
+from qregistry.checkpoint.signatures import side_files
 from qregistry.checkpoint.staging import Staging, files_in, in_the_way
 from qregistry.checkpoint.weights import ADAPTER_FILES, is_weight_file, shard_names, weight_names
 from qregistry.loading.folds import FOLDS_FILE
 
 RECORD = ".qregistry-files.json"
 GENERATION = "generation_config.json"
-MODEL_FILES = ("config.json", FOLDS_FILE, *SIDE_FILES)  # besides the weights
+MODEL_FILES = ("config.json", FOLDS_FILE)  # besides the weights and the formats' side files
 
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "quantization_config"}
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.)")
@@ -52,7 +52,7 @@ def model_files(folder: Path) -> set[str]:
         with suppress(QuantizationError):
             names |= _found(folder, filter(is_weight_file, shard_names(folder / index)))
     if names or config.keys() & _MODEL_KEYS:
-        names |= _found(folder, MODEL_FILES)
+        names |= _found(folder, [*MODEL_FILES, *side_files()])
     if parts := _parts(folder):
         names.add("model_index.json")
     return names | {f"{part}/{name}" for part in parts for name in model_files(folder / part)}
