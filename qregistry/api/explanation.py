@@ -48,7 +48,7 @@ def explain(
         "defaults": _defaults(config) if config else {},
         "rules": dict(config.all_rules()) if config else {},
         "layers": groups,
-        "other_matrices": _by_family(odd),
+        "other_matrices": _bytes_by_name(odd),
         "unmatched_rules": plan.unused_rules(),
         "kv_cache": _cache(plan),
         "tensor_parallel": _per_rank(plan, ranks, total) if ranks > 1 and plan.entries else None,
@@ -111,7 +111,7 @@ def _packed_bytes(scheme: Scheme, shape: Shape) -> int:
     return Layout.plan(scheme, shape).nbytes
 
 
-def _by_family(headers: list) -> dict[str, int]:
+def _bytes_by_name(headers: list) -> dict[str, int]:
     sizes: dict[str, int] = defaultdict(int)
     for header in headers:
         sizes[without_numbers(header.name)] += header.nbytes
@@ -134,17 +134,13 @@ def _cache(plan: Plan) -> dict[str, Any] | None:
         return None
     setting = plan.checkpoint.setting
     report: dict[str, Any] = {"scheme": str(plan.cache), "static_scales": plan.has_cache_scales}
-    blocks, heads, hidden = map(
-        setting, ("num_hidden_layers", "num_attention_heads", "hidden_size")
-    )
+    blocks, heads = setting("num_hidden_layers"), setting("num_attention_heads")
+    hidden = setting("hidden_size")
     if all(isinstance(size, int) and size > 0 for size in (blocks, heads, hidden)):
-        heads, size = (
-            setting("num_key_value_heads") or heads,
-            setting("head_dim") or hidden // heads,
-        )
-        scales = 0 if plan.has_cache_scales else 2 + 2 * plan.cache.zero_point
-        report["bytes_per_token"] = (
-            2 * blocks * heads * (size * plan.cache.number.bits // 8 + scales)
-        )
-        report["float_bytes_per_token"] = 2 * blocks * heads * size * 2
+        head_size = setting("head_dim") or hidden // heads
+        vectors = 2 * blocks * (setting("num_key_value_heads") or heads)  # keys and values
+        code_bytes = head_size * plan.cache.number.bits // 8
+        scale_bytes = 0 if plan.has_cache_scales else 4 if plan.cache.zero_point else 2
+        report["bytes_per_token"] = vectors * (code_bytes + scale_bytes)
+        report["float_bytes_per_token"] = vectors * head_size * 2
     return report

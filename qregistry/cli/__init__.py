@@ -1,18 +1,26 @@
-"""The `qregistry` command. Each module of `commands` holds the function of the same name."""
+"""The `qregistry` command."""
 
 import logging
 import os
-import pkgutil
 import sys
 import warnings
-from typing import Any
 
 import typer
 
 from qregistry.base.errors import QuantizationError, QuantizationWarning
 from qregistry.base.performance import PerformanceWarning
 
-from . import commands
+from .commands.bench import bench
+from .commands.build import build
+from .commands.convert import convert
+from .commands.eval import eval
+from .commands.explain import explain
+from .commands.export import export
+from .commands.generate import generate
+from .commands.methods import methods
+from .commands.quantize import quantize
+from .commands.selftest import selftest
+from .commands.verify import verify
 from .output import note
 
 app = typer.Typer(
@@ -22,11 +30,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command()(pkgutil.resolve_name(f"{commands.__name__}.{_module.name}:{_module.name}"))
+for _command in (
+    methods,
+    explain,
+    generate,
+    quantize,
+    convert,
+    eval,
+    bench,
+    selftest,
+    export,
+    build,
+    verify,
+):
+    app.command()(_command)
 
 
-def _show_warning(message: Any, category: type, *_: Any, **__: Any) -> None:
+def _show_warning(message: object, category: type, *_: object, **__: object) -> None:
     if issubclass(category, QuantizationWarning | PerformanceWarning):
         note(f"warning: {message}")
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+_UNLIMITED_WIDTH = 1 << 20
+
 
 def plain(value: object) -> str:
     """Control characters are written out, except for line breaks and tabs."""
@@ -26,12 +28,15 @@ def print_json(value: Any) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Columns as wide as their contents, so that nothing is cut or wrapped."""
-    lines = [
-        [plain("-" if c is None else c).replace("\n", "\\n") for c in r] for r in (header, *rows)
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        cells = (plain("-" if cell is None else cell).replace("\n", "\\n") for cell in row)
+        table.add_row(*map(Text, cells))
+    Console(width=_UNLIMITED_WIDTH).print(table)
 
 
 def size(count: float) -> str:

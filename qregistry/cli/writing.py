@@ -2,12 +2,14 @@
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from .output import note, print_json, say, size
+from .progress import progress
 
 if TYPE_CHECKING:
     from qregistry.writing.destination import Destination
@@ -43,13 +45,9 @@ class Progress:
 def write_and_report(draft: "Draft", to: "Destination", json: bool) -> None:
     from qregistry.writing.output import write
 
-    progress = Progress(shared=to.ranks > 1)
-    who = f"rank {to.rank}: " if to.ranks > 1 else ""
-
-    def show(done: int, total: int) -> None:
-        progress.show(f"{who}{size(done)} of {size(total)} written", done == total)
-
-    write(draft, to, show, lambda message: note(who + message))
+    rank = f"rank {to.rank}: " if to.ranks > 1 else ""
+    with progress(shared=to.ranks > 1) as report:
+        write(draft, to, partial(report, f"{rank}written"), lambda text: note(rank + text))
     count = sum(header.nbytes for item in draft.items for header in item.headers)
     layers = len(draft.contents.matrices)
     if to.rank == 0 and json:

@@ -63,7 +63,8 @@ def resolve_quietly(
         raise QuantizationError(f"tensor_parallel_size is 1 or more, not {ranks!r}")
     checkpoint = Checkpoint.of(model)
     flag = expand_policy(read_flag(quantization), checkpoint.config, lambda: checkpoint.tensors)
-    resolution = Resolution(asked=flag and flag.block, dynamic_load_weight=dynamic_load_weight)
+    asked = flag.block if flag else None
+    resolution = Resolution(asked=asked, dynamic_load_weight=dynamic_load_weight)
     stored = _stored_config(checkpoint, resolution)
     if flag is None:
         return stored

@@ -70,7 +70,8 @@ class QuantizedWeight:
 
     def map(self, change: Callable[[Array], Array]) -> "QuantizedWeight":
         """The same weight with each array changed, such as moved to a device."""
-        return replace(self, **{name: change(array) for name, array in self.arrays().items()})
+        changed = {name: change(array) for name, array in self.arrays().items()}
+        return QuantizedWeight(self.scheme, **changed)
 
     def column_groups(self) -> np.ndarray:
         """The group of each column."""

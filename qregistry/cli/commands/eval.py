@@ -8,7 +8,7 @@ import typer
 
 from qregistry.cli import options
 from qregistry.cli.output import print_json, print_table, say
-from qregistry.cli.writing import Progress
+from qregistry.cli.progress import progress
 
 WORST_LAYERS = 5
 
@@ -50,34 +50,27 @@ def eval(
         activations=activations,
     )
     specs = given.pop("quantization", None)
-    with redirect_stdout(sys.stderr):  # model libraries print as they please
+    with progress() as report, redirect_stdout(sys.stderr):  # model libraries print freely
         scores = evaluate(
             model,
             specs if isinstance(specs, list) else [specs],
             text.expanduser(),
             reference=reference,
-            calibration=None
-            if calibration is None
-            else {"data": calibration, "progress": Progress().stage},
+            calibration=None if calibration is None else {"data": calibration, "progress": report},
             windows=windows,
             length=length,
-            progress=Progress().stage,
+            progress=report,
             trust_remote_code=trust_remote_code,
             **given,
         )
     if json:
         print_json([asdict(score) for score in scores])
         return
-    rows = [("float", None, None, f"{scores[0].float_perplexity:.2f}", None)] + [
-        (
-            s.quantization,
-            s.bits_per_weight and f"{s.bits_per_weight:.2f}",
-            f"{s.kl:.4f}",
-            f"{s.perplexity:.2f}",
-            f"{s.top1_agreement:.1%}",
-        )
-        for s in scores
-    ]
+    rows: list[tuple] = [("float", None, None, f"{scores[0].float_perplexity:.2f}", None)]
+    for score in scores:
+        bits = f"{score.bits_per_weight:.2f}" if score.bits_per_weight else None
+        losses = f"{score.kl:.4f}", f"{score.perplexity:.2f}"
+        rows.append((score.quantization, bits, *losses, f"{score.top1_agreement:.1%}"))
     print_table(("quantization", "bits/weight", "KL", "perplexity", "top-1 agreement"), rows)
     for score in (score for score in scores if score.layers):
         say(f"\nLargest output errors under {score.quantization}:")

@@ -58,15 +58,24 @@ def _print(report: dict[str, Any]) -> None:
         say("There are no tensor headers, so these are the rules alone; the first match wins.")
         print_table(("layers", "scheme"), [*report["rules"].items(), *report["defaults"].items()])
         say("Heads, embeddings and routers stay float unless they are named.")
-    if cache := report["kv_cache"]:
-        scales = "stored" if cache["static_scales"] else "dynamic"
-        say(f"KV cache: {cache['scheme']}" + f", {scales} scales" * bool(report["layers"]))
-        if each := cache.get("bytes_per_token"):
-            share = 4096 * each / (4096 * each + report["totals"]["bytes"])
-            say(
-                f"  {size(each)} a token, from {size(cache['float_bytes_per_token'])} in 16 bits"
-                + f"; {share:.1%} of the bytes at 4,096 tokens" * bool(report["layers"])
-            )
+    if report["kv_cache"]:
+        _print_cache(report["kv_cache"], report["totals"]["bytes"])
+
+
+def _print_cache(cache: dict[str, Any], model_bytes: int) -> None:
+    """`model_bytes` is 0 without tensor headers, and then the kind of scales is unknown too."""
+    line = f"KV cache: {cache['scheme']}"
+    if model_bytes:
+        line += ", stored scales" if cache["static_scales"] else ", dynamic scales"
+    say(line)
+    if per_token := cache.get("bytes_per_token"):
+        line = (
+            f"  {size(per_token)} a token, from {size(cache['float_bytes_per_token'])} in 16 bits"
+        )
+        if model_bytes:
+            share = 4096 * per_token / (4096 * per_token + model_bytes)
+            line += f"; {share:.1%} of the bytes at 4,096 tokens"
+        say(line)
 
 
 def _print_layers(report: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ def fake_quantize(
     """
     with np.errstate(invalid="ignore", over="ignore"):  # a NaN or infinite row stays so
         if grid.static and not grid.second_scale:
+            assert scale is not None
             fit = Fit(scale, zero)
             return restore(snap(x, fit, grid), fit)
         groups = to_groups(x, grid)

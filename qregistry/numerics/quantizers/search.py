@@ -21,7 +21,8 @@ def factors(grid: Grid) -> tuple[float, ...]:
         return 0.86, 0.93, 1.08, 1.16, 1.25, 1.34, 1.43, 1.52, 1.62
     # The more values a group has for each code, the further out its extremes lie.
     crowded = not 0 < grid.group[1] <= 8 << grid.number.bits or not grid.zero_point
-    return (1.05, 1.025, 0.975, 0.95, 0.925, 0.9, 0.87) + (0.83, 0.78, 0.72, 0.65, 0.55) * crowded
+    near = (1.05, 1.025, 0.975, 0.95, 0.925, 0.9, 0.87)
+    return (*near, 0.83, 0.78, 0.72, 0.65, 0.55) if crowded else near
 
 
 def search(
