@@ -17,7 +17,6 @@ from qregistry.numerics.weight import QuantizedWeight
 # The best of 12,000 random pairs for Gaussian weights. Every word stays within 15 bits and is
 # exact in float32, so decoders agree whether or not they fuse the multiply and the add.
 CODE_MAP = np.array([[120.9453125, 915.0]], np.float32)
-POINTS = CCQ.decode(np.arange(256, dtype=np.uint8)[None], CODE_MAP).reshape(256, 4)
 STEPS = (0.056, 0.063, 0.071, 0.08, 0.092, 0.11)  # the steps tried, per unit of a group's RMS
 GROUP, MAX_SCALE = 64, 15
 CPU_BATCH, GPU_BATCH = 256, 1 << 14  # groups at a time; each has 16 x 256 distances
@@ -53,7 +52,7 @@ def encode_ccq(weight: Array, scheme: Scheme) -> QuantizedWeight:
 
 def _encode_groups(vectors: Array, rms: Array, shortcuts: Array) -> tuple[Array, Array]:
     """The bytes [groups, 16] and the whole-number scale of each group."""
-    xp, points = namespace(vectors), asarray_like(vectors, POINTS)
+    xp, points = namespace(vectors), asarray_like(vectors, _points())
     scales, least = xp.zeros_like(rms), xp.sum(vectors * vectors, axis=(1, 2))
     for step in STEPS:
         scale = xp.round(rms * step).clip(1, MAX_SCALE)
@@ -70,7 +69,7 @@ def _encode_groups(vectors: Array, rms: Array, shortcuts: Array) -> tuple[Array,
 
 
 def _nearest(vectors: Array) -> Array:
-    points = asarray_like(vectors, POINTS)
+    points = asarray_like(vectors, _points())
     distances = vectors @ (-2 * points.T)  # less each vector's own square
     distances += (points * points).sum(1)
     return cast(namespace(vectors).argmin(distances, axis=1), "uint8")
@@ -81,3 +80,9 @@ def _shortcuts() -> np.ndarray:
     """The nearest point to each cell of side 2: close enough for comparing scales."""
     cells = np.indices((32,) * 4, np.float32).reshape(4, 256, -1).transpose(1, 2, 0) * 2 - 31
     return np.concatenate([_nearest(part) for part in cells])
+
+
+@cache
+def _points() -> np.ndarray:
+    """The four weights that each byte stands for."""
+    return CCQ.decode(np.arange(256, dtype=np.uint8)[None], CODE_MAP).reshape(256, 4)
