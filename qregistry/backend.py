@@ -2,24 +2,28 @@
 
 import importlib.util
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from qregistry.base.arrays import Array, Tensor
+from qregistry.base.arrays import Array, Module, Tensor
 from qregistry.base.errors import QuantizationError
 from qregistry.base.registry import Registry
+from qregistry.kernels.matmul.reference import Buffers
 from qregistry.kernels.runtime import Runtime
+from qregistry.layout import Layout
 from qregistry.naming.names import Kind, Layer
 from qregistry.numerics.scheme import Shape
 
 if TYPE_CHECKING:
-    from qregistry.layers.linear import LinearMethod, PackedLinearMethod
     from qregistry.loading import Loader, Plan
     from qregistry.loading.models import QuantizationState
+
+
+Movable = TypeVar("Movable")
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,26 @@ class Slot:
         return [Layer(name, self.kind, self.shape) for name in names]
 
 
-class Backend(Runtime):
-    """Registered under its framework's import name, in the entry-point group qregistry.backends.
+class Multiplier(Protocol):
+    """What `Backend.multiply` is given to multiply with: a `layers.packed.Packing`."""
 
-    A layer keeps its packed buffers in the mapping `layer._buffers`.
-    """
+    layout: Layout
+    spec: str
+    buffer_names: tuple[str, ...]
+
+    def run(
+        self,
+        x: Tensor,
+        buffers: Buffers,
+        bias: Tensor | None,
+        experts: Tensor | None,
+        activations: str,
+        key: Hashable,
+    ) -> Tensor: ...
+
+
+class Backend(Runtime):
+    """Registered under its framework's import name, in the entry-point group qregistry.backends."""
 
     name: str
 
@@ -121,18 +140,79 @@ class Backend(Runtime):
         """Let go of the float weight."""
 
     @abstractmethod
-    def adopt(self, layer: Any, method: "LinearMethod") -> None:
+    def adopt(self, layer: Any, method: object) -> None:
         """Turn a layer, in place, into one whose forward pass is `method.apply`."""
 
     @abstractmethod
     def multiply(
-        self, method: "PackedLinearMethod", layer: Any, x: Tensor, bias: Tensor, experts: Tensor
+        self,
+        packing: Multiplier,
+        buffers: Buffers,
+        x: Tensor,
+        bias: Tensor | None,
+        experts: Tensor | None,
+        activations: str,
     ) -> Tensor:
-        """`method.run` for any leading dimensions, with gradients and the framework's compiler."""
+        """Check the operands, and `packing.run` them: for any leading dimensions of x, with
+        gradients, and under the framework's compiler."""
 
-    def anchor(self, layer: Any) -> Tensor:
+    @abstractmethod
+    def buffers(self, layer: Module) -> Buffers:
+        """A module's own buffers, by name."""
+
+    @abstractmethod
+    def parameters(self, layer: Module) -> Mapping[str, Tensor]:
+        """A module's own parameters, by name."""
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def on_device(self, device: object) -> Tensor:
+        """A small float32 tensor on a device that the user named, such as `cpu` or `cuda:1`."""
+
+    def bias(self, layer: Module) -> Tensor | None:
+        return getattr(layer, "bias", None)
+
+    def buffers_for(self, layer: Module, x: Tensor) -> Buffers:
+        """A layer's buffers for one call. An offloaded layer's are uploaded to x's device."""
+        return self.buffers(layer)
+
+    def anchor(self, layer: Module) -> Tensor:
         """Any tensor on the device where a layer computes. Offloaded buffers lie elsewhere."""
-        return layer._buffers["codes"]
+        return self.buffers(layer)["codes"]
+
+    def has_gpu(self) -> bool:
+        return False
+
+    def is_compiling(self) -> bool:
+        """Whether the framework's compiler is tracing the caller."""
+        return False
+
+    def evaluating(self, model: Module) -> AbstractContextManager[None]:
+        """For a while, no gradients and no dropout."""
+        return nullcontext()
+
+    def move(self, thing: Movable, like: Tensor) -> Movable:
+        """A tensor, or a module in place, on the device of `like`."""
+        return thing
+
+    def expert_inputs(
+        self, module: Module, leaf: str, *args: Tensor, **kwargs: Tensor
+    ) -> Iterator[tuple[int, Tensor]]:
+        """What each expert of a stack `leaf` multiplies when its module gets these arguments."""
+        raise self._lacks("calibration of experts in one parameter")
+
+    def trainable_linear(self) -> Callable[..., Tensor]:
+        """The function (matmuls, x, weight, bias) that runs a trainable layer under autograd."""
+        raise self._lacks("quantized training")
+
+    def bypassed_layers(self, model: Module) -> list[Module]:
+        """The layers whose parent multiplies by their weight itself, and cannot be told not to."""
+        return []
+
+    def _lacks(self, feature: str) -> QuantizationError:
+        return QuantizationError(f"the {self.name} backend has no {feature}")
 
     def has_memory(self, tensor: Tensor) -> bool:
         """Whether there is memory behind all of a tensor's elements."""

@@ -5,9 +5,8 @@ ranks. Styles have the names that transformers' plans use.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,29 +14,14 @@ from qregistry.backend import Backend, Slot, backend_of
 from qregistry.base.arrays import Tensor
 from qregistry.base.errors import QuantizationError, unknown_choice
 from qregistry.checkpoint import Checkpoint
-from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.linear import packed_method
+from qregistry.layers.shard import STYLES, Shard, Style
 from qregistry.naming.names import Layer
-from qregistry.numerics.scheme import Scheme, Shape
-from qregistry.numerics.weight import QuantizedWeight
+from qregistry.numerics.scheme import Scheme
 
 MAX_RANKS = 64  # in the advice on which sizes work
 
 
-class Style(NamedTuple):
-    """`axis` 0 divides outputs, 1 inputs. `whole` layers take and give undivided tensors."""
-
-    axis: int
-    parts: int = 1  # fused parts, each of which is divided
-    whole: bool = False
-
-
-STYLES = {
-    "colwise": Style(0),
-    "packed_colwise": Style(0, parts=2),
-    "colwise_gather_output": Style(0, whole=True),
-    "rowwise": Style(1),
-    "rowwise_split_input": Style(1, whole=True),
-}
 _USUAL = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"), "colwise"),
     **dict.fromkeys(("gate_proj", "up_proj"), "colwise"),
@@ -49,49 +33,6 @@ _USUAL = {
 def usual_style(layer: Layer) -> str | None:
     """The plan of Llama-like models, for where no model class can be asked."""
     return "colwise_gather_output" if layer.name == "lm_head" else _USUAL.get(layer.leaf)
-
-
-@dataclass(frozen=True)
-class Shard:
-    """One rank's part of one layer."""
-
-    style: Style
-    rank: int
-    size: int
-    sections: tuple[int, ...] = ()  # the rows of fused parts of unequal size; each is divided
-
-    def shape(self, shape: Shape) -> Shape:
-        n, k = shape
-        return (n, k // self.size) if self.style.axis else (n // self.size, k)
-
-    def index(self, length: int) -> np.ndarray:
-        """The rank's rows or columns."""
-        sections = self.sections or (length // self.style.parts,) * self.style.parts
-        parts = np.split(np.arange(length), np.cumsum(sections)[:-1])
-        return np.concatenate([part.reshape(self.size, -1)[self.rank] for part in parts])
-
-    def weight(self, weight: QuantizedWeight) -> QuantizedWeight:
-        index = self.index(weight.shape[self.style.axis])
-        if self.style.axis:
-            return weight.columns(int(index[0]), int(index[-1]) + 1)
-        return weight.rows(index)
-
-    def floats(self, array: np.ndarray) -> np.ndarray:
-        """Part of a weight [N, K] or a bias [N]. Where outputs are summed, rank 0 has the bias."""
-        if self.style.axis and array.ndim == 1:
-            return np.zeros_like(array) if self.rank else array
-        return array.take(self.index(array.shape[self.style.axis]), self.style.axis)
-
-    def obstacle(self, layer: Layer, scheme: Scheme | None) -> str | None:
-        assert layer.shape is not None
-        length, unit = layer.shape[self.style.axis], self.style.parts
-        if scheme and self.style.axis:
-            if scheme.permuted and layer.is_expert:
-                return "experts in activation order cannot be divided"
-            unit = max(scheme.hadamard or 1, scheme.weight.number.column_multiple)
-        if length % (unit * self.size) and self.size > 1:
-            return f"its width {length} is not {self.size} times a multiple of {unit}"
-        return None
 
 
 def divide(
@@ -155,13 +96,15 @@ def shard_layer(layer: Any, style: str, size: int) -> Any:
     """Make a quantized linear layer column- or row-parallel over `size` processes, in place."""
     if style not in STYLES:
         raise unknown_choice("style", style, STYLES)
-    backend, method = backend_of(layer), getattr(layer, "quant_method", None)
-    if not isinstance(method, PackedLinearMethod) or method.layout.experts or method.whole:
+    backend = backend_of(layer)
+    method = packed_method(layer)
+    if method is None or method.layout.experts or method.shard:
         raise QuantizationError("shard_layer takes a quantized dense layer that is still whole")
     weight, shard = method.weight(layer), Shard(STYLES[style], backend.rank(size), size)
     if reason := shard.obstacle(Layer("", shape=weight.shape), weight.scheme):
         raise QuantizationError(f"the layer cannot be divided: {reason}")
-    method.store_shard(layer, weight, shard)
+    method.shard = shard
+    method.store(layer, weight)
     if (bias := layer.bias) is not None:
         part = shard.floats(np.array(backend.array(bias.cpu())))
         backend.resize(bias, part.shape)

@@ -8,11 +8,12 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from qregistry.backend import Backend, Slot
+from qregistry.backend import Backend, Multiplier, Slot
 from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError, require
-from qregistry.layers.linear import LinearMethod, PackedLinearMethod, product_of
-from qregistry.layers.operands import check_bias, check_buffers, check_experts
+from qregistry.layers.linear import LinearMethod
+from qregistry.layers.operands import check_bias, check_buffers, check_experts, wrong_width
+from qregistry.layers.packed import product_of
 from qregistry.loading import Loader
 from qregistry.loading.models import QuantizationState
 from qregistry.naming.names import classify
@@ -77,6 +78,7 @@ class _BiasGradient(paddle.autograd.PyLayer):
 
 class PaddleBackend(PaddleRuntime, Distributed, Backend):
     name = "paddle"
+    evaluating = staticmethod(precision.evaluating)
     full_precision = staticmethod(precision.full_precision)
 
     def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
@@ -175,12 +177,52 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         cls = next((to for of, to in kinds.items() if isinstance(layer, of)), QuantHead)
         object.__setattr__(layer, "__class__", cls)
 
+    def buffers(self, layer: nn.Layer) -> Mapping[str, Tensor]:
+        return layer._buffers
+
+    def parameters(self, layer: nn.Layer) -> Mapping[str, Tensor]:
+        return {name: each for name, each in layer._parameters.items() if each is not None}
+
+    def bias(self, layer: nn.Layer) -> Tensor | None:
+        parameters = layer._parameters  # quicker, but a bias may be parametrized or a plain tensor
+        return parameters["bias"] if "bias" in parameters else getattr(layer, "bias", None)
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def trainable_linear(self) -> Callable[..., Tensor]:
+        from .training import linear
+
+        return linear
+
+    def has_gpu(self) -> bool:
+        return paddle.device.cuda.device_count() > 0
+
+    def on_device(self, device: object) -> Tensor:
+        try:
+            return paddle.zeros([1], "float32").to(str(device).replace("cuda", "gpu"))
+        except (ValueError, RuntimeError) as error:
+            raise QuantizationError(f"the device {device} cannot be used: {error}") from error
+
+    def move(self, thing: Any, like: Tensor) -> Any:
+        return thing.to(device=like.place)
+
+    buffers_for = staticmethod(lambda layer, x: layer._buffers)
+
     def multiply(
-        self, method: PackedLinearMethod, layer: Any, x: Tensor, bias: Tensor, experts: Tensor
+        self,
+        packing: Multiplier,
+        buffers: Mapping[str, Tensor],
+        x: Tensor,
+        bias: Tensor | None,
+        experts: Tensor | None,
+        activations: str,
     ) -> Tensor:
-        shape, place, buffers, layout = x.shape, x.place, layer._buffers, method.layout
+        layout = packing.layout
+        shape = x.shape
+        place = x.place
         if not shape or shape[-1] != layout.k:
-            raise method.wrong_width(x)
+            raise wrong_width(layout, x)
         check_buffers(layout, buffers, self)  # an emptied tensor does not even have a place
         if not place._equals(buffers["codes"].place):
             raise QuantizationError(
@@ -203,11 +245,11 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
 
         def run(rows: Tensor) -> Tensor:
             rows = rows if rows.is_contiguous() else rows.contiguous()
-            return method.run(rows, buffers, offsets, experts, key)
+            return packing.run(rows, buffers, offsets, experts, activations, key)
 
         def gradient(dy: Tensor) -> Tensor:
             check_buffers(layout, buffers, self)
-            return product_of(method.spec, "a16", self, dy).input_gradient(dy, buffers, experts)
+            return product_of(packing.spec, "a16", self, dy).input_gradient(dy, buffers, experts)
 
         learning = paddle.is_grad_enabled()
         y = _Product.apply(rows, run, gradient) if learning and not x.stop_gradient else run(rows)

@@ -22,7 +22,7 @@ class QuantStack(Quantized):
     """One projection of all experts. It is the sublayer `stack` of the first expert's."""
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        return self.quant_method.apply_experts(self, x, experts)
+        return self.quant_method.multiply(self, x, None, experts)
 
 
 class FloatStack(nn.Layer):

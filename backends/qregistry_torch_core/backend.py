@@ -6,36 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qregistry.backend import Backend, Slot
+from qregistry.backend import Backend, Multiplier, Slot
 from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError, require
-from qregistry.layers.linear import LinearMethod, PackedLinearMethod
-from qregistry.layers.operands import check_bias, check_buffers, check_experts
+from qregistry.layers.linear import LinearMethod
+from qregistry.layers.operands import check_bias, check_buffers, check_experts, wrong_width
 from qregistry.loading import Loader, Plan
 from qregistry.loading.models import QuantizationState
+from qregistry.naming.families import PLAIN_CLASSES, TRANSPOSED_CLASSES
 from qregistry.naming.names import classify
 from qregistry_torch.peft import adapters
 from qregistry_torch.transformers.skeleton import missing_tensors
 
 from . import fold_state, ops, precision
 from .distributed import Distributed
-from .experts import FloatStack, stack_slots
+from .experts import FloatStack, expert_inputs, stack_slots
 from .fusion import arrange
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .memory import has_memory, settle
 from .offloading import keep_offloaded, offloading_hook, upload
 from .runtime import TorchRuntime, from_array
 
-# Subclasses whose own forward pass is the plain product.
-_PLAIN = ("FalconLinear", "Conv1D")
 
-
-def _is_conv1d(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+def _is_transposed_linear(layer: nn.Module) -> bool:
+    return type(layer).__name__ in TRANSPOSED_CLASSES and hasattr(layer, "nf")
 
 
 class TorchBackend(TorchRuntime, Distributed, Backend):
     name = "torch"
+    evaluating = staticmethod(precision.evaluating)
+    expert_inputs = staticmethod(expert_inputs)
     full_precision = staticmethod(precision.full_precision)
     without_adapters = staticmethod(adapters.without_adapters)
 
@@ -52,13 +52,16 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         if isinstance(layer, FloatStack):
             count, n, k = layer.weight.shape
             return Slot(name, classify(name, "expert"), (n, k), lambda: layer, count)
-        if not (isinstance(layer, nn.Linear | nn.Embedding) or _is_conv1d(layer)):
+        if not (isinstance(layer, nn.Linear | nn.Embedding) or _is_transposed_linear(layer)):
             return None
         weight = self.float_weight(layer)
         if weight.dim() != 2 or not weight.numel():
             return None
         base = nn.Embedding if isinstance(layer, nn.Embedding) else nn.Linear
-        plain = type(layer).forward is base.forward or type(layer).__name__ in _PLAIN
+        plain = type(layer).forward is base.forward or type(layer).__name__ in (
+            *PLAIN_CLASSES,
+            *TRANSPOSED_CLASSES,
+        )
         plain = plain and "weight" in layer._parameters and not getattr(layer, "max_norm", None)
         kind = "embedding" if base is nn.Embedding else classify(name, "linear")
         if kind == "embedding" and base is nn.Linear:
@@ -80,13 +83,13 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
 
     def float_weight(self, layer: Any, expert: int | None = None) -> Tensor:
         weight = layer.weight if expert is None else layer.weight[expert]
-        return weight.T if _is_conv1d(layer) else weight
+        return weight.T if _is_transposed_linear(layer) else weight
 
     def state(self, model: nn.Module) -> Mapping[str, Tensor]:
         return model.state_dict(keep_vars=True)
 
     def is_transposed(self, layer: Any) -> bool:
-        return hasattr(layer, "nf") or getattr(layer, "is_transposed", False)  # Conv1D; gpt-oss
+        return hasattr(layer, "nf") or getattr(layer, "is_transposed", False)
 
     def allocate(
         self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
@@ -112,7 +115,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             tensor.data = tensor.new_empty(shape)
 
     def drop_weight(self, layer: Any) -> None:
-        if _is_conv1d(layer):
+        if _is_transposed_linear(layer):
             layer.in_features, layer.out_features = layer.weight.shape
         del layer._parameters["weight"]
 
@@ -125,16 +128,66 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         if hasattr(layer, "_old_forward"):  # accelerate's hooks hold the method that they wrap
             layer._old_forward = type(layer).forward.__get__(layer)
 
+    def buffers(self, layer: nn.Module) -> Mapping[str, Tensor]:
+        return layer._buffers
+
+    def parameters(self, layer: nn.Module) -> Mapping[str, Tensor]:
+        return {name: each for name, each in layer._parameters.items() if each is not None}
+
+    def bias(self, layer: nn.Module) -> Tensor | None:
+        parameters = layer._parameters  # quicker, but a bias may be parametrized or a plain tensor
+        return parameters["bias"] if "bias" in parameters else getattr(layer, "bias", None)
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def trainable_linear(self) -> Callable[..., Tensor]:
+        from .training import linear
+
+        return linear
+
+    def bypassed_layers(self, model: nn.Module) -> list[nn.Module]:
+        from .training import bypassed
+
+        return bypassed(model)
+
+    def has_gpu(self) -> bool:
+        return torch.cuda.is_available()
+
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def on_device(self, device: Any) -> Tensor:
+        try:
+            return torch.zeros(1, dtype=torch.float32, device=device)
+        except (RuntimeError, AssertionError, TypeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise QuantizationError(f"the device {device} cannot be used: {reason:.200}") from error
+
+    def move(self, thing: Any, like: Tensor) -> Any:
+        return thing.to(like.device)
+
+    def buffers_for(self, layer: nn.Module, x: Tensor) -> Mapping[str, Tensor]:
+        return upload(layer, x.device) if "_hf_hook" in layer.__dict__ else layer._buffers
+
     def multiply(
-        self, method: PackedLinearMethod, layer: Any, x: Tensor, bias: Tensor, experts: Tensor
+        self,
+        packing: Multiplier,
+        buffers: Mapping[str, Tensor],
+        x: Tensor,
+        bias: Tensor | None,
+        experts: Tensor | None,
+        activations: str,
     ) -> Tensor:
-        shape, device, buffers, layout = x.shape, x.device, layer._buffers, method.layout
+        layout = packing.layout
+        shape = x.shape
+        device = x.device
         if not shape or shape[-1] != layout.k:
-            raise method.wrong_width(x)
+            raise wrong_width(layout, x)
         if (codes := buffers.get("codes")) is None:
             check_buffers(layout, buffers, self)
         elif codes.device != device:
-            buffers = upload(layer, device)
+            raise QuantizationError(f"the input is on {device}, but the layer is on {codes.device}")
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
             x = x.to(torch.get_autocast_dtype(device.type))
         rows = x if len(shape) == 2 else x.reshape(-1, layout.k)
@@ -159,11 +212,13 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
                 bias = bias.to(device, x.dtype)
             bias = bias.contiguous()
         if by_operator:
-            packed = [buffers[name] for name in method.buffer_names]
-            y = ops.linear(rows, packed, bias, experts, method.spec, method.mode())
+            packed = [buffers[name] for name in packing.buffer_names]
+            y = ops.linear(rows, packed, bias, experts, packing.spec, activations)
         else:
             check_buffers(layout, buffers, self)
-            y = method.run(rows.contiguous(), buffers, bias, experts, (x.dtype, device))
+            y = packing.run(
+                rows.contiguous(), buffers, bias, experts, activations, (x.dtype, device)
+            )
         return y if len(shape) == 2 or experts is not None else y.view(*shape[:-1], layout.n)
 
     def anchor(self, layer: Any) -> Tensor:

@@ -76,3 +76,18 @@ def project(module: Any, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
         rows = experts == expert
         y[rows] = x[rows] @ stack[expert] + (0 if bias is None else bias[expert])
     return y
+
+
+def expert_inputs(
+    module: Any, leaf: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Iterator[tuple[int, Tensor]]:
+    """What each expert of a stacked projection multiplies in this call of its module."""
+    experts, x = top_k_index.reshape(-1), hidden_states.reshape(-1, hidden_states.shape[-1])
+    if leaf != "down_proj":
+        x = x.repeat_interleave(top_k_index.shape[-1], dim=0)
+    elif module.has_gate:
+        x = module._apply_gate(project(module, "gate_up_proj", x, experts))
+    else:
+        x = module.act_fn(project(module, "up_proj", x, experts))
+    for expert in experts[experts < len(getattr(module, leaf))].unique().tolist():
+        yield expert, x[experts == expert]

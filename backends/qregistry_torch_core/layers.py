@@ -135,4 +135,4 @@ class QuantStack(Quantized):
 
     def forward(self, x: Tensor, experts: Tensor, bias: Tensor | None = None) -> Tensor:
         """Row p of the result is expert `experts[p]` on its token; each token has as many rows."""
-        return self.quant_method.apply_experts(self, x, experts, bias)
+        return self.quant_method.multiply(self, x, bias, experts)

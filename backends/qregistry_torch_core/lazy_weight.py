@@ -52,8 +52,7 @@ class ReadOnly(Tensor):
         kwargs = kwargs or {}
         if func is torch.nn.functional.linear and len(args) > 1 and isinstance(args[1], LazyWeight):
             x, weight, *bias = list(args) + list(kwargs.values())
-            method = weight.layer.quant_method
-            return method.backend.multiply(method, weight.layer, x, next(iter(bias), None), None)
+            return weight.layer.quant_method.multiply(weight.layer, x, next(iter(bias), None), None)
         if func in _COPIES or (func in _MEMORY and type(args[0]) is ReadOnly):
             return func(args[0].values(), *args[1:], **kwargs)
         with torch._C.DisableTorchFunctionSubclass():

@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qregistry.base.errors import QuantizationError
-
 from .memory import settle
 
 AlignDevicesHook = Any  # accelerate's, which need not be installed
@@ -57,12 +55,11 @@ def keep_offloaded(layer: nn.Module) -> None:
 
 
 def upload(layer: nn.Module, device: torch.device) -> dict[str, Tensor]:
-    """A layer's buffers for one call on a device other than their own."""
+    """A layer's buffers for one call: if it is offloaded, copies on the device."""
     buffers = layer._buffers
-    if offloading_hook(layer) is None:
-        raise QuantizationError(
-            f"the input is on {device}, but the layer is on {buffers['codes'].device}"
-        )
+    codes = buffers.get("codes")
+    if codes is None or codes.device == device or offloading_hook(layer) is None:
+        return buffers
     uploaded = {name: tensor.to(device) for name, tensor in buffers.items() if tensor is not None}
     settle(uploaded["codes"])
     return uploaded

@@ -8,8 +8,8 @@ from torch import Tensor
 from qregistry.backend import backend_of
 from qregistry.base.errors import QuantizationError
 from qregistry.layers.embedding import look_up
-from qregistry.layers.linear import layout_of, product_of
 from qregistry.layers.operands import check_bias, check_buffers, check_experts
+from qregistry.layers.packed import layout_of, product_of
 
 from .runtime import RUNTIME
 

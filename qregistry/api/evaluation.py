@@ -155,7 +155,7 @@ class Reference:
             progress("float", number + 1, len(ids))
         self.perplexity = float(np.exp(np.mean(losses)))
         self.layers = {slot.name: slot.open() for slot in slots}
-        harness.framework.move(harness.model, harness.framework.anchor("cpu"))
+        harness.backend.move(harness.model, harness.backend.on_device("cpu"))
 
     def score(self, label: str, model: Any) -> Score:
         self.spool.seek(0)
@@ -186,7 +186,7 @@ class Reference:
         for name, layer in quantized_layers(harness.model):
             method, missed, total = layer.quant_method, 0.0, 0.0
             name = re.sub(r"\.0\.(\w+)\.stack$", r".\1", name)  # a list's stack
-            dtype = backend.dtype(layer._buffers[method.layout.tag])
+            dtype = method.dtype(layer)
             for number, x in self.inputs.get(name, {}).items():
                 expert = number if method.layout.experts else None
                 weight = to_numpy(harness.array(backend.float_weight(self.layers[name], expert)))
@@ -196,7 +196,7 @@ class Reference:
                 rows, columns = _channel_factors(rounded, weight)
                 scaled = backend.tensor(x / columns, harness.anchor, dtype)
                 owners = None if expert is None else harness.tensor(np.full(len(x), expert))
-                found = harness.array(backend.multiply(method, layer, scaled, None, owners))
+                found = harness.array(method.multiply(layer, scaled, None, owners))
                 missed += np.sum((to_numpy(found) / rows - x @ weight.T) ** 2)
                 total += np.sum((x @ weight.T) ** 2)
             if total:
@@ -205,7 +205,7 @@ class Reference:
 
 def _predict(harness: Harness, window: np.ndarray) -> np.ndarray:
     """Log probabilities [tokens, vocabulary]. A quantized cache is used, so its error counts."""
-    with harness.framework.evaluating(harness.model):
+    with harness.backend.evaluating(harness.model):
         cached = bool(harness.model.qregistry.cache)
         logits = to_numpy(harness.logits(window[None], use_cache=cached)[0][0])
     if not np.isfinite(logits).all():

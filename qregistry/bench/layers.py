@@ -17,7 +17,7 @@ from qregistry.checkpoint import Checkpoint
 from qregistry.config.flags import Spec
 from qregistry.config.resolution import resolve
 from qregistry.kernels import problem_for
-from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.linear import PackedLinearMethod, quantize_layer
 from qregistry.loading import Plan
 from qregistry.naming.names import ORDINARY
 from qregistry.numerics.scheme import Scheme, Shape
@@ -166,9 +166,7 @@ def _quantized(
 ) -> Contestant:
     """The layer that `qregistry.quantize` would make."""
     layer, method = stage.linear(weight), PackedLinearMethod(scheme, stage.backend, activations)
-    method.create_weights(layer)
-    method.process_weights_after_loading(layer)
-    stage.backend.adopt(layer, method)
+    quantize_layer(layer, method, stage.backend)
     problem = problem_for(method.layout, stage.device, stage.dtype, activations)
     grid = scheme.input if problem.quantize_inputs else None
     return Contestant(

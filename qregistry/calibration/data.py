@@ -23,7 +23,7 @@ def batches_for(harness: Harness, options: Calibration, widest: int, cache: bool
     """`widest` is the largest layer's number of inputs; `cache` asks for all key positions."""
     data = options.data
     if not isinstance(data, str | PathLike):
-        lone = isinstance(data, Mapping | np.ndarray | harness.framework.Tensor)
+        lone = isinstance(data, Mapping | np.ndarray) or harness.backend.is_tensor(data)
         data = [data] if lone or not isinstance(data, Iterable) else list(data)
         if not data:
             raise QuantizationError("calibration holds no batches")

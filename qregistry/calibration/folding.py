@@ -99,7 +99,7 @@ class FoldSite:
         return module.weight if module.weight.ndim == 1 else backend.float_weight(module)
 
     def _source_tensors(self) -> list[Tensor]:
-        bias = self.harness.modules[self.source]._parameters.get("bias")
+        bias = self.harness.backend.parameters(self.harness.modules[self.source]).get("bias")
         return [self._weight(self.source)] + ([] if bias is None else [bias])
 
 
@@ -152,12 +152,13 @@ class Trace:
     def _unshared(self) -> Iterator[str]:
         """Norms and linear layers whose tensors are theirs alone, and not offloaded."""
         state = self.harness.backend.state(self.harness.model).values()
-        users = Counter(t.data_ptr() for t in state if isinstance(t, self.harness.framework.Tensor))
+        users = Counter(t.data_ptr() for t in state if self.harness.backend.is_tensor(t))
         for name, module in self.harness.modules.items():
-            weight, slot = module._parameters.get("weight"), self.slots.get(name)
+            parameters = self.harness.backend.parameters(module)
+            weight = parameters.get("weight")
+            slot = self.slots.get(name)
             if weight is None or not weight.data_ptr():
                 continue
             plain = slot.kind != "embedding" and not slot.obstacle if slot else weight.ndim == 1
-            own = (tensor for tensor in module._parameters.values() if tensor is not None)
-            if plain and all(users[tensor.data_ptr()] == 1 for tensor in own):
+            if plain and all(users[tensor.data_ptr()] == 1 for tensor in parameters.values()):
                 yield name

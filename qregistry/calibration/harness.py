@@ -1,6 +1,5 @@
 """Calling and watching a model of either framework."""
 
-import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,13 +16,11 @@ Wrapper = Callable[..., Any]  # takes the forward pass, then its arguments
 
 
 class Harness:
-    """A model, its modules by name, and `framework`: its backend's module `calibration`."""
+    """A model, its modules by name."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.backend = model, backend_of(model)
         self.modules = dict(self.backend.modules(model))
-        package = type(self.backend).__module__.rpartition(".")[0]
-        self.framework = importlib.import_module(f"{package}.calibration")
         self.parameters = inspect.signature(model.forward).parameters
         self.anchor = self.backend.empty(next(iter(self.backend.state(model).values())), (1,))
 
@@ -38,13 +35,13 @@ class Harness:
 
     def is_function(self, batch: Any) -> bool:
         """paddleformers makes tensors callable."""
-        return callable(batch) and not isinstance(batch, self.framework.Tensor)
+        return callable(batch) and not self.backend.is_tensor(batch)
 
     def call(self, batch: Any, **defaults: Any) -> Any:
         """Run a batch: one input, a tuple or a dict of arguments, or a function of the model."""
         if self.is_function(batch):
             return batch(self.model)
-        batch = self.map(lambda t: self.framework.move(t, self.anchor), batch)
+        batch = self.map(lambda t: self.backend.move(t, self.anchor), batch)
         args = () if isinstance(batch, Mapping) else batch if type(batch) is tuple else (batch,)
         taken = list(self.parameters)[: len(args)]
         keywords = {k: v for k, v in self.accepted(**defaults).items() if k not in taken}
@@ -70,7 +67,7 @@ class Harness:
 
     def map(self, change: Callable[[Tensor], Any], tree: Any) -> Any:
         """The same tuples, lists and dicts, with each tensor changed."""
-        if isinstance(tree, self.framework.Tensor):
+        if self.backend.is_tensor(tree):
             return change(tree)
         if type(tree) in (tuple, list):
             return type(tree)(self.map(change, branch) for branch in tree)
@@ -108,7 +105,7 @@ class Harness:
 
         def stacked(forward: Callable, *args: Any, **kwargs: Any) -> Any:
             module = self.modules[parent]
-            for expert, x in self.framework.expert_inputs(module, leaf, *args, **kwargs):
+            for expert, x in self.backend.expert_inputs(module, leaf, *args, **kwargs):
                 listen(expert, x)
             return forward(*args, **kwargs)
 

@@ -40,7 +40,7 @@ def calibrate(
         if (scheme := decision.scheme) and not scheme.weight.number.has_code_map
         if slot.kind != "embedding" and not decision.by_own_layers
     }
-    with harness.framework.evaluating(model):
+    with harness.backend.evaluating(model):
         _Run(harness, options, layers, applied, activations).run()
     for slot, decision in chosen:
         if slot.name not in layers:
@@ -60,7 +60,7 @@ class _Run:
         self.harness, self.options, self.layers = harness, options, layers
         self.applied, self.activations = applied, activations
         self.recipes = {name: Recipe.of(scheme, options) for name, (_, scheme) in layers.items()}
-        self.device = None if options.device is None else harness.framework.anchor(options.device)
+        self.device = None if options.device is None else harness.backend.on_device(options.device)
         self.cached = applied.cache is not None and applied.cache.type != "block_wise_fp8"
         self.ranges = {
             name: CacheRanges(harness)

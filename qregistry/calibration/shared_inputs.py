@@ -136,10 +136,9 @@ class SharedInputGroup:
                         scheme = replace(scheme, input=asked.input)
                         extras |= static_scales(low, high, asked.input)
                     arrays = {name: asarray_like(weight, array) for name, array in extras.items()}
-                    method.store(layer, replace(done, scheme=scheme, **arrays), expert)
+                    method.store(layer, replace(done, scheme=scheme, **arrays), first=number)
         for layer, method in zip(opened, methods, strict=True):
-            backend.drop_weight(layer)
-            backend.adopt(layer, method)
+            method.adopt(layer)
 
     def _factors(self, number: int) -> np.ndarray:
         return self.factors.get(number, np.ones_like(self.inputs[number].low))

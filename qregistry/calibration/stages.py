@@ -34,7 +34,7 @@ class Stages:
 
     def run(self, stage: str, number: int = 0) -> Any:
         """A stage's output for one batch; None if the batch does not reach that block."""
-        harness, move = self.harness, self.harness.framework.move
+        harness, move = self.harness, self.harness.backend.move
         memory = harness.map(lambda t: t.clone(), self.memory[number])  # models work in place
 
         def recall(family: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ class Stages:
     @contextmanager
     def visit(self, stage: str, device: Any = None) -> Iterator[None]:
         """Hold a block on a device; afterwards it is back home, and finished."""
-        block, move = self.harness.modules[stage], self.harness.framework.move
+        block, move = self.harness.modules[stage], self.harness.backend.move
         self.device = device if stage else None
         try:
             if self.device is not None:

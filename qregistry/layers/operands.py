@@ -83,6 +83,12 @@ def check_bias(layout: Layout, bias: Tensor, backend: Backend) -> None:
     _remember(facts)
 
 
+def wrong_width(layout: Layout, x: Tensor) -> QuantizationError:
+    return QuantizationError(
+        f"this layer takes inputs of width {layout.k}, but got the shape {list(x.shape)}"
+    )
+
+
 def check_experts(layout: Layout, experts: Tensor | None, tokens: int) -> None:
     """A stack takes as many expert numbers for each token, and a dense layer takes none."""
     if experts is None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qregistry as qr
-from qregistry.backend import backend_of
+from qregistry.backend import backend_of, get_backend
 from qregistry.loading.models import quantized_layers
 from support import Framework, child, error, to_numpy
 
@@ -222,21 +222,18 @@ def test_both_backends_agree(correlated):
 
 
 def test_one_block_at_a_time_is_on_the_device(framework, batches, monkeypatch):
-    hooks, model, events = (
-        pytest.importorskip(f"qregistry_{framework.name}.calibration"),
-        network(framework),
-        [],
-    )
-    device, move = hooks.anchor("cpu"), hooks.move
+    model, events = network(framework), []
+    backend = get_backend(framework.name)
+    device, move = backend.on_device("cpu"), backend.move
 
     def watch(thing, like):
-        if not isinstance(thing, hooks.Tensor):
+        if not backend.is_tensor(thing):
             number = [*model.blocks].index(thing)
             events.append((number, like is device, any(quantized_layers(thing))))
         return move(thing, like)
 
-    monkeypatch.setattr(hooks, "anchor", lambda name: device)
-    monkeypatch.setattr(hooks, "move", watch)
+    monkeypatch.setattr(backend, "on_device", lambda name: device)
+    monkeypatch.setattr(backend, "move", watch)
     qr.quantize(model, "wint4", {"data": batches, "device": "cpu"})
     assert events == [(n, *state) for n in range(3) for state in ((True, False), (False, True))]
     assert snapshot(model) == snapshot(qr.quantize(network(framework), "wint4", batches))
