@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qregistry.kernels.matmul.cuda.check import sample
+from qregistry.kernels.matmul.check import sample
 from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.kernels.runtime import Device
 from qregistry.layout import Layout
@@ -61,11 +61,11 @@ SCHEMES = WEIGHT_ONLY | EIGHT_BIT | EMULATED
 ROUNDING = {"bfloat16": 6e-3, "float16": 8e-4, "float32": 1e-5}
 
 
-def tolerance(problem):
+def tolerance(spec):
     """Hopper's FP8 sums keep about 13 bits between two promotions."""
-    inputs = problem.layout.scheme.input
-    short_sums = problem.quantize_inputs and inputs.element == "e4m3" and not is_simulated()
-    return max(ROUNDING[problem.dtype], 2e-3 if short_sums else 0)
+    inputs = spec.layout.scheme.input
+    short_sums = spec.quantize_inputs and inputs.element == "e4m3" and not is_simulated()
+    return max(ROUNDING[spec.dtype], 2e-3 if short_sums else 0)
 
 
 def case(name, device, dtype, rows, shape=(72, 328), experts=0, fan=2):

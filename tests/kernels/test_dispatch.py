@@ -7,10 +7,11 @@ import pytest
 
 import qregistry as qr
 from qregistry.backend import get_backend
-from qregistry.kernels import candidates, dispatch, product_for
+from qregistry.kernels import candidates, dispatch, matmul_for
 from qregistry.kernels.cache import reference as cache
 from qregistry.kernels.cache.codec import CacheCodec
 from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure, Verdict
+from qregistry.kernels.matmul import builtin
 from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.kernels.runtime import Device
 from qregistry.kernels.training.operands import operands_for
@@ -40,13 +41,14 @@ def matmul_problem(device, n=64):
 
 
 def matmul(device, n):
-    return product_for(matmul_problem(device, n), get_backend("torch"))
+    with mock.patch.object(builtin.Plain, "needs_check", False):  # that GPU is not here
+        return matmul_for(matmul_problem(device, n), get_backend("torch"), torch.zeros(1))
 
 
 def kv_cache(device, n):
     codec = CacheCodec(CacheScheme("int8"), n, 1)
-    problem = cache.CacheSpec((codec, codec), 1, device, "float16")
-    return cache.kernel_for(problem, get_backend("torch"), torch.zeros(1))
+    spec = cache.CacheSpec((codec, codec), 1, device, "float16")
+    return cache.kernel_for(spec, get_backend("torch"), torch.zeros(1))
 
 
 def training(device, n):

@@ -202,24 +202,6 @@ def test_one_compiled_graph_serves_every_batch_size():
     assert counter.frame_count == 1
 
 
-def test_a_kernel_that_cannot_build_falls_back(framework, rng, monkeypatch):
-    from qregistry import kernels
-    from qregistry.kernels.dispatch import forget
-
-    forget()  # each cause is reported once
-
-    def broken(problem, runtime):
-        raise kernels.KernelFailure("it was asked to fail")
-
-    monkeypatch.setattr(kernels, "broken", broken, raising=False)
-    first = kernels.Kernel("broken", "qregistry.kernels:broken", lambda problem: None)
-    monkeypatch.setattr(kernels, "KERNELS", [first, *kernels.KERNELS])
-    weight, x = gaussian(rng, 768, 2560), gaussian(rng, 48, 2560)
-    layer = qr.quantize(framework.linear(weight), "wint8")
-    with pytest.warns(qr.QuantizationWarning, match="broken kernel .* asked to fail; falling back"):
-        assert error(layer(framework.tensor(x)), x @ weight.T) < 0.01
-
-
 def test_torch_code_that_reads_a_weight_directly():
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)

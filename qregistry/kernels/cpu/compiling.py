@@ -12,17 +12,19 @@ import numba
 from qregistry.base.cache_folder import fallback_cache_folder
 
 Compiled = TypeVar("Compiled")
+FAST = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
 
 @cache
 def source_digest() -> str:
     """numba notices changes only in a cached function's own file, so names carry this instead."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    paths = sorted(Path(__file__).parents[1].glob("**/cpu/*.py"))
+    sources = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(sources).hexdigest()[:8]
 
 
 def kernel(**options: object) -> Callable[[Callable], Callable]:
-    """`njit` for a function that Python calls. It may inline code from any file in this folder."""
+    """`njit` for a function that Python calls. It may inline code from any `cpu` folder here."""
 
     def decorate(function: Callable) -> Callable:
         function.__qualname__ += f"_{source_digest()}"

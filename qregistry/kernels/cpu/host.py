@@ -18,6 +18,8 @@ def features() -> list[str]:
 def vendor_plan(dtype: str, pairs: bool) -> tuple[float, str]:
     """From how many rows, and in which type, the vendor's product beats decoding in registers."""
     if dtype == "bfloat16" and "+avx512bf16" in features():
-        return 24 if "+amx-bf16" in features() else 128 if pairs else 40, dtype
+        if "+amx-bf16" in features():
+            return 24, dtype
+        return 128 if pairs else 40, dtype
     wide_amd = {"+avx512f", "+sse4a"} <= set(features())  # where MKL leaves AVX-512 unused
     return float("inf") if wide_amd else 128, "float32"

@@ -1,7 +1,7 @@
 """Fitting a grid and rounding to it in Triton, step by step as `quantizers.grid` does."""
 # mypy: allow-untyped-defs
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -20,7 +20,8 @@ from .floats import (
 )
 
 
-class GridConstants(NamedTuple):
+@dataclass(frozen=True)
+class GridConstants:
     """A grid as the kernels see it."""
 
     lowest: float
@@ -31,6 +32,8 @@ class GridConstants(NamedTuple):
     zero_point: bool
     scale: str
     fit: str
+    static: bool
+    second_scale: bool
 
     @classmethod
     def of(cls, grid: Grid) -> "GridConstants":
@@ -43,6 +46,8 @@ class GridConstants(NamedTuple):
             zero_point=grid.zero_point,
             scale=grid.scale,
             fit=grid.fit,
+            static=grid.static,
+            second_scale=grid.second_scale,
         )
 
 

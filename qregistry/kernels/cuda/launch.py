@@ -15,20 +15,19 @@ import tempfile
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import triton
 from cuda.bindings import driver as cuda
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from qregistry.kernels.matmul.cuda.support import pointer as pointer
 from qregistry.kernels.runtime import Device
 
 from . import driver, triton_cache
 from .driver import checked
+from .support import pointer as pointer
 
 _SCALARS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _MAP = "128s2i2q"  # a matrix's tensor map, then its shape and strides
@@ -52,13 +51,18 @@ class Program:
     """
 
     def __init__(
-        self, function: Any, types: Mapping[str, str], constants: Mapping[str, Any], **options: Any
+        self,
+        function: triton.JITFunction,
+        types: Mapping[str, str],
+        constants: Mapping[str, object],
+        **options: object,
     ) -> None:
-        self.function, self.constants = function, dict(constants)
+        self.function = function
+        self.constants = dict(constants)
         self.options = {"enable_fp_fusion": True} | options  # the default differs by release
         self.types = {name: types[name] for name in function.arg_names if name not in constants}
 
-    def compile(self, capability: int) -> Any:
+    def compile(self, capability: int) -> CompiledKernel:
         """Triton's compiled kernel: `asm["cubin"]`, `asm["ptx"]`, `metadata` and `hash`."""
         names = self.function.arg_names
         signature = {name: self.types.get(name, "constexpr").removesuffix(":16") for name in names}
@@ -93,7 +97,9 @@ class Launcher:
 
     def __init__(self, program: Program, device: Device) -> None:
         compiled = program.compile(device.capability)
-        self.program, self.metadata, self.identity = program, compiled.metadata, compiled.hash
+        self.program = program
+        self.metadata = compiled.metadata
+        self.identity = compiled.hash
         if self.metadata.global_scratch_size:
             raise driver.DriverError("tensor maps made on the device are not supported")
         self.gpu = driver.open_gpu(device)
@@ -114,7 +120,7 @@ class Launcher:
         self.config = lru_cache(256)(self._config)
         self.tensor_map = lru_cache(1024)(self._tensor_map)
 
-    def __call__(self, grid: Grid, stream: int, *arguments: Any) -> None:
+    def __call__(self, grid: Grid, stream: int, *arguments: float | bytes) -> None:
         """Launch a grid that is not empty. Pointers are integers; a tensor map is `*tensor_map`."""
         block, table = self.arguments.memory
         self.pack(block, 0, *arguments)
@@ -127,11 +133,12 @@ class Launcher:
         if result[0]:
             checked(result)
 
-    def _config(self, grid: Grid, stream: int) -> Any:
+    def _config(self, grid: Grid, stream: int) -> cuda.CUlaunchConfig:
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * self.metadata.num_warps, 1, 1
-        config.sharedMemBytes, config.hStream = self.metadata.shared, stream
+        config.sharedMemBytes = self.metadata.shared
+        config.hStream = stream
         if self.metadata.launch_pdl:
             overlap = cuda.CUlaunchAttribute()
             kinds = cuda.CUlaunchAttributeID

@@ -1,10 +1,11 @@
-"""Dequantize with array operations, then use the vendor's product: the fallback on any GPU.
+"""Dequantize with array operations, then use the vendor's matmul: the fallback on any GPU.
 
 Unlike the reference, it never waits for the device and uploads nothing per call, so a graph can
 capture it. It works in the order of the stored columns, and in the input's type.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import array_api_compat
@@ -17,10 +18,11 @@ from qregistry.numerics.hadamard import sylvester
 
 from .reference import Buffers, MatmulKernel, MatmulSpec
 
-PANEL = 1 << 26  # weights dequantized at a time: enough for the vendor's product to fill a GPU
+PANEL = 1 << 26  # weights dequantized at a time: enough for the vendor's matmul to fill a GPU
 
 # A small float in the top of a byte: the shift and mask that make it a float16, and the unit.
 _AS_FLOAT16 = {"e4m3": (7, -0x4080, 2.0**8), "e2m1": (5, -0x7200, 2.0**14)}
+_constants: dict[tuple[str, type, str], Array] = {}
 
 
 def panels(n: int, width: int) -> list[slice]:
@@ -59,14 +61,9 @@ class Blocks(NamedTuple):
 
 
 class DequantizingMatmul(MatmulKernel):
-    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
-        super().__init__(problem, runtime)
-        layout, scheme = self.layout, self.layout.scheme
-        self.columns = layout.width if layout.gathered else layout.k
-        self.transforms = bool(
-            layout.gathered or scheme.column_scale or scheme.hadamard or problem.quantize_inputs
-        )
-        self.hadamard: Array | None = None
+    def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        self.columns = self.layout.width if self.layout.gathered else self.layout.k
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
@@ -96,22 +93,17 @@ class DequantizingMatmul(MatmulKernel):
 
     def operands(self, x: Tensor, buffers: Buffers, experts: Tensor | None) -> Tensor:
         """The input as `weights` meet it. Only a transformed one has a row for each expert."""
-        if not self.transforms:
+        if not self.spec.transforms_inputs:
             return x
         inputs = self.transform(x, buffers, experts)
         if self.layout.gathered:
             xp, columns = namespace(inputs), self._columns(buffers, experts)
             gathered = xp.take_along_axis(inputs, columns.clip(0, self.layout.k - 1), axis=1)
             inputs = xp.where(columns >= 0, gathered, xp.zeros_like(gathered[:1, :1]))
-        return self.runtime.tensor(inputs, x, self.problem.dtype)
+        return self.runtime.tensor(inputs, x, self.spec.dtype)
 
     def rotate(self, values: Array) -> Array:
-        block = self.layout.scheme.hadamard
-        if block <= 1:
-            return values
-        if self.hadamard is None:
-            self.hadamard = asarray_like(values, sylvester(block))
-        return (values.reshape(-1, block) @ self.hadamard).reshape(values.shape)
+        return rotate_on_device(values, self.layout.scheme.hadamard)
 
     def weights(self, buffers: Buffers, owners: Array | None, rows: slice) -> Tensor:
         """[owners, rows, columns] of these experts' values, or [1, rows, columns] of a layer's."""
@@ -119,7 +111,7 @@ class DequantizingMatmul(MatmulKernel):
         first, stop = rows.start // TILE, ceil_div(rows.stop, TILE)
         count = 1 if owners is None else len(owners)
         out = runtime.empty(
-            buffers["codes"], (count, (stop - first) * TILE, layout.width), self.problem.dtype
+            buffers["codes"], (count, (stop - first) * TILE, layout.width), self.spec.dtype
         )
         self.dequantize(buffers, owners, slice(first, stop), out)
         return out[:, : rows.stop - rows.start, : self.columns]
@@ -145,11 +137,7 @@ class DequantizingMatmul(MatmulKernel):
         values = values.reshape(-1, TILE, layout.chunks, layout.chunk)
         if grid.zero_point:
             values = values - cast(by_group("zeros"), "int16" if layout.bits == 8 else "int8")
-        if grid.scale == "e4m3":
-            halves, scale_unit = _as_float16(by_group("scales"), "e4m3")
-            scales = cast(halves, "float32") * (scale_unit * unit)
-        else:
-            scales = decode_scale(by_group("scales"), grid.scale) * unit
+        scales = scale_values(by_group("scales"), grid.scale) * unit
         if grid.second_scale:
             scales = scales * bitcast(stored("second_scale", TILE, 1, 1), "float32")
         target = self.runtime.array(out).reshape(values.shape)
@@ -179,11 +167,35 @@ class DequantizingMatmul(MatmulKernel):
         if bias is not None:
             y = y + runtime.array(bias)[ids]
         y = xp.where((ids == asked)[:, None], y, xp.zeros_like(y[:1, :1]))
-        return runtime.tensor(y, x, self.problem.dtype)
+        return runtime.tensor(y, x, self.spec.dtype)
 
     def _batches(self, blocks: int) -> Iterator[slice]:
         step = max(1, PANEL // (self.layout.n * self.layout.width))
         return (slice(start, start + step) for start in range(0, blocks, step))
+
+
+def scale_values(bits: Array, kind: str) -> Array:
+    """`decode_scale`, without the table that it would upload."""
+    if kind != "e4m3":
+        return decode_scale(bits, kind)
+    halves, unit = _as_float16(bits, kind)
+    return cast(halves, "float32") * unit
+
+
+def rotate_on_device(values: Array, block: int) -> Array:
+    """`rotate`, as one matmul."""
+    if block <= 1:
+        return values
+    matrix = constant_like(values, f"hadamard {block}", partial(sylvester, block))
+    return (values.reshape(-1, block) @ matrix).reshape(values.shape)
+
+
+def constant_like(like: Array, name: str, make: Callable[[], Array]) -> Array:
+    """A small constant on the device of `like`, uploaded once."""
+    key = name, type(like), str(array_api_compat.device(like))
+    if key not in _constants:
+        _constants[key] = asarray_like(like, make())
+    return _constants[key]
 
 
 def _decode(codes: Array, layout: Layout) -> tuple[Array, float]:

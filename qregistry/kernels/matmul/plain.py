@@ -1,27 +1,25 @@
 """Triton with no inline PTX and its own launcher: for ROCm, and for NVIDIA GPUs before sm_80.
 
-Few rows decode weights in registers. Many rows dequantize in one pass, for the vendor's product.
+Few rows decode weights in registers. Many rows dequantize in one pass, for the vendor's matmul.
 """
 
 # mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
 
 from dataclasses import replace
 
-import numpy as np
 import triton
 import triton.language as tl
 
 from qregistry.base.arrays import Array, Tensor, ceil_div
 from qregistry.kernels.cuda import triton_cache
-from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure
+from qregistry.kernels.cuda.floats import decode_e4m3
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
+from .cuda.constants import constants_of
 from .cuda.decoders import load_groups, of_plane, row_terms, scale_value
-from .cuda.form import WEIGHTS, constants_of
 from .dequantize import DequantizingMatmul
-from .reference import Buffers, MatmulKernel, MatmulSpec
-from .samples import distance, mismatch, sample, shrunk
+from .reference import WEIGHT_BUFFERS, Buffers, MatmulSpec
 
 FEW_ROWS = 8  # to a weight. Each reads the codes anew, and dequantizing moves nine times as much.
 OUTPUTS = 16  # of one program of `matvec`
@@ -44,8 +42,7 @@ def _plane(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
         bits = ((codes << 12 >> 3) & -0x7200).to(tl.int16)
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
     elif F.element == "e4m3":
-        bits = (codes.to(tl.int16) << 7) & -0x4080
-        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        values = decode_e4m3(codes)
     elif F.element == "ccq":
         mapped = codes.to(tl.float32) * tl.load(MAP + 2 * row) + tl.load(MAP + 2 * row + 1)
         values = ((tl.floor(mapped + 0.5).to(tl.int32) >> (9 - k % 4 * 3)) & 63) - 32
@@ -108,13 +105,12 @@ def matvec(Y, X, W, S, Z, SECOND, MAP, BIAS, EXPERTS, N, E, FAN,
     tl.store(Y + row * N + n0 + n, y.to(Y.dtype.element_ty), mask=n0 + n < N)
 
 
-class Launches(DequantizingMatmul):
-    """The kernels, unchecked."""
-
-    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
-        super().__init__(problem, runtime)
-        form = constants_of(problem, "float32", "dense")
-        self.form = replace(form, gain=1.0, columns=self.columns)
+class PlainMatmul(DequantizingMatmul):
+    def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        triton_cache.ensure_writable()
+        constants = constants_of(spec, "float32", "dense")
+        self.constants = replace(constants, gain=1.0, columns=self.columns)
         # A fused multiply-add could change a CCQ word.
         self.options = {"enable_fp_fusion": self.layout.bits != 2}
 
@@ -129,7 +125,7 @@ class Launches(DequantizingMatmul):
         with self.runtime.triton_device(x):
             matvec[rows, ceil_div(n, OUTPUTS)](
                 y, inputs, *self._pointers(buffers), bias, experts, n, weights,
-                rows // inputs.shape[0], self.form, OUTPUTS, num_warps=2, **self.options,
+                rows // inputs.shape[0], self.constants, OUTPUTS, num_warps=2, **self.options,
             )  # fmt: skip
         return y
 
@@ -139,57 +135,14 @@ class Launches(DequantizingMatmul):
             owners = self.runtime.tensor(owners, out)
         with self.runtime.triton_device(out):
             arguments = out, *self._pointers(buffers), owners, tiles.start, self.layout.n
-            expand[grid](*arguments, self.form, **self.options)
+            expand[grid](*arguments, self.constants, **self.options)
 
     def _pointers(self, buffers: Buffers) -> list[object]:
         """Floats are stored as integers."""
-        floats = {"second_scale": "float32", "code_map": "float32", "scales": self.form.scale}
+        floats = {"second_scale": "float32", "code_map": "float32", "scales": self.constants.scale}
         types = {"float32": tl.float32, "float16": tl.float16, "bfloat16": tl.bfloat16}
         types |= {"e4m3": tl.int8, "e8m0": tl.uint8}
-        stored = {name: buffers[name] for name in WEIGHTS if name in self.layout.buffers}
+        stored = {name: buffers[name] for name in WEIGHT_BUFFERS if name in self.layout.buffers}
         for name in stored.keys() & floats:
             stored[name] = triton.reinterpret(stored[name], types[floats[name]])
-        return [stored.get(name) for name in WEIGHTS]
-
-
-class PlainMatmul(MatmulKernel):
-    """The kernels if they agree with the reference on this GPU, and array operations if not."""
-
-    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
-        super().__init__(problem, runtime)
-        self.kernels = Dispatcher[MatmulKernel]("matmul")
-
-    def __call__(
-        self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
-    ) -> Tensor:
-        return self._checked(x)(x, buffers, bias, experts)
-
-    def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
-        return self._checked(dy).input_gradient(dy, buffers, experts)
-
-    def _checked(self, like: Tensor) -> MatmulKernel:
-        problem, runtime = self.problem, self.runtime
-        each = (
-            Candidate[MatmulKernel]("plain", lambda: self._check(like)),
-            Candidate[MatmulKernel]("dequantize", lambda: DequantizingMatmul(problem, runtime)),
-        )
-        return self.kernels.choose((), each, problem.device, runtime)
-
-    def _check(self, like: Tensor) -> MatmulKernel:
-        triton_cache.ensure_writable()
-        runtime, small = self.runtime, shrunk(self.problem)
-
-        def placed(array: np.ndarray | None, like: Tensor) -> Tensor | None:
-            return None if array is None else runtime.tensor(array, like)
-
-        for rows in (3, 4 * FEW_ROWS):
-            problem, x, buffers, bias, owners = sample(small, rows)
-            results = []
-            for kind, where in ((Launches, like), (MatmulKernel, runtime.empty(like, (1,)).cpu())):
-                tensors = {name: placed(array, where) for name, array in buffers.items()}
-                arguments = placed(x, where), tensors, placed(bias, where), placed(owners, where)
-                y = kind(problem, runtime)(*arguments)
-                results.append(runtime.array(y.cpu()).astype(np.float32))
-            if reason := mismatch(problem, distance(*results)):
-                raise KernelFailure(reason)
-        return Launches(self.problem, runtime)
+        return [stored.get(name) for name in WEIGHT_BUFFERS]

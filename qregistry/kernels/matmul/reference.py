@@ -10,8 +10,11 @@ from qregistry.kernels.runtime import Device, Runtime
 from qregistry.layout import TILE, Layout
 from qregistry.numerics.hadamard import rotate
 from qregistry.numerics.quantizers import fake_quantize
+from qregistry.numerics.scheme import Grid
 
 Buffers = Mapping[str, Tensor]
+# Each kernel's weight parameters, in order. A buffer that a layout lacks is passed as null.
+WEIGHT_BUFFERS = ("codes", "scales", "zeros", "second_scale", "code_map")
 PANEL = 1 << 22  # weights dequantized at a time
 
 
@@ -24,12 +27,25 @@ class MatmulSpec:
     dtype: str  # of the input, the bias and the output
     quantize_inputs: bool
 
+    @property
+    def input_grid(self) -> Grid | None:
+        return self.layout.scheme.input if self.quantize_inputs else None
+
+    @property
+    def transforms_inputs(self) -> bool:
+        """Whether an input is scaled, rotated, rounded or reordered before it meets the codes."""
+        layout, scheme = self.layout, self.layout.scheme
+        return layout.gathered or scheme.column_scale or scheme.hadamard > 1 or self.quantize_inputs
+
 
 class MatmulKernel:
-    """One problem's product. It holds no weights, so all layers of one layout share it."""
+    """One spec's matmul. It holds no weights, so all layers of one layout share it."""
 
-    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
-        self.problem, self.layout, self.runtime = problem, problem.layout, runtime
+    def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
+        self.spec = spec
+        self.layout = spec.layout
+        self.runtime = runtime
+        self.problem = spec
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
@@ -48,7 +64,7 @@ class MatmulKernel:
             if bias is not None:
                 part += cast(runtime.array(bias)[expert][rows], "float32")
             y[tokens, rows] = part
-        return runtime.tensor(y, x, self.problem.dtype)
+        return runtime.tensor(y, x, self.spec.dtype)
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
         """`dy @ W`, a panel of W at a time. Gradients pass straight through input rounding."""
@@ -65,7 +81,7 @@ class MatmulKernel:
         dx = self.rotate(dx)
         if self.layout.scheme.column_scale:
             dx *= self.per_row("column_scale", buffers, experts)
-        return self.runtime.tensor(dx, dy, self.problem.dtype)
+        return self.runtime.tensor(dx, dy, self.spec.dtype)
 
     def transform(self, x: Tensor, buffers: Buffers, experts: Tensor | None) -> Array:
         """The input as the weight's `values()` meet it: float32, one row per output row."""
@@ -76,11 +92,10 @@ class MatmulKernel:
         if scheme.column_scale:
             inputs = inputs * self.per_row("column_scale", buffers, experts)
         inputs = self.rotate(inputs)
-        if self.problem.quantize_inputs and scheme.input:
-            stored = (
-                self.per_row(name, buffers, experts) for name in ("input_scale", "input_zero")
-            )
-            inputs = fake_quantize(inputs, scheme.input, *stored)
+        if grid := self.spec.input_grid:
+            scale = self.per_row("input_scale", buffers, experts)
+            zero = self.per_row("input_zero", buffers, experts)
+            inputs = fake_quantize(inputs, grid, scale, zero)
         return inputs
 
     def rotate(self, values: Array) -> Array:
@@ -98,13 +113,13 @@ class MatmulKernel:
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
         """Rows of one weight's `values()`, from a multiple of 64."""
         arrays = {name: self.runtime.array(buffers[name]) for name in self.layout.buffers}
-        return self.layout.unpack(
-            arrays, asarray_like(arrays["codes"], np.arange(start, stop))
-        ).values()
+        rows = asarray_like(arrays["codes"], np.arange(start, stop))
+        return self.layout.unpack(arrays, rows).values()
 
     def panels(self) -> Iterator[slice]:
         """Ranges of rows that are small enough to dequantize."""
-        n, step = self.layout.n, max(1, PANEL // (self.layout.width * TILE)) * TILE
+        n = self.layout.n
+        step = max(1, PANEL // (self.layout.width * TILE)) * TILE
         return (slice(start, min(start + step, n)) for start in range(0, n, step))
 
     def _panels(self, buffers: Buffers, experts: Tensor | None) -> Iterator[tuple]:

@@ -7,9 +7,9 @@ from array_api_compat import is_cupy_array, is_torch_array
 
 from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError
+from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.devices import find_device
-from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure
-from qregistry.kernels.matmul.cuda.support import cuda_refusal
+from qregistry.kernels.dispatch import Candidate, Dispatcher
 from qregistry.kernels.runtime import Device
 from qregistry.numerics.quantizers.grid import Fit
 from qregistry.numerics.quantizers.loops import PLAIN_LOOPS, Loops, Panel
@@ -53,15 +53,16 @@ class CheckedLoops(Loops):
 
     def _choose(self, name: str, check: Callable[..., None], like: Array, *case: object) -> Loops:
         def build() -> Loops:
-            if refusal := cuda_refusal(self.device):
-                raise KernelFailure(refusal)
             from .fused import FusedLoops  # imports Triton
 
-            loops = FusedLoops(self.device)
-            check(loops, like, *case)
-            return loops
+            return FusedLoops(self.device)
 
-        candidates = Candidate(name, build), Candidate("reference", lambda: PLAIN_LOOPS)
+        candidates = (
+            Candidate(
+                name, build, cuda_refusal(self.device), lambda loops: check(loops, like, *case)
+            ),
+            Candidate("reference", lambda: PLAIN_LOOPS),
+        )
         return _chosen.choose((name, self.device, type(like), *case), candidates, self.device, None)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qregistry.base.arrays import Array, asarray_like, to_numpy
-from qregistry.kernels.dispatch import KernelFailure
+from qregistry.kernels.dispatch import compare
 from qregistry.numerics.quantizers.gptq import PANEL
 from qregistry.numerics.quantizers.grid import Fit
 from qregistry.numerics.quantizers.loops import PLAIN_LOOPS, Loops, Panel
@@ -13,15 +13,15 @@ from qregistry.numerics.scheme import Grid
 
 
 def check_search(loops: Loops, like: Array, grid: Grid, weighted: bool) -> None:
-    """Raise `KernelFailure` if the search is wrong on the device of `like`."""
+    """Raise `Mismatch` if the search is wrong on the device of `like`."""
     rng = np.random.default_rng(0)
     groups = rng.standard_t(4, (13, 3, 7)).astype(np.float32) / 50
     groups[:, 0, 0] = 0
     second = np.array([[2.0**-11], [3e-4], [1e-4]], np.float32) if grid.second_scale else None
     importance = rng.uniform(0.1, 1, (13, 1, 7)).astype(np.float32) if weighted else None
 
-    def trial(way: Loops, place: Callable[[Array], Array]) -> list[Array]:
-        fit = way.search(place(groups), grid, place(second), place(importance))
+    def trial(loops: Loops, place: Callable[[Array], Array]) -> list[Array]:
+        fit = loops.search(place(groups), grid, place(second), place(importance))
         return [fit.scale, fit.zero] if grid.zero_point else [fit.scale]
 
     _compare(trial, loops, like)
@@ -36,10 +36,10 @@ def check_panel(loops: Loops, like: Array, grid: Grid) -> None:
     steps = (2.0 ** rng.integers(-1, 2, shape[1])).astype(np.float32)
     zeros = rng.integers(-2, 2, shape[1]).astype(np.float32) if grid.zero_point else None
 
-    def trial(way: Loops, place: Callable[[Array], Array]) -> list[Array]:
+    def trial(loops: Loops, place: Callable[[Array], Array]) -> list[Array]:
         codes, errors = np.zeros((2, *shape), np.float32)
         panel = Panel(*map(place, (columns, targets, feedback, codes, errors)))
-        way.round_panel(panel, Fit(place(steps), place(zeros)), grid)
+        loops.round_panel(panel, Fit(place(steps), place(zeros)), grid)
         return [panel.codes, panel.errors]
 
     _compare(trial, loops, like)
@@ -48,5 +48,5 @@ def check_panel(loops: Loops, like: Array, grid: Grid) -> None:
 def _compare(trial: Callable[[Loops, Callable], list[Array]], loops: Loops, like: Array) -> None:
     expected = trial(PLAIN_LOOPS, lambda array: array)
     found = trial(loops, lambda array: None if array is None else asarray_like(like, array))
-    if not all(map(np.array_equal, map(to_numpy, found), expected)):
-        raise KernelFailure("its results differ from the reference")
+    for ours, plain in zip(found, expected, strict=True):
+        compare("results", to_numpy(ours), plain)

@@ -1,12 +1,11 @@
 """Launching the quantizers' kernels on torch's or CuPy's arrays."""
 
-from typing import NamedTuple
-
 import triton
 from array_api_compat import is_torch_array
 
 from qregistry.base.arrays import Array, ceil_div, namespace
 from qregistry.kernels.cuda import launch
+from qregistry.kernels.cuda.grids import GridConstants
 from qregistry.kernels.runtime import Device
 from qregistry.numerics.quantizers.gptq import PANEL
 from qregistry.numerics.quantizers.grid import Fit
@@ -20,25 +19,6 @@ SEARCH_THREADS = 128
 PANEL_ROWS = 8  # for each warp: few, so that 4,096 rows fill a GPU
 
 
-class GridConstants(NamedTuple):
-    """A grid as the kernels see it."""
-
-    lowest: float
-    highest: float
-    is_float: bool
-    mantissa: int
-    min_exponent: int
-    zero_point: bool
-    scale: str
-    fit: str
-
-    @classmethod
-    def of(cls, grid: Grid) -> "GridConstants":
-        number = grid.number
-        element = number.min, number.max, number.is_float, number.mantissa, number.min_exponent
-        return cls(*element, grid.zero_point, grid.scale, grid.fit)
-
-
 class FusedLoops(Loops):
     """One launch for each loop, unchecked. A search needs a grid that has `factors` to try."""
 
@@ -48,10 +28,12 @@ class FusedLoops(Loops):
     def search(
         self, groups: Array, grid: Grid, second: Array | None, importance: Array | None
     ) -> Fit:
-        xp, (size, rows, columns) = namespace(groups), groups.shape
+        xp = namespace(groups)
+        size, rows, columns = groups.shape
         scales = _dense(xp.empty_like(groups[0]))
         zeros = xp.empty_like(scales) if grid.zero_point else None
-        count, candidates = rows * columns, triton.next_power_of_2(1 + len(factors(grid)))
+        count = rows * columns
+        candidates = triton.next_power_of_2(1 + len(factors(grid)))
         block = SEARCH_THREADS // candidates
         per_second = count if second is None else count // len(second)
         self._launch(

@@ -8,15 +8,11 @@ so it chooses the scales that a CPU does, bit for bit.
 import triton
 import triton.language as tl
 
-from qregistry.kernels.cuda.floats import from_bits, to_bits
-from qregistry.numerics.elements import E4M3, EXPONENT_FIELD
+from qregistry.kernels.cuda.floats import round_scale
+from qregistry.kernels.cuda.grids import fit_range, round_to_grid
 from qregistry.numerics.quantizers import search as plain
 
 DOUBLING_POINT = tl.constexpr(plain.DOUBLING_POINT)
-EXPONENT = tl.constexpr(EXPONENT_FIELD)
-E4M3_MAX = tl.constexpr(E4M3.max)
-E4M3_MANTISSA = tl.constexpr(E4M3.mantissa)
-E4M3_MIN_EXPONENT = tl.constexpr(E4M3.min_exponent)
 UNROLL = tl.constexpr(4)  # loads in flight for each thread
 
 
@@ -40,7 +36,7 @@ def search(
     for i in tl.range(size, loop_unroll_factor=UNROLL):
         weight = tl.load(GROUPS + i * stride + group)
         low, high = tl.minimum(low, weight), tl.maximum(high, weight)
-    plain_scale, _ = _fit_range(low, high, second, F)
+    plain_scale, _ = fit_range(low, high, tl.maximum(-low, high), second, F)
     plain_step = plain_scale * second
 
     if IMPORTANCE is None:
@@ -56,7 +52,7 @@ def search(
     middle = low * 0.5 + high * 0.5 if F.zero_point else nothing
     below = tl.where(factor == 1, low, middle + (low - middle) * factor)
     above = tl.where(factor == 1, high, middle + (high - middle) * factor)
-    scale, zero = _fit_range(below, above, second, F)
+    scale, zero = fit_range(below, above, tl.maximum(-below, above), second, F)
 
     step, square, cross = scale * second, nothing, nothing
     for i in tl.range(size, loop_unroll_factor=UNROLL):
@@ -66,12 +62,12 @@ def search(
             importance = value * value + floor
         else:
             importance = tl.load(IMPORTANCE + i * importance_columns + group % importance_columns)
-        code = _round(tl.div_rn(weight, step) + zero, F) - zero
+        code = round_to_grid(tl.div_rn(weight, step) + zero, F) - zero
         square += code * importance * code
         cross += code * importance * value
     if F.scale != "e8m0":
         ideal = plain_scale * tl.div_rn(cross, tl.maximum(square, 1e-30))
-        scale = tl.where(cross > 0, _round_scale(ideal, F), scale)
+        scale = tl.where(cross > 0, round_scale(ideal, F.scale), scale)
     ratio = tl.div_rn(scale, plain_scale)
     error = ratio * (ratio * square - 2 * cross)
 
@@ -98,60 +94,8 @@ def round_panel(
         weight = tl.load(COLUMNS + j * n + row, live, 0.0)
         feedback = tl.load(FEEDBACK + column * width + j, column < width, 0.0)
         target = tl.sum(tl.where(column == j, targets, 0.0), 0, keep_dims=True)
-        code = _round(tl.div_rn(target, step) + zero, F)
+        code = round_to_grid(tl.div_rn(target, step) + zero, F)
         error = weight - (code - zero) * step
         tl.store(CODES + j * n + row, code, live)
         tl.store(ERRORS + j * n + row, error, live)
         targets += feedback * error
-
-
-@triton.jit
-def _fit_range(low, high, second, F: tl.constexpr):
-    """The scale and the zero point, as `fit_range` has them."""
-    SPAN: tl.constexpr = F.highest - F.lowest
-    amax = tl.maximum(-low, high)
-    if F.zero_point:
-        scale = tl.div_rn(high, SPAN) - tl.div_rn(low, SPAN)
-    elif F.fit == "mx":
-        scale = from_bits((to_bits(amax) + (1 << 21)) & EXPONENT) * 0.25
-    else:
-        scale = tl.div_rn(amax, (SPAN / 2 if F.fit == "range" else F.highest) * second)
-    scale = _round_scale(tl.where(amax == 0, 1.0, scale), F)
-    zero = _round(F.lowest - tl.div_rn(low, scale), F) if F.zero_point else tl.zeros_like(scale)
-    return scale, zero
-
-
-@triton.jit
-def _round(values, F: tl.constexpr):
-    """`Element.round`."""
-    values = tl.minimum(tl.maximum(values, F.lowest), F.highest)
-    if F.is_float:
-        size = _round_size(tl.abs(values), F.mantissa, F.min_exponent)
-        values = from_bits(to_bits(size) | (to_bits(values) & -0x80000000))
-    else:
-        values = values + 1.5 * 2.0**23 - 1.5 * 2.0**23  # where float32 holds only integers
-    return values
-
-
-@triton.jit
-def _round_scale(scales, F: tl.constexpr):
-    if F.scale == "e4m3":
-        scales = tl.minimum(tl.maximum(scales, 2.0**-9), E4M3_MAX)
-        scales = _round_size(scales, E4M3_MANTISSA, E4M3_MIN_EXPONENT)
-    elif F.scale == "float16":
-        scales = tl.minimum(tl.maximum(scales, 2.0**-24), 65504.0).to(tl.float16).to(tl.float32)
-    else:
-        scales = tl.maximum(scales, 2.0**-126)
-        if F.scale == "bfloat16":
-            scales = scales.to(tl.bfloat16).to(tl.float32)
-        elif F.scale == "e8m0":
-            scales = from_bits((to_bits(scales) + 0x7FFFFF) & EXPONENT)
-    return scales
-
-
-@triton.jit
-def _round_size(size, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr):
-    """Add and take away the power of two whose float32 spacing is the small float's."""
-    binade = tl.maximum(to_bits(size) & EXPONENT, (127 + MIN_EXPONENT) << 23)
-    magic = from_bits(binade + ((23 - MANTISSA) << 23))
-    return size + magic - magic

@@ -13,7 +13,7 @@ from qregistry.backend import get_backend
 from qregistry.kernels.cuda import launch
 from qregistry.kernels.matmul import plain
 from qregistry.kernels.matmul.cuda.expanded import Expanded
-from qregistry.kernels.matmul.cuda.expansion import Expander, Gradient
+from qregistry.kernels.matmul.cuda.expansion import Gradient
 from qregistry.kernels.matmul.cuda.few_rows import FewRows
 from qregistry.kernels.matmul.cuda.inputs import Inputs
 from qregistry.kernels.matmul.cuda.many_rows import ManyRows
@@ -45,9 +45,9 @@ def problem_of(name, capability, dtype="bfloat16", experts=0, shape=SQUARE):
     return MatmulSpec(layout, Device("cuda", 0, capability), dtype, layout.scheme.input is not None)
 
 
-def product(family, problem, rows):
-    size = SizeClass.of(problem.layout, rows, MODELS[problem.device.capability][0])
-    return Pipeline(problem, family, size).product.kernel.binary
+def product(variant, spec, rows):
+    size = SizeClass.of(spec.layout, rows, MODELS[spec.device.capability][0])
+    return Pipeline(spec, variant, size).variant.kernel.binary
 
 
 def dump(binary, option, folder):
@@ -81,7 +81,7 @@ def count(operations, pattern):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "capability", "dtype", "rows", "experts", "instruction"),
+    ("variant", "name", "capability", "dtype", "rows", "experts", "instruction"),
     [
         (FewRows, "int8 g64", 80, "bfloat16", 8, 0, "mma.sync"),
         (FewRows, "nvfp4 a4", 80, "float16", 8, 0, "mma.sync"),
@@ -100,15 +100,15 @@ def count(operations, pattern):
         (Portable, "w4afp8", 89, "bfloat16", 64, 0, "mma.sync.*e4m3.e4m3"),
     ],
 )
-def test_products(tmp_path, family, name, capability, dtype, rows, experts, instruction):
-    binary = product(family, problem_of(name, capability, dtype, experts), rows)
+def test_products(tmp_path, variant, name, capability, dtype, rows, experts, instruction):
+    binary = product(variant, problem_of(name, capability, dtype, experts), rows)
     assert re.search(instruction, binary.asm["ptx"])
     assert ("griddepcontrol.wait" in binary.asm["ptx"]) == binary.metadata.launch_pdl
-    assert family is Portable or spilled(binary, tmp_path) == 0
+    assert variant is Portable or spilled(binary, tmp_path) == 0
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "capability", "rows", "shape"),
+    ("variant", "name", "capability", "rows", "shape"),
     [
         (FewRows, "int4", 90, 1, SQUARE),
         (FewRows, "int4", 90, 1, DOWN),
@@ -125,8 +125,8 @@ def test_products(tmp_path, family, name, capability, dtype, rows, experts, inst
         (Tiled, "nvfp4", 120, 64, SQUARE),
     ],
 )
-def test_no_registers_spill(tmp_path, family, name, capability, rows, shape):
-    assert spilled(product(family, problem_of(name, capability, shape=shape), rows), tmp_path) == 0
+def test_no_registers_spill(tmp_path, variant, name, capability, rows, shape):
+    assert spilled(product(variant, problem_of(name, capability, shape=shape), rows), tmp_path) == 0
 
 
 def test_few_rows_stays_lean(tmp_path):
@@ -152,15 +152,14 @@ def test_expanding_stores_whole_vectors(tmp_path):
 
 @pytest.mark.parametrize("name", EMULATED)
 def test_emulated_inputs(name):
-    problem = problem_of(name, 80, "float16", shape=(4096, 384))
-    inputs = Inputs(problem, "float16", problem.layout.width, sort=False, aligned=False)
+    spec = problem_of(name, 80, "float16", shape=(4096, 384))
+    inputs = Inputs(spec, "float16", spec.layout.width, sort=False, aligned=False)
     for kernel, _ in inputs.launches:
         assert "fma.rn.f32" not in kernel.binary.asm["ptx"]  # it would change the codes
 
 
-@pytest.mark.parametrize("helper", [Expander, Gradient])
-def test_helpers(helper):
-    assert helper(problem_of("int4 ordered", 80, experts=4), None).kernel.binary.asm["cubin"]
+def test_the_gradient_compiles():
+    assert Gradient(problem_of("int4 ordered", 80, experts=4), None).kernel.binary.asm["cubin"]
 
 
 @pytest.mark.parametrize("target", [GPUTarget("cuda", 75, 32), GPUTarget("hip", "gfx942", 64)])
@@ -176,8 +175,8 @@ def test_plain_triton_compiles_for_a_t4_and_for_rocm(monkeypatch, target, rows, 
     binaries, run = [], function.run
     monkeypatch.setattr(triton.runtime.driver, "_active", gpu)
     monkeypatch.setattr(function, "run", lambda *a, **k: binaries.append(run(*a, **k | WARM_UP)))
-    problem, x, buffers, bias, owners = case("nvfp4", Device(), "float16", rows, experts=2)
+    spec, x, buffers, bias, owners = case("nvfp4", Device(), "float16", rows, experts=2)
     buffers = {name: runtime.tensor(array, like) for name, array in buffers.items()}
     x, bias, owners = (runtime.tensor(array, like) for array in (x, bias, owners))
-    plain.Launches(problem, runtime)(x, buffers, bias, owners)
+    plain.PlainMatmul(spec, runtime)(x, buffers, bias, owners)
     assert binaries[0].asm["cubin" if target.backend == "cuda" else "hsaco"]

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from qregistry.backend import get_backend
+from qregistry.kernels.dispatch import distance
 from qregistry.kernels.matmul import dequantize
 from qregistry.kernels.matmul.dequantize import Blocks, DequantizingMatmul
 from qregistry.kernels.matmul.reference import MatmulKernel
-from qregistry.kernels.matmul.samples import distance
 from qregistry.kernels.runtime import Device
 from support import run_python
 
@@ -20,7 +20,7 @@ from matmul_cases import ROUNDING, SCHEMES, case
 
 def assert_agrees(kind, backend, name, dtype, rows, experts=0, gradient=True):
     runtime, like = get_backend(backend), pytest.importorskip(backend).zeros([1]).cpu()
-    problem, x, buffers, bias, owners = case(name, Device(), dtype, rows, experts=experts)
+    spec, x, buffers, bias, owners = case(name, Device(), dtype, rows, experts=experts)
 
     def placed(array):
         return None if array is None else runtime.tensor(array, like)
@@ -31,7 +31,7 @@ def assert_agrees(kind, backend, name, dtype, rows, experts=0, gradient=True):
         assert distance(found, expected) < 2 * ROUNDING[dtype], (name, dtype, rows, experts)
 
     buffers, owners = {key: placed(array) for key, array in buffers.items()}, placed(owners)
-    ours, oracle = kind(problem, runtime), MatmulKernel(problem, runtime)
+    ours, oracle = kind(spec, runtime), MatmulKernel(spec, runtime)
     y = oracle(placed(x), buffers, placed(bias), owners)
     compare(ours(placed(x), buffers, placed(bias), owners), y)
     if gradient:
@@ -66,10 +66,15 @@ def test_plain_triton_agrees_with_the_reference():
 
 
 if __name__ == "__main__":
-    from qregistry.kernels.matmul.plain import Launches, PlainMatmul
+    import torch
+
+    from qregistry.kernels.matmul.builtin import Plain
+    from qregistry.kernels.matmul.check import check_on_sample
+    from qregistry.kernels.matmul.plain import PlainMatmul
 
     for name in ("int4 g16", "int3 g24", "int8 g32", "fp8 block a8", "nvfp4", "mxfp4", "ccq"):
-        assert_agrees(Launches, "torch", name, "float16", 1)
-    assert_agrees(Launches, "torch", "int4 ordered", "float32", 2, experts=3)
-    assert_agrees(Launches, "torch", "int4 channel", "float32", 13, experts=3, gradient=False)
-    assert_agrees(PlainMatmul, "torch", "int8", "float16", 9)
+        assert_agrees(PlainMatmul, "torch", name, "float16", 1)
+    assert_agrees(PlainMatmul, "torch", "int4 ordered", "float32", 2, experts=3)
+    assert_agrees(PlainMatmul, "torch", "int4 channel", "float32", 13, experts=3, gradient=False)
+    spec = case("int8", Device(), "float16", 1, (8, 128)).spec
+    check_on_sample(Plain("plain"), spec, get_backend("torch"), torch.zeros(1))

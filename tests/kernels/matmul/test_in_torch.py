@@ -11,7 +11,7 @@ import qregistry as qr
 from gpu_fixtures import on, sized
 from matmul_cases import ROUNDING, case
 from qregistry.backend import get_backend
-from qregistry.kernels import dispatch, product_for
+from qregistry.kernels import dispatch, matmul_for
 from qregistry.kernels.cuda.driver import open_gpu
 from qregistry.kernels.matmul.reference import MatmulKernel
 from support import error
@@ -117,15 +117,15 @@ def test_first_use_inside_a_cuda_graph(torch, method, rows):
 def test_experts_in_a_cuda_graph(torch, gpu, tokens):
     from qregistry_torch_core.runtime import RUNTIME, from_array
 
-    problem, *arrays = case("int4", gpu, "bfloat16", tokens, (72, 256), 16, 4)
+    spec, *arrays = case("int4", gpu, "bfloat16", tokens, (72, 256), 16, 4)
     x, bias, owners = (from_array(arrays[i]).cuda() for i in (0, 2, 3))
     buffers = {name: from_array(array).cuda() for name, array in arrays[1].items()}
-    product, graph = product_for(problem, RUNTIME), torch.cuda.CUDAGraph()
+    product, graph = matmul_for(spec, RUNTIME, x), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = product(x, buffers, bias, owners)
     owners.random_(0, 16)
     graph.replay()
-    assert error(y, MatmulKernel(problem, RUNTIME)(x, buffers, bias, owners)) < 6e-3
+    assert error(y, MatmulKernel(spec, RUNTIME)(x, buffers, bias, owners)) < 6e-3
 
 
 def test_streams_and_graphs_have_their_own_counters(torch, gpu):

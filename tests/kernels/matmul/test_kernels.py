@@ -13,8 +13,9 @@ from matmul_cases import EIGHT_BIT, EMULATED, ROUNDING, SCHEMES, case, tolerance
 from qregistry.base.arrays import FLOATS
 from qregistry.kernels.cuda.driver import checked
 from qregistry.kernels.cuda.driver_runtime import DeviceMemory, DriverRuntime
+from qregistry.kernels.dispatch import distance
 from qregistry.kernels.matmul.cuda.check import reference, run
-from qregistry.kernels.matmul.cuda.expansion import Expander, Gradient
+from qregistry.kernels.matmul.cuda.expansion import Gradient
 from qregistry.kernels.matmul.cuda.few_rows import FewRows
 from qregistry.kernels.matmul.cuda.inputs import Inputs
 from qregistry.kernels.matmul.cuda.many_rows import ManyRows
@@ -22,7 +23,6 @@ from qregistry.kernels.matmul.cuda.pipeline import Pipeline
 from qregistry.kernels.matmul.cuda.portable import Portable
 from qregistry.kernels.matmul.cuda.variant import SizeClass
 from qregistry.kernels.matmul.reference import MatmulKernel, MatmulSpec
-from qregistry.kernels.matmul.samples import distance
 from qregistry.layout import Layout
 from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.scheme import NVFP4, Grid, Scheme
@@ -34,37 +34,37 @@ ROWS = {FewRows: 5, ManyRows: 20, Portable: 20}
 HALVES = ("bfloat16", "float16")
 
 
-def pipeline(problem, family, rows, processors=4):
-    size = SizeClass.of(problem.layout, 1 << (rows - 1).bit_length(), processors)
-    if family is ManyRows and problem.device.capability != 90:
+def pipeline(spec, variant, rows, processors=4):
+    size = SizeClass.of(spec.layout, 1 << (rows - 1).bit_length(), processors)
+    if variant is ManyRows and spec.device.capability != 90:
         pytest.skip("this kernel is for Hopper")
-    assert family.takes(problem, size)
-    return Pipeline(problem, family, size)
+    assert variant.takes(spec, size)
+    return Pipeline(spec, variant, size)
 
 
-def assert_right(family, problem, x, buffers, bias, owners, processors=4):
-    built = pipeline(problem, family, len(x if owners is None else owners), processors)
+def assert_right(variant, spec, x, buffers, bias, owners, processors=4):
+    built = pipeline(spec, variant, len(x if owners is None else owners), processors)
     found = run(built, x, buffers, bias, owners)
-    assert distance(found, reference(problem, x, buffers, bias, owners)) < tolerance(problem)
-    return built.product
+    assert distance(found, reference(spec, x, buffers, bias, owners)) < tolerance(spec)
+    return built.variant
 
 
 def every_scheme():
-    """Each scheme in each family, with the types taking turns."""
-    for turn, family in enumerate(ROWS):
-        types = cycle(FLOATS if family is Portable else HALVES[:: -1 if turn else 1])
+    """Each scheme in each variant, with the types taking turns."""
+    for turn, variant in enumerate(ROWS):
+        types = cycle(FLOATS if variant is Portable else HALVES[:: -1 if turn else 1])
         for name, dtype in zip(SCHEMES, types, strict=False):
-            if (family, name) != (ManyRows, "ccq"):
-                yield family, name, dtype
+            if (variant, name) != (ManyRows, "ccq"):
+                yield variant, name, dtype
 
 
-@pytest.mark.parametrize(("family", "name", "dtype"), list(every_scheme()))
-def test_every_scheme_on_ragged_shapes(gpu, family, name, dtype):
-    assert_right(family, *case(name, gpu, dtype, ROWS[family]))
+@pytest.mark.parametrize(("variant", "name", "dtype"), list(every_scheme()))
+def test_every_scheme_on_ragged_shapes(gpu, variant, name, dtype):
+    assert_right(variant, *case(name, gpu, dtype, ROWS[variant]))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("family", [FewRows, ManyRows])
+@pytest.mark.parametrize("variant", [FewRows, ManyRows])
 @pytest.mark.parametrize(
     ("element", "kind", "codes"),
     [
@@ -74,13 +74,15 @@ def test_every_scheme_on_ragged_shapes(gpu, family, name, dtype):
         ("e4m3", ml_dtypes.float8_e4m3fn, np.r_[:127, 128:255]),
     ],
 )
-def test_every_code_decodes_exactly_in_every_plane(gpu, family, dtype, element, kind, codes):
+def test_every_code_decodes_exactly_in_every_plane(gpu, variant, dtype, element, kind, codes):
     table = np.resize(codes, (16, 16)).astype(np.int8 if kind is np.int8 else np.uint8)
     weight = QuantizedWeight(Scheme(Grid(element)), np.tile(table, 8), np.ones((16, 1), np.float32))
     layout, x = Layout.of(weight), np.zeros((4, 16, 128), FLOATS[dtype])
     for plane in range(4):
         x[plane, :, 32 * plane : 32 * plane + 16] = np.eye(16)
-    built = pipeline(MatmulSpec(layout, gpu, dtype, False), family, 16 if family is FewRows else 32)
+    built = pipeline(
+        MatmulSpec(layout, gpu, dtype, False), variant, 16 if variant is FewRows else 32
+    )
     for rows in x:
         found = run(built, rows, layout.pack(weight), None, None)
         np.testing.assert_array_equal(found.T, table.view(kind).astype(np.float32))
@@ -93,123 +95,126 @@ def test_sixteen_rows_and_more_steps_than_are_prefetched(gpu, name, dtype):
     assert_right(FewRows, *case(name, gpu, dtype, 16, (20, 17 * 128)))
 
 
-@pytest.mark.parametrize("family", ROWS)
+@pytest.mark.parametrize("variant", ROWS)
 @pytest.mark.parametrize("shape", [(1, 1), (130, 131)])
-def test_odd_shapes_without_bias(gpu, family, shape):
-    problem, x, buffers, _, _ = case("int4", gpu, "float16", ROWS[family], shape)
-    assert_right(family, problem, x, buffers, None, None)
+def test_odd_shapes_without_bias(gpu, variant, shape):
+    spec, x, buffers, _, _ = case("int4", gpu, "float16", ROWS[variant], shape)
+    assert_right(variant, spec, x, buffers, None, None)
 
 
 @pytest.mark.parametrize("name", ["int4", "fp8 block a8", "w8a8"])
 def test_split_k_repeats_and_sets_its_counters_back(gpu, name):
-    problem, *arguments = case(name, gpu, "bfloat16", 30, (130, 19 * 128))
-    assert assert_right(ManyRows, problem, *arguments).split == 3
-    built = pipeline(problem, ManyRows, 30)
+    spec, *arguments = case(name, gpu, "bfloat16", 30, (130, 19 * 128))
+    assert assert_right(ManyRows, spec, *arguments).split == 3
+    built = pipeline(spec, ManyRows, 30)
     first = run(built, *arguments)
-    built.product = built.product.crowded()  # another order of arrival
+    built.variant = built.variant.crowded()  # another order of arrival
     assert np.array_equal(run(built, *arguments), first)
 
 
-@pytest.mark.parametrize(("family", "tile"), [(ManyRows, 256), (Portable, 128)])
-def test_more_than_one_band_of_tall_tiles(gpu, family, tile):
+@pytest.mark.parametrize(("variant", "tile"), [(ManyRows, 256), (Portable, 128)])
+def test_more_than_one_band_of_tall_tiles(gpu, variant, tile):
     arguments = case("int4", gpu, "bfloat16", 8 * tile + 3, (136, 128))
-    assert assert_right(family, *arguments).block_rows == tile
+    assert assert_right(variant, *arguments).block_rows == tile
 
 
 @pytest.mark.parametrize("name", ["int4 ordered", "nvfp4", "fp8 block a8", "w8a8 static", "ccq"])
 @pytest.mark.parametrize(
-    ("family", "tokens"), [(FewRows, 2), (FewRows, 14), (ManyRows, 40), (Portable, 14)]
+    ("variant", "tokens"), [(FewRows, 2), (FewRows, 14), (ManyRows, 40), (Portable, 14)]
 )
-def test_experts(gpu, family, tokens, name):
-    if (family, name) != (ManyRows, "ccq"):
-        assert_right(family, *case(name, gpu, "bfloat16", tokens, (72, 136), experts=5))
+def test_experts(gpu, variant, tokens, name):
+    if (variant, name) != (ManyRows, "ccq"):
+        assert_right(variant, *case(name, gpu, "bfloat16", tokens, (72, 136), experts=5))
 
 
-@pytest.mark.parametrize(("family", "tokens"), [(FewRows, 15), (ManyRows, 50), (Portable, 300)])
+@pytest.mark.parametrize(("variant", "tokens"), [(FewRows, 15), (ManyRows, 50), (Portable, 300)])
 @pytest.mark.parametrize("owner", [3, -1, 2**31 - 1])
-def test_all_tokens_on_one_expert_or_on_none(gpu, family, tokens, owner):
-    problem, x, buffers, bias, owners = case("int4", gpu, "float16", tokens, (8, 128), experts=6)
-    assert_right(family, problem, x, buffers, bias, np.full_like(owners, owner))
+def test_all_tokens_on_one_expert_or_on_none(gpu, variant, tokens, owner):
+    spec, x, buffers, bias, owners = case("int4", gpu, "float16", tokens, (8, 128), experts=6)
+    assert_right(variant, spec, x, buffers, bias, np.full_like(owners, owner))
 
 
 @pytest.mark.parametrize("name", [*EIGHT_BIT, *EMULATED])
 def test_the_input_kernel_rounds_exactly_as_the_oracle(gpu, name):
-    problem, x, buffers, _, _ = case(name, gpu, "bfloat16", 3)
-    problem, x = replace(problem, dtype="float32"), x.astype(np.float32)
+    spec, x, buffers, _, _ = case(name, gpu, "bfloat16", 3)
+    spec, x = replace(spec, dtype="float32"), x.astype(np.float32)
     x[1], x[2, :128] = 0, 0
-    with DriverRuntime(gpu) as bare:
-        inputs = Inputs(problem, "float32", problem.layout.width, sort=False, aligned=True)
-        found = bare.array(inputs(bare, 0, bare.upload(x), bare.upload_all(buffers), 3)[0])[:3]
-        expected = MatmulKernel(problem, bare).transform(x, buffers, None)
+    with DriverRuntime(gpu) as runtime:
+        inputs = Inputs(spec, "float32", spec.layout.width, sort=False, aligned=True)
+        found = runtime.array(
+            inputs(runtime, 0, runtime.upload(x), runtime.upload_all(buffers), 3)[0]
+        )[:3]
+        expected = MatmulKernel(spec, runtime).transform(x, buffers, None)
     columns = buffers.get("columns", np.r_[: x.shape[1], [-1] * (found.shape[1] - x.shape[1])])
     np.testing.assert_array_equal(found, np.where(columns < 0, 0, expected[:, columns.astype(int)]))
 
 
 @pytest.mark.parametrize("block", [2, 128, 2048])
 def test_hadamard_blocks(gpu, block):
-    problem, *arguments = case("int8", gpu, "float32", 1, (1, 2048))
-    layout = replace(problem.layout, scheme=replace(problem.layout.scheme, hadamard=block))
-    assert_right(Portable, replace(problem, layout=layout), *arguments)
+    spec, *arguments = case("int8", gpu, "float32", 1, (1, 2048))
+    layout = replace(spec.layout, scheme=replace(spec.layout.scheme, hadamard=block))
+    assert_right(Portable, replace(spec, layout=layout), *arguments)
 
 
-@pytest.mark.parametrize("family", ROWS)
+@pytest.mark.parametrize("variant", ROWS)
 @pytest.mark.parametrize("name", ["w8a8 static", "fp8 block a8"])
-def test_zeros_stay_exact_and_nan_stays_in_its_row(gpu, family, name):
-    problem, x, _, _, _ = case(name, gpu, "float16", ROWS[family], (8, 256))
+def test_zeros_stay_exact_and_nan_stays_in_its_row(gpu, variant, name):
+    spec, x, _, _, _ = case(name, gpu, "float16", ROWS[variant], (8, 256))
     weight = np.random.default_rng(0).normal(size=(8, 256)).astype(np.float32)
     weight[3], x[0], x[1, :128], x[2, 5] = 0, 0, 0, np.nan
     quantized = replace(quantize_weight(weight, SCHEMES[name].dynamic()), scheme=SCHEMES[name])
     layout = Layout.of(quantized)
     buffers = layout.pack(replace(quantized, input_scale=np.float32([0.05])))
-    y = run(pipeline(replace(problem, layout=layout), family, len(x)), x, buffers, None, None)
+    y = run(pipeline(replace(spec, layout=layout), variant, len(x)), x, buffers, None, None)
     assert np.isnan(y[2]).all()
     y = np.delete(y, 2, axis=0)
     assert np.isfinite(y).all() and not y[0].any() and not y[:, 3].any()
 
 
-@pytest.mark.parametrize("family", ROWS)
-def test_float16_does_not_overflow_before_the_last_scale(gpu, family):
+@pytest.mark.parametrize("variant", ROWS)
+def test_float16_does_not_overflow_before_the_last_scale(gpu, variant):
     codes, scales = np.full((1, 4096), 7, np.uint8), np.full((1, 256), 448, np.float32)
     weight = QuantizedWeight(Scheme(NVFP4), codes, scales, second_scale=np.float32([1e-4]))
-    layout, x = Layout.of(weight), np.full((ROWS[family], 4096), 8, np.float16)
-    built = pipeline(MatmulSpec(layout, gpu, "float16", False), family, len(x))
+    layout, x = Layout.of(weight), np.full((ROWS[variant], 4096), 8, np.float16)
+    built = pipeline(MatmulSpec(layout, gpu, "float16", False), variant, len(x))
     assert (run(built, x, layout.pack(weight), None, None) == 8808).all()
 
 
-@pytest.mark.parametrize("family", ROWS)
+@pytest.mark.parametrize("variant", ROWS)
 @pytest.mark.parametrize("name", ["int4", "int8"])
-def test_offsets_beyond_32_bits(gpu, family, name):
+def test_offsets_beyond_32_bits(gpu, variant, name):
     """The last of a stack of over 2^32 codes, in memory that is mostly never touched."""
-    problem, x, buffers, bias, owners = case(name, gpu, "float16", 20, (64, 128), 1, fan=1)
-    rows, count = ROWS[family], (1 << 20) + 3
+    spec, x, buffers, bias, owners = case(name, gpu, "float16", 20, (64, 128), 1, fan=1)
+    rows, count = ROWS[variant], (1 << 20) + 3
     x, owners = x[:rows], np.zeros(rows, np.int32)
-    built, blocks = pipeline(problem, family, rows), {}
+    built, blocks = pipeline(spec, variant, rows), {}
     built.experts = count
-    with DriverRuntime(gpu) as bare:
+    with DriverRuntime(gpu) as runtime:
         for key, array in buffers.items():
-            with bare.gpu.current():
-                start = int(checked(cuMemAllocAsync(count * array.nbytes, bare.gpu.stream)))
-            bare.addresses.append(start)
-            bare.gpu.write(start + (count - 1) * array.nbytes, array)
+            with runtime.gpu.current():
+                start = int(checked(cuMemAllocAsync(count * array.nbytes, runtime.gpu.stream)))
+            runtime.addresses.append(start)
+            runtime.gpu.write(start + (count - 1) * array.nbytes, array)
             blocks[key] = DeviceMemory(start, (count, *array.shape[1:]), str(array.dtype))
         if built.sorter:  # one block; sorting for this many experts would take long
-            routes = bare.upload(np.int32([count - 1, 0, rows, *range(rows)])).address
+            routes = runtime.upload(np.int32([count - 1, 0, rows, *range(rows)])).address
             built.sorter = lambda *_: (None, routes, routes + 12, 1)
-        y = bare.array(built(bare, bare.upload(x), blocks, None, bare.upload(owners + count - 1)))
-    expected = reference(problem, x, buffers, bias * 0, owners)
+        y = runtime.array(
+            built(runtime, runtime.upload(x), blocks, None, runtime.upload(owners + count - 1))
+        )
+    expected = reference(spec, x, buffers, bias * 0, owners)
     assert distance(y.astype(np.float32), expected) < ROUNDING["float16"]
 
 
 @pytest.mark.parametrize("name", ["int4 ordered", "int3 g24", "fp8 block", "nvfp4", "int8", "ccq"])
 @pytest.mark.parametrize("experts", [0, 3])
-def test_expand_and_input_gradient(gpu, name, experts):
-    problem, _, buffers, _, owners = case(name, gpu, "bfloat16", 35, (72, 136), experts)
+def test_the_input_gradient(gpu, name, experts):
+    spec, _, buffers, _, owners = case(name, gpu, "bfloat16", 35, (72, 136), experts)
     dy = np.random.default_rng(0).normal(size=(70, 72)).astype(FLOATS["bfloat16"])
-    with DriverRuntime(gpu) as bare:
-        oracle, blocks = MatmulKernel(problem, bare), bare.upload_all(buffers)
-        dx = Gradient(problem, bare).input_gradient(bare.upload(dy), blocks, bare.upload(owners))
+    with DriverRuntime(gpu) as runtime:
+        oracle, blocks = MatmulKernel(spec, runtime), runtime.upload_all(buffers)
+        dx = Gradient(spec, runtime).input_gradient(
+            runtime.upload(dy), blocks, runtime.upload(owners)
+        )
         expected = oracle.input_gradient(dy, buffers, owners)
-        assert distance(bare.array(dx).astype(np.float32), expected) < ROUNDING["bfloat16"]
-        if not experts:
-            found = Expander(problem, bare).expand(blocks, 64, 72)
-            np.testing.assert_allclose(found, oracle.expand(buffers, 64, 72), rtol=3e-7)
+        assert distance(runtime.array(dx).astype(np.float32), expected) < ROUNDING["bfloat16"]

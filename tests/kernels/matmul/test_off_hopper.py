@@ -15,17 +15,17 @@ import qregistry as qr
 from gpu_fixtures import on
 from matmul_cases import SCHEMES, case, tolerance
 from qregistry.backend import get_backend
-from qregistry.kernels import dispatch, product_for
+from qregistry.kernels import dispatch, matmul_for
 from qregistry.kernels.cache import reference as cache
 from qregistry.kernels.cache.codec import CacheCodec
 from qregistry.kernels.cuda import driver, launch
+from qregistry.kernels.dispatch import distance
 from qregistry.kernels.matmul import dequantize
 from qregistry.kernels.matmul.cuda import check
 from qregistry.kernels.matmul.cuda.few_rows import FewRows
 from qregistry.kernels.matmul.cuda.pipeline import Pipeline
 from qregistry.kernels.matmul.cuda.tiled import Tiled
 from qregistry.kernels.matmul.cuda.variant import SizeClass
-from qregistry.kernels.matmul.samples import distance
 from qregistry.kernels.training.operands import operands_for
 from qregistry.kernels.training.params import Quantizer
 from qregistry.numerics.scheme import CacheScheme
@@ -38,37 +38,37 @@ simulated = pytest.mark.skipif(not is_simulated(), reason="it needs a GPU of a g
 OFF_HOPPER = 80, 89, 100, 120
 
 
-def built(family, problem, rows, processors=4):
-    size = SizeClass.of(problem.layout, 1 << (rows - 1).bit_length(), processors)
-    return Pipeline(problem, family, size)
+def built(variant, spec, rows, processors=4):
+    size = SizeClass.of(spec.layout, 1 << (rows - 1).bit_length(), processors)
+    return Pipeline(spec, variant, size)
 
 
-def assert_right(pipeline, problem, *arguments):
+def assert_right(pipeline, spec, *arguments):
     found = check.run(pipeline, *arguments)
-    assert distance(found, check.reference(problem, *arguments)) < tolerance(problem)
+    assert distance(found, check.reference(spec, *arguments)) < tolerance(spec)
     return found
 
 
 class Call:
     """A case in a framework's tensors on the GPU, run through the kernel that is chosen for it."""
 
-    def __init__(self, problem, *arguments, backend="torch"):
+    def __init__(self, spec, *arguments, backend="torch"):
         like = pytest.importorskip(backend).zeros([1])
         like = like.cuda() if backend == "torch" else like  # Paddle's device is set
         self.runtime = runtime = get_backend(backend)
-        self.problem, self.expected = problem, check.reference(problem, *arguments)
+        self.spec, self.expected = spec, check.reference(spec, *arguments)
         x, buffers, bias, owners = arguments
         self.x, self.bias = runtime.tensor(x, like), runtime.tensor(bias, like)
         self.buffers = {name: runtime.tensor(array, like) for name, array in buffers.items()}
         self.owners = None if owners is None else runtime.tensor(owners, like)
 
     def __call__(self):
-        product = product_for(self.problem, self.runtime)
+        product = matmul_for(self.spec, self.runtime, self.x)
         return product(self.x, self.buffers, self.bias, self.owners)
 
     def assert_right(self, y):
         found = self.runtime.array(y.cpu()).astype(np.float32)
-        assert distance(found, self.expected) < tolerance(self.problem)
+        assert distance(found, self.expected) < tolerance(self.spec)
 
 
 @pytest.mark.parametrize(
@@ -77,17 +77,17 @@ class Call:
     indirect=["gpu"],
 )
 def test_tiled_takes_every_scheme_on_ragged_shapes(gpu, name, dtype):
-    problem, *arguments = case(name, gpu, dtype, 20)
-    assert_right(built(Tiled, problem, 20), problem, *arguments)
+    spec, *arguments = case(name, gpu, dtype, 20)
+    assert_right(built(Tiled, spec, 20), spec, *arguments)
 
 
 @on(*OFF_HOPPER, 90)
 def test_tiled_splits_k_and_repeats_its_bits(gpu):
     """Each part has more strips than the ring has stages, and the last block is part empty."""
-    problem, *arguments = case("int4", gpu, "bfloat16", 70, (130, 10 * 128))
-    pipeline = built(Tiled, problem, 70, processors=8)
-    assert pipeline.product.split == 2
-    first = assert_right(pipeline, problem, *arguments)
+    spec, *arguments = case("int4", gpu, "bfloat16", 70, (130, 10 * 128))
+    pipeline = built(Tiled, spec, 70, processors=8)
+    assert pipeline.variant.split == 2
+    first = assert_right(pipeline, spec, *arguments)
     assert np.array_equal(check.run(pipeline, *arguments), first)
 
 
@@ -97,23 +97,23 @@ def test_tiled_splits_k_and_repeats_its_bits(gpu):
     indirect=["gpu"],
 )
 def test_tiled_routes_rows_to_experts(gpu, name):
-    problem, *arguments = case(name, gpu, "bfloat16", 30, experts=3)
-    assert_right(built(Tiled, problem, 60), problem, *arguments)
+    spec, *arguments = case(name, gpu, "bfloat16", 30, experts=3)
+    assert_right(built(Tiled, spec, 60), spec, *arguments)
 
 
 @on(80)
 @pytest.mark.parametrize("k", [8, 256])
 def test_tiled_takes_a_k_shorter_than_its_ring(gpu, k):
-    problem, *arguments = case("int4", gpu, "float16", 17, (8, k))
-    assert_right(built(Tiled, problem, 17, processors=1), problem, *arguments)
+    spec, *arguments = case("int4", gpu, "float16", 17, (8, k))
+    assert_right(built(Tiled, spec, 17, processors=1), spec, *arguments)
 
 
 @on(80)
 def test_narrow_layers_get_narrow_tiles(gpu):
-    problem, *arguments = case("int4", gpu, "float16", 17, (200, 512))
-    pipeline = built(Tiled, problem, 17, processors=108)
-    assert (pipeline.product.block_outputs, pipeline.product.split) == (64, 2)
-    assert_right(pipeline, problem, *arguments)
+    spec, *arguments = case("int4", gpu, "float16", 17, (200, 512))
+    pipeline = built(Tiled, spec, 17, processors=108)
+    assert (pipeline.variant.block_outputs, pipeline.variant.split) == (64, 2)
+    assert_right(pipeline, spec, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,8 @@ def test_narrow_layers_get_narrow_tiles(gpu):
     indirect=["gpu"],
 )
 def test_few_rows_of_a_long_k(gpu, name, rows):
-    problem, *arguments = case(name, gpu, "bfloat16", rows, (40, 35 * 128))
-    assert_right(built(FewRows, problem, rows, processors=1), problem, *arguments)
+    spec, *arguments = case(name, gpu, "bfloat16", rows, (40, 35 * 128))
+    assert_right(built(FewRows, spec, rows, processors=1), spec, *arguments)
 
 
 @simulated

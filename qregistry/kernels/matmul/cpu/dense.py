@@ -5,11 +5,9 @@ from numba import njit, prange
 
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cpu import memory, pool
-from qregistry.kernels.cpu.compiling import kernel
+from qregistry.kernels.cpu.compiling import FAST, kernel
 from qregistry.kernels.cpu.memory import BFLOAT16, FLOAT16, FLOAT32, TYPES, narrow, view, widen
 from qregistry.kernels.runtime import Runtime
-
-FAST = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
 
 def linear(runtime: Runtime, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,7 +1,5 @@
 """Threads, staging and scaling around the tile functions. Compiled once, for all formats."""
 
-from typing import Any
-
 import numpy as np
 from numba import njit, prange
 
@@ -29,7 +27,7 @@ def make_setup(**fields: float) -> np.ndarray:
 
 
 @njit
-def _unpack_scales(s: Any, scales: int, zeros: int, tile: int, out: np.ndarray) -> None:
+def _unpack_scales(s: np.record, scales: int, zeros: int, tile: int, out: np.ndarray) -> None:
     """A tile's scales, then its zero points, as float32 [chunks, 64]."""
     count, size = s.chunks * s.scale_rows, s.chunks * TILE
     for source, kind, part in ((scales, s.scale_type, out[:size]), (zeros, INT8, out[size:])):
@@ -50,7 +48,14 @@ def _unpack_scales(s: Any, scales: int, zeros: int, tile: int, out: np.ndarray) 
 
 @njit
 def _run_tile(
-    s: Any, codes: int, code_map: int, tile: int, scales: np.ndarray, x: int, rows: int, out: int
+    s: np.record,
+    codes: int,
+    code_map: int,
+    tile: int,
+    scales: np.ndarray,
+    x: int,
+    rows: int,
+    out: int,
 ) -> None:
     size = TILE * s.width * s.bits // 8
     own, first = codes + tile * size, address_of(scales)
@@ -59,14 +64,14 @@ def _run_tile(
     call_tile(
         s.function,
         (
-            *(own, first, first + s.chunks * TILE * 4, code_map + tile * TILE * 8),
-            *(s.width // STRIP, s.scale_stride, x, (s.width + 16) * 4, rows, out, own + lead),
+            own, first, first + s.chunks * TILE * 4, code_map + tile * TILE * 8,
+            s.width // STRIP, s.scale_stride, x, (s.width + 16) * 4, rows, out, own + lead,
         ),
-    )
+    )  # fmt: skip
 
 
 @njit
-def _stage(s: Any, x: int, start: int, k: int, kind: int, out: np.ndarray) -> None:
+def _stage(s: np.record, x: int, start: int, k: int, kind: int, out: np.ndarray) -> None:
     """One input row, padded, in the form that the tile function reads."""
     if s.pairs:
         given, kept = view(x + 2 * start, k, np.int16), out.view(np.int16)
@@ -85,7 +90,7 @@ def _stage(s: Any, x: int, start: int, k: int, kind: int, out: np.ndarray) -> No
 
 
 @njit
-def _bands(s: Any, experts: int, rows: int, y: int) -> tuple[np.ndarray, np.ndarray]:
+def _bands(s: np.record, experts: int, rows: int, y: int) -> tuple[np.ndarray, np.ndarray]:
     """Output rows sorted by expert, and (expert, start, stop) of each band of them."""
     owners = view(experts, rows, np.int32) if experts else np.zeros(rows, np.int32)
     count = max(s.experts, 1)
@@ -112,7 +117,13 @@ def _bands(s: Any, experts: int, rows: int, y: int) -> tuple[np.ndarray, np.ndar
 
 @njit
 def _share(
-    s: Any, weight: tuple, call: tuple, order: np.ndarray, bands: np.ndarray, part: int, parts: int
+    s: np.record,
+    weight: tuple,
+    call: tuple,
+    order: np.ndarray,
+    bands: np.ndarray,
+    part: int,
+    parts: int,
 ) -> None:
     """One thread's consecutive (band, tile) tasks."""
     codes, scales, zeros, second, code_map = weight
@@ -173,7 +184,7 @@ def multiply(
 
 
 @njit
-def _expand_tile(s: Any, weight: tuple, tile: int, mode: int, out: int) -> None:
+def _expand_tile(s: np.record, weight: tuple, tile: int, mode: int, out: int) -> None:
     codes, scales, zeros, second, code_map = weight
     unpacked = aligned(2 * s.chunks * TILE)
     _unpack_scales(s, scales, zeros, tile, unpacked)

@@ -5,10 +5,10 @@ import threading
 import numpy as np
 
 from qregistry.base.arrays import Array, Tensor, ceil_div
-from qregistry.kernels import KernelFailure
 from qregistry.kernels.cpu import host, pool
 from qregistry.kernels.cpu.memory import FLOAT32, TYPES
-from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
+from qregistry.kernels.dispatch import KernelFailure
+from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS, Buffers, MatmulKernel, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
@@ -16,30 +16,27 @@ from . import driver
 from .decoders import Variant
 from .tile import EXPAND, scale_stride, tile_function
 
-WEIGHT_BUFFERS = ("codes", "scales", "zeros", "second_scale", "code_map")
 _scratch = threading.local()
 
 
 class CpuMatmul(MatmulKernel):
-    """Few rows decode weights in registers. Many rows decode panels for the vendor's product."""
+    """Few rows decode weights in registers. Many rows decode panels for the vendor's matmul."""
 
-    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
-        super().__init__(problem, runtime)
+    def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
         if "-f16c" in host.features():
             raise KernelFailure("the processor lacks F16C")
-        layout, scheme, grid = self.layout, self.layout.scheme, self.layout.scheme.weight
-        self.transformed = bool(
-            layout.gathered or scheme.column_scale or scheme.hadamard or problem.quantize_inputs
-        )
-        pairs = problem.dtype == "bfloat16" and layout.bits == 4 and not self.transformed
+        layout, grid = self.layout, self.layout.scheme.weight
+        self.transformed = spec.transforms_inputs
+        pairs = spec.dtype == "bfloat16" and layout.bits == 4 and not self.transformed
         variant = Variant(
-            f"int{layout.bits}" if grid.element.startswith("int") else grid.element,
+            grid.number.packed_as,
             min(layout.chunk, STRIP),
             grid.zero_point,
             "+avx512f" in host.features(),
             pairs and "+avx512bf16" in host.features(),
         )
-        self.x_type = TYPES.index(problem.dtype)
+        self.x_type = TYPES.index(spec.dtype)
         self.setup = driver.make_setup(
             function=tile_function(variant).address,
             n=layout.n,
@@ -55,7 +52,7 @@ class CpuMatmul(MatmulKernel):
             y_type=self.x_type,
         )
         self.weights = [name if name in layout.buffers else None for name in WEIGHT_BUFFERS]
-        self.vendor_rows, self.vendor_dtype = host.vendor_plan(problem.dtype, variant.pairs)
+        self.vendor_rows, self.vendor_dtype = host.vendor_plan(spec.dtype, variant.pairs)
         self.guard = pool.pool_guard()
 
     def __call__(
@@ -75,9 +72,9 @@ class CpuMatmul(MatmulKernel):
                 self.setup,
                 pool.use_threads(self.runtime.threads()),
                 *[buffers[name].data_ptr() if name else 0 for name in self.weights],
-                *(address, rows // m, k, x_type, 0 if bias is None else bias.data_ptr()),
-                *(y.data_ptr(), rows, 0 if experts is None else experts.data_ptr()),
-            )
+                address, rows // m, k, x_type, 0 if bias is None else bias.data_ptr(),
+                y.data_ptr(), rows, 0 if experts is None else experts.data_ptr(),
+            )  # fmt: skip
         return y
 
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
@@ -97,12 +94,13 @@ class CpuMatmul(MatmulKernel):
             panel = self._panel(buffers, rows, dtype)
             weight = panel[: rows.stop - rows.start, : inputs.shape[1]]
             runtime.matmul(inputs, weight, None if bias is None else bias[rows], y[:, rows])
-        return runtime.tensor(runtime.array(y), x, self.problem.dtype)
+        return runtime.tensor(runtime.array(y), x, self.spec.dtype)
 
     def _panel(self, buffers: Buffers, rows: slice, dtype: str) -> Tensor:
         """Whole tiles of stored columns, dequantized. They last until this thread's next panel."""
         tiles = ceil_div(rows.stop - rows.start, TILE)
-        size, key = tiles * TILE * self.layout.width, f"{type(self.runtime).__name__} {dtype}"
+        size = tiles * TILE * self.layout.width
+        key = f"{type(self.runtime).__name__} {dtype}"
         kept = vars(_scratch)  # fresh memory would cost more in page faults than filling it does
         if key not in kept or kept[key].shape[0] < size:
             kept[key] = self.runtime.empty(buffers["codes"], (size,), dtype)

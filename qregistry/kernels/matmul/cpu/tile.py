@@ -120,13 +120,13 @@ ARGUMENTS = types.UniTuple(types.int64, len(Arguments._fields))
 
 
 @intrinsic
-def _body(typer: Any, spelled: Any, arguments: Any) -> Any:
+def _body(typer: object, spelled: Any, arguments: Any) -> Any:
     if not isinstance(spelled, types.StringLiteral):
         return None
     codes, chunk, *flags, _ = spelled.literal_value.split("_")
     variant = Variant(codes, int(chunk), *(flag == "True" for flag in flags))
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    def generate(context: object, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         v, a = Vectors(builder), Arguments(*cgutils.unpack_tuple(builder, values[1]))
         # Without this, LLVM splits 512-bit vectors on processors that prefer narrower ones.
         set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
@@ -141,10 +141,10 @@ def _body(typer: Any, spelled: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def call_tile(typer: Any, address: Any, arguments: Any) -> Any:
+def call_tile(typer: object, address: Any, arguments: Any) -> Any:
     """Call the function at `address` with a tuple in the order of `Arguments`."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    def generate(context: object, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [I64] * ARGUMENTS.count)
         function = builder.inttoptr(values[0], kind.as_pointer())
         builder.call(function, cgutils.unpack_tuple(builder, values[1]))

@@ -8,6 +8,8 @@ A plane is 32 columns of a strip: nibble J of 32 words, or 32 bytes. `F` is a `M
 import triton
 import triton.language as tl
 
+from qregistry.kernels.cuda.floats import decode_e4m3, decode_e8m0
+
 
 @triton.constexpr_function
 def _bits_of(value, half):
@@ -45,7 +47,8 @@ def _half_ptx(element, j, half, magic, one, zero_point, pack):
         else:  # bfloat16 has room for seven bits; the eighth doubles what is subtracted
             text += f"lop3.b32 u, t, 0x00800080, {magic} | 0x80008000, 0xea;"
             text += f"lop3.b32 t, t, 0x007f007f, {magic}, 0xea; {fma} {out}, t, one, u;"
-            text += f"{fma} {out}, {out}, one, {term};" * zero_point
+            if zero_point:
+                text += f"{fma} {out}, {out}, one, {term};"
     return f"{{{text}}}"
 
 
@@ -89,10 +92,9 @@ def _rebias(element, half):
 @triton.jit
 def scale_value(stored, F: tl.constexpr):
     if F.scale == "e4m3":
-        bits = (stored.to(tl.int16) << 7) & -0x4080
-        value = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        value = decode_e4m3(stored)
     elif F.scale == "e8m0":
-        value = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        value = decode_e8m0(stored)
     else:
         value = stored.to(tl.float32)
     return value

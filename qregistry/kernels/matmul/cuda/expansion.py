@@ -7,15 +7,15 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from qregistry.base.arrays import Array, Tensor, ceil_div
+from qregistry.base.arrays import Tensor, ceil_div
 from qregistry.kernels.cuda import launch
 from qregistry.kernels.matmul.dequantize import DequantizingMatmul
-from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
+from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS, Buffers, MatmulSpec
 from qregistry.kernels.runtime import Runtime
-from qregistry.layout import STRIP, TILE, Layout
+from qregistry.layout import STRIP
 
+from .constants import constants_of, parameter_types
 from .decoders import load_groups, row_terms
-from .form import WEIGHTS, constants_of, parameter_types
 from .portable import planes
 from .routing import Sorter, find_block, find_rows
 from .support import dot_warps
@@ -42,16 +42,13 @@ def _store(OUT, COLUMNS, values, rows, live, stored, K: tl.constexpr, GATHERED: 
 
 
 @triton.jit
-def expand(
-    OUT, W, S, Z, SECOND, MAP, COLUMNS, N, START, STOP,
-    F: tl.constexpr, K: tl.constexpr, GATHERED: tl.constexpr,
-):  # fmt: skip
+def expand(OUT, W, S, Z, SECOND, MAP, N, START, STOP, F: tl.constexpr, K: tl.constexpr):
     """Rows START to STOP of a weight's values, from a multiple of 64."""
     strip, rows = tl.program_id(1), tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
     values = _values(W, S, Z, SECOND, MAP, N * 0, START // 64 + tl.program_id(0), strip, N, F)
     for j in tl.static_range(4):
         stored = strip * 128 + j * 32 + tl.arange(0, 32)[None, :]
-        _store(OUT, COLUMNS, values[j], rows, START + rows < STOP, stored, K, GATHERED)
+        _store(OUT, None, values[j], rows, START + rows < STOP, stored, K, False)
 
 
 @triton.jit
@@ -80,77 +77,49 @@ def gradient(
             _store(OUT, columns, totals[j], rows, m < count, stored, K, GATHERED)
 
 
+def build_expand(spec: MatmulSpec, columns: int) -> launch.Launcher:
+    """It writes the first `columns` of each row as they are stored."""
+    return _build(spec, expand, spec.dtype, {"K": columns}, warps=4)
+
+
 def _build(
-    problem: MatmulSpec, function: object, out: str, k: int, gathered: bool
+    spec: MatmulSpec, function: triton.JITFunction, out: str, tile: dict[str, int], warps: int
 ) -> launch.Launcher:
     """`expand` or `gradient`, with results of type `out`."""
-    layout = problem.layout
-    exact = replace(problem, quantize_inputs=False)
-    form = constants_of(exact, "float32", "sorted" if layout.experts else "dense")
+    exact = replace(spec, quantize_inputs=False)
+    constants = constants_of(exact, "float32", "sorted" if spec.layout.experts else "dense")
     types = parameter_types(exact, "float32") | {"START": "i32", "STOP": "i32", "COLUMNS": "*i32"}
-    types |= {"OUT": launch.pointer(out), "DY": launch.pointer(problem.dtype, aligned=False)}
-    constants = {"F": form, "K": k, "GATHERED": gathered}
-    constants |= {"BM": GRADIENT_ROWS} if function is gradient else {}
-    warps = dot_warps(problem.dtype, problem.device) if function is gradient else 4
-    program = launch.Program(function, types, constants, num_warps=warps, num_stages=2)
-    return launch.build(program, problem.device)
-
-
-def _addresses(layout: Layout, buffers: Buffers) -> list[int]:
-    names = (*WEIGHTS, "columns")
-    return [buffers[name].data_ptr() if name in layout.buffers else 0 for name in names]
-
-
-def build_expand(problem: MatmulSpec, out: str, k: int, gathered: bool) -> launch.Launcher:
-    """Rows of `k` columns: in the input's order if `gathered`, and else as they are stored."""
-    return _build(problem, expand, out, k, gathered)
-
-
-def launch_expand(
-    kernel: launch.Launcher,
-    stream: int,
-    out: Tensor,
-    layout: Layout,
-    buffers: Buffers,
-    n: int,
-    rows: slice,
-) -> None:
-    grid = ceil_div(rows.stop - rows.start, TILE), layout.width // STRIP, 1
-    kernel(grid, stream, out.data_ptr(), *_addresses(layout, buffers), n, rows.start, rows.stop)
-
-
-class Expander(MatmulKernel):
-    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
-        super().__init__(problem, runtime)
-        self.kernel = build_expand(problem, "float32", self.layout.k, self.layout.gathered)
-
-    def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
-        layout, runtime = self.layout, self.runtime
-        out = runtime.empty(buffers["codes"], (stop - start, layout.k), "float32")
-        stream = runtime.stream(self.problem.device)
-        launch_expand(self.kernel, stream, out, layout, buffers, layout.n, slice(start, stop))
-        return runtime.array(out)
+    types |= {"OUT": launch.pointer(out), "DY": launch.pointer(spec.dtype, aligned=False)}
+    program = launch.Program(
+        function, types, {"F": constants, **tile}, num_warps=warps, num_stages=2
+    )
+    return launch.build(program, spec.device)
 
 
 class Gradient(DequantizingMatmul):
-    def __init__(self, problem: MatmulSpec, runtime: Runtime) -> None:
-        super().__init__(problem, runtime)
-        layout = problem.layout
+    def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        layout = spec.layout
         self.finished = not (layout.scheme.hadamard or layout.scheme.column_scale)
-        out = problem.dtype if self.finished else "float32"
-        self.kernel = _build(problem, gradient, out, layout.k, layout.gathered)
-        self.sorter = Sorter(layout.experts, problem.device) if layout.experts else None
+        out = spec.dtype if self.finished else "float32"
+        tile = {"K": layout.k, "GATHERED": layout.gathered, "BM": GRADIENT_ROWS}
+        self.kernel = _build(spec, gradient, out, tile, dot_warps(spec.dtype, spec.device))
+        self.buffers = [n if n in layout.buffers else None for n in (*WEIGHT_BUFFERS, "columns")]
+        self.sorter = Sorter(layout.experts, spec.device) if layout.experts else None
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
         layout, runtime = self.layout, self.runtime
-        rows, stream = dy.shape[0], runtime.stream(self.problem.device)
-        table, order, blocks = 0, 0, ceil_div(rows, GRADIENT_ROWS)
+        rows = dy.shape[0]
+        stream = runtime.stream(self.spec.device)
+        table = order = 0
+        blocks = ceil_div(rows, GRADIENT_ROWS)
         if self.sorter:
             routes = self.sorter(runtime, stream, experts, layout.experts, GRADIENT_ROWS)
             _, table, order, blocks = routes
         dx = runtime.empty(dy, (rows, layout.k), None if self.finished else "float32")
         self.kernel(
-            (blocks, layout.width // STRIP, 1), stream, dx.data_ptr(), *_addresses(layout, buffers),
+            (blocks, layout.width // STRIP, 1), stream, dx.data_ptr(),
+            *[buffers[name].data_ptr() if name else 0 for name in self.buffers],
             dy.data_ptr(), table, order, rows, layout.n, layout.experts,
         )  # fmt: skip
         if self.finished:

@@ -1,4 +1,4 @@
-"""The product for up to 16 rows, which only memory limits.
+"""The matmul for up to 16 rows, which only memory limits.
 
 Warps split K, and weights go from global memory straight into mma operands: there is no shared
 memory or barrier in the loop. Tensors are [warp, output, column].
@@ -14,12 +14,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from qregistry.base.arrays import ceil_div
+from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.layout import STRIP
 
+from .constants import constants_of
 from .decoders import ccq_windows, decode, row_terms, scale_term, scale_value, zero_term
-from .form import constants_of
-from .routing import admit_next, await_inputs, find_block, find_rows, store_rows
+from .routing import find_block, find_rows, store_rows
 from .variant import KernelVariant, SizeClass
 
 RUNS = {4: 8, 8: 16, 2: 32}  # by the bits of a code
@@ -203,19 +204,19 @@ class FewRows(KernelVariant):
     soft_register_limit = True
 
     @staticmethod
-    def takes(problem: MatmulSpec, size: SizeClass) -> bool:
-        layout = problem.layout
+    def takes(spec: MatmulSpec, size: SizeClass) -> bool:
+        layout = spec.layout
         # It is unrolled over K. With more than 8 rows a long K spills, and `tiled` reads x less.
         longest = 1 << 16 if size.rows <= 8 else 1 << 13
         return size.rows <= 16 and layout.width <= longest and layout.chunk >= RUNS[layout.bits]
 
-    def __init__(self, problem: MatmulSpec, size: SizeClass) -> None:
-        layout, run = problem.layout, RUNS[problem.layout.bits]
-        form = constants_of(
-            problem, problem.dtype, size.routing, 4 * run if size.rows <= 8 else STRIP
+    def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
+        layout, run = spec.layout, RUNS[spec.layout.bits]
+        constants = constants_of(
+            spec, spec.dtype, size.routing, 4 * run if size.rows <= 8 else STRIP
         )
         strips = layout.width // STRIP
-        plain = form.parts == 1  # a strip has one scale for each output
+        plain = constants.parts == 1  # a strip has one scale for each output
         if size.rows > 8:
             wide = layout.n > 4096 and strips <= 32 and layout.bits == 4 and plain
             outputs, warps, registers = 64 if wide else 32, 8, 255
@@ -232,9 +233,9 @@ class FewRows(KernelVariant):
         if layout.bits != 4 or not plain:  # a step holds twice the registers
             depth //= 2
         self.block_rows, self.block_outputs = size.rows, outputs
-        constants = {"BN": outputs, "WARPS": warps, "DEPTH": depth, "RUN": run}
+        tile = {"BN": outputs, "WARPS": warps, "DEPTH": depth, "RUN": run}
         options = {"num_warps": warps, "maxnreg": registers}
-        self.build(problem, few_rows, problem.dtype, form, constants, None, **options)
+        self.build(spec, few_rows, spec.dtype, constants, tile, None, **options)
 
     def grid(self, columns: int, blocks: int) -> tuple[int, int, int]:
         return columns, blocks, 1

@@ -1,4 +1,4 @@
-"""The product for more than 16 rows on Hopper.
+"""The matmul for more than 16 rows on Hopper.
 
 The kernel is persistent. One warp feeds shared memory by TMA, and two warpgroups each decode 64
 outputs' weights and run wgmma. Where tiles are too few to fill the GPU, they split K.
@@ -18,16 +18,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from qregistry.base.arrays import Tensor, ceil_div
+from qregistry.kernels.cuda.overlap import admit_next, await_inputs
+from qregistry.kernels.cuda.support import TYPES
 from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
 from . import split_k
+from .constants import constants_of, operand_of
 from .decoders import load_groups, plane, row_terms, span_scale
-from .form import constants_of, operand_of
-from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
+from .routing import find_block, find_rows, place, store_rows
 from .split_k import join_parts
-from .support import TYPES
 from .variant import KernelVariant, SizeClass
 
 # Renamed after Triton 3.6.
@@ -201,42 +202,43 @@ class ManyRows(KernelVariant):
     block_outputs = 2 * TILE
 
     @staticmethod
-    def takes(problem: MatmulSpec, size: SizeClass) -> bool:
-        return problem.device.capability == 90 and problem.layout.bits != 2 and size.rows > 16
+    def takes(spec: MatmulSpec, size: SizeClass) -> bool:
+        return spec.device.capability == 90 and spec.layout.bits != 2 and size.rows > 16
 
-    def __init__(self, problem: MatmulSpec, size: SizeClass) -> None:
-        layout, operand = problem.layout, operand_of(problem)
-        form = constants_of(problem, operand, size.routing)
+    def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
+        layout, operand = spec.layout, operand_of(spec)
+        constants = constants_of(spec, operand, size.routing)
         columns = ceil_div(layout.n, self.block_outputs)
         rows = min(size.rows, 128)
         # The tallest tile has no registers or shared memory to spare, and must fill the GPU.
-        lean = not form.eight_bit and layout.bits == 4
+        lean = not constants.eight_bit and layout.bits == 4
         if lean and size.rows > 256 and size.rows // 256 * columns >= 0.9 * size.processors:
             rows = 256
         # Two programs share a multiprocessor if their sums and scales fit in half the registers.
-        residents = 2 if rows <= (32 if form.span or form.parts > 2 else 64) else 1
-        x_bits = 8 if form.eight_bit else 16
+        residents = 2 if rows <= (32 if constants.span or constants.parts > 2 else 64) else 1
+        x_bits = 8 if constants.eight_bit else 16
         stage = (rows * x_bits + self.block_outputs * layout.bits) * STRIP // 8
         stages = min(5 if residents == 1 else 4, (227 * 1024 // residents - 10 * 1024) // stage)
         self.programs = residents * size.processors
         self.split = 1
         if not layout.experts:  # parts of at least 6 strips
             tiles = ceil_div(size.rows, rows) * columns
-            self.split = max(1, min(8, form.strips // 6, self.programs // tiles))
+            self.split = max(1, min(8, constants.strips // 6, self.programs // tiles))
 
-        self.block_rows, self.sorted_inputs = rows, bool(layout.experts)
-        self.device = problem.device
+        self.block_rows = rows
+        self.sorted_inputs = bool(layout.experts)
+        self.device = spec.device
         self.nibbles = layout.bits == 4
-        self.words = STRIP if form.direct else STRIP * layout.bits // 16  # in a row of a strip
-        codes = (operand, TILE, STRIP, 8) if form.direct else ("int16", TILE, self.words, 16)
+        self.words = STRIP if constants.direct else STRIP * layout.bits // 16  # in a row of a strip
+        codes = (operand, TILE, STRIP, 8) if constants.direct else ("int16", TILE, self.words, 16)
         types = {
             "X": _tensor_map(operand, rows, 1024 // x_bits, x_bits),
             "W": _tensor_map(*codes),
             **split_k.TYPES,
         }
         registers, mean = (232, 168) if residents == 1 else (104, 80)
-        constants = {"SPLIT": self.split, "STAGES": stages, "REGISTERS": registers}
-        self.build(problem, many_rows, operand, form, constants, types, num_warps=4, maxnreg=mean)
+        tile = {"SPLIT": self.split, "STAGES": stages, "REGISTERS": registers}
+        self.build(spec, many_rows, operand, constants, tile, types, num_warps=4, maxnreg=mean)
 
     def crowded(self) -> KernelVariant:
         same = copy.copy(self)
@@ -246,10 +248,11 @@ class ManyRows(KernelVariant):
     def __call__(self, runtime: Runtime, like: Tensor, stream: int, *arguments: int) -> None:
         x, codes, *rest = arguments
         m, n, experts, _, blocks = rest[-5:]
-        form, tensor_map = self.form, self.kernel.tensor_map
-        rows, width = (experts or 1) * ceil_div(n, TILE) * TILE, form.strips * self.words
-        shape = (rows * form.strips, 32, 32) if self.nibbles else (rows, width, width)
-        tiles, scratch = blocks * ceil_div(n, self.block_outputs) * self.split, (0, 0)
+        constants, tensor_map = self.constants, self.kernel.tensor_map
+        rows, width = (experts or 1) * ceil_div(n, TILE) * TILE, constants.strips * self.words
+        shape = (rows * constants.strips, 32, 32) if self.nibbles else (rows, width, width)
+        tiles = blocks * ceil_div(n, self.block_outputs) * self.split
+        scratch = 0, 0
         if self.split > 1:
             sums = tiles * self.block_rows * self.block_outputs
             parts, counters = split_k.workspace(runtime, like, self.device, stream, sums)
@@ -257,7 +260,7 @@ class ManyRows(KernelVariant):
         self.kernel(
             (min(tiles, self.programs), 1, 1),
             stream,
-            *tensor_map(0, x, m, form.columns, form.columns),
+            *tensor_map(0, x, m, constants.columns, constants.columns),
             *tensor_map(1, codes, *shape),
             *scratch,
             *rest,

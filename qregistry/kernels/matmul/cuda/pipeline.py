@@ -1,27 +1,29 @@
-"""The launches of one call: routing, the input kernel, and the product."""
+"""The launches of one call: routing, the input kernel, and the matmul."""
 
 from functools import cached_property
 
 from qregistry.base.arrays import Tensor
-from qregistry.kernels.matmul.reference import Buffers, MatmulSpec
+from qregistry.kernels.cuda.launch import Launcher
+from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS, Buffers, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 
-from .form import WEIGHTS, transforms_inputs
+from .constants import needs_input_kernel
 from .inputs import Inputs
 from .routing import Sorter
 from .variant import KernelVariant, SizeClass
 
 
 class Pipeline:
-    """A family's kernels for a size class. They take any N and any number of experts."""
+    """A variant's kernels for a size class. They take any N and any number of experts."""
 
-    def __init__(self, problem: MatmulSpec, family: type[KernelVariant], size: SizeClass) -> None:
-        layout = problem.layout
-        self.problem, self.n, self.experts = problem, layout.n, layout.experts
-        self.weights = [name if name in layout.buffers else None for name in WEIGHTS]
-        self.product = family(problem, size)
-        self.sorter = Sorter(layout.experts, problem.device) if size.routing == "sorted" else None
-        needed = transforms_inputs(problem) or self.product.sorted_inputs
+    def __init__(self, spec: MatmulSpec, variant: type[KernelVariant], size: SizeClass) -> None:
+        layout = spec.layout
+        self.spec = spec
+        self.n, self.experts = layout.n, layout.experts
+        self.weights = [name if name in layout.buffers else None for name in WEIGHT_BUFFERS]
+        self.variant = variant(spec, size)
+        self.sorter = Sorter(layout.experts, spec.device) if size.routing == "sorted" else None
+        needed = needs_input_kernel(spec) or self.variant.sorted_inputs
         self.inputs = self._inputs(aligned=True) if needed else None
 
     @cached_property
@@ -29,29 +31,35 @@ class Pipeline:
         return self._inputs(aligned=False)
 
     def _inputs(self, aligned: bool) -> Inputs:
-        product = self.product
-        columns, sort = product.form.columns, product.sorted_inputs
-        return Inputs(self.problem, product.operand, columns, sort, aligned)
+        variant = self.variant
+        columns, sort = variant.constants.columns, variant.sorted_inputs
+        return Inputs(self.spec, variant.operand, columns, sort, aligned)
 
-    def kernels(self) -> list:
+    def kernels(self) -> list[Launcher]:
         """The launchers that a call with aligned inputs uses."""
         steps = [kernel for kernel, _ in self.inputs.launches] if self.inputs else []
-        return [self.product.kernel, *steps, *([self.sorter.kernel] if self.sorter else [])]
+        return [self.variant.kernel, *steps, *([self.sorter.kernel] if self.sorter else [])]
 
     def __call__(
-        self, runtime: Runtime, x: Tensor, buffers: Buffers, bias: Tensor, experts: Tensor
+        self,
+        runtime: Runtime,
+        x: Tensor,
+        buffers: Buffers,
+        bias: Tensor | None,
+        experts: Tensor | None,
     ) -> Tensor:
-        product, stream = self.product, runtime.stream(self.problem.device)
+        variant = self.variant
+        stream = runtime.stream(self.spec.device)
         rows, address = x.shape[0], x.data_ptr()
         owners = table = order = input_scales = 0
         if experts is None:
-            fan, blocks = 1, -(-rows // product.block_rows)
+            fan, blocks = 1, -(-rows // variant.block_rows)
         else:
             fan, rows = experts.shape[0] // rows, experts.shape[0]
             blocks = rows
             owners = table = experts.data_ptr()
             if self.sorter:
-                routes = self.sorter(runtime, stream, experts, self.experts, product.block_rows)
+                routes = self.sorter(runtime, stream, experts, self.experts, variant.block_rows)
                 _, table, order, blocks = routes
         inputs = self.unaligned_inputs if address % 16 else self.inputs
         if inputs:
@@ -59,7 +67,7 @@ class Pipeline:
             address, fan = operands.data_ptr(), 1
             input_scales = 0 if scales is None else scales.data_ptr()
         y = runtime.empty(x, (rows, self.n))
-        product(
+        variant(
             runtime, x, stream, address,
             *[buffers[name].data_ptr() if name else 0 for name in self.weights],
             0 if bias is None else bias.data_ptr(), y.data_ptr(), input_scales, table, order,

@@ -1,15 +1,16 @@
-"""The product in plain Triton, for every layout, input type and GPU from sm_80 on."""
+"""The matmul in plain Triton, for every layout, input type and GPU from sm_80 on."""
 
 # mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
 
 import triton
 import triton.language as tl
 
+from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.matmul.reference import MatmulSpec
 
+from .constants import constants_of, operand_of
 from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale
-from .form import constants_of, operand_of
-from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
+from .routing import find_block, find_rows, place, store_rows
 from .support import dot_warps
 from .variant import KernelVariant, SizeClass
 
@@ -80,12 +81,12 @@ def portable(
 class Portable(KernelVariant):
     name = "portable"
 
-    def __init__(self, problem: MatmulSpec, size: SizeClass) -> None:
-        operand = operand_of(problem)
-        form = constants_of(problem, operand, size.routing)
+    def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
+        operand = operand_of(spec)
+        constants = constants_of(spec, operand, size.routing)
         self.block_rows = 16 if size.rows <= 16 else 64
-        if size.rows > 128 and operand != "float32" and not form.span:
+        if size.rows > 128 and operand != "float32" and not constants.span:
             self.block_rows = 128
         stages = 2 if operand == "float32" or self.block_rows == 128 else 3
-        warps = dot_warps(problem.dtype, problem.device)
-        self.build(problem, portable, operand, form, {}, num_warps=warps, num_stages=stages)
+        warps = dot_warps(spec.dtype, spec.device)
+        self.build(spec, portable, operand, constants, {}, num_warps=warps, num_stages=stages)

@@ -1,4 +1,4 @@
-"""Which rows and which weights a block of a product works on, decided on the device.
+"""Which rows and which weights a block of a matmul works on, decided on the device.
 
 A block is up to BM rows that share one expert. `MatmulConstants.routing` is one of:
 
@@ -14,22 +14,8 @@ import triton.language as tl
 
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cuda import launch
+from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.runtime import Device, Runtime
-
-
-@triton.jit
-def await_inputs(OVERLAP: tl.constexpr):
-    """Wait for the kernels before this one. Until then only weights may be read."""
-    if OVERLAP:
-        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def admit_next(OVERLAP: tl.constexpr):
-    """Let the next kernel start, if it was launched to overlap."""
-    if OVERLAP:
-        PTX: tl.constexpr = "griddepcontrol.launch_dependents; // $0"
-        tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
@@ -123,7 +109,7 @@ class Sorter:
     def __call__(
         self, runtime: Runtime, stream: int, owners: Tensor, experts: int, block_rows: int
     ) -> tuple[Tensor, int, int, int]:
-        """Memory to hold until the product is launched, TABLE, ORDER and the number of blocks."""
+        """Memory to hold until the matmul is launched, TABLE, ORDER and the number of blocks."""
         rows = owners.shape[0]
         blocks = min(rows, rows // block_rows + experts + 1)
         memory = runtime.empty(owners, (3 * blocks + rows,))

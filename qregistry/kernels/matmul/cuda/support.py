@@ -1,4 +1,4 @@
-"""Which problems the GPU kernels take. Nothing here imports a compiler."""
+"""Which layouts the GPU kernels multiply in 8 bits. Nothing here imports a compiler."""
 
 import math
 
@@ -8,36 +8,17 @@ from qregistry.layout import STRIP, Layout
 
 PLANE = 32  # columns that are decoded and multiplied at a time
 
-# Triton's names of types.
-TYPES = {
-    "float32": "fp32",
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "e4m3": "fp8e4nv",
-    "int8": "i8",
-    "uint8": "u8",
-    "int16": "i16",
-    "int32": "i32",
-    "int64": "i64",
-}
 
-
-def pointer(dtype: str, aligned: bool = True) -> str:
-    """The type of a pointer to a dtype, named as `Runtime` names it."""
-    return f"*{TYPES[dtype]}{':16' * aligned}"
-
-
-def has_product(layout: Layout, device: Device) -> bool:
+def has_8_bit_matmul(layout: Layout, device: Device) -> bool:
     """Whether a kernel multiplies this layer's quantized inputs in hardware on this device."""
     weight, inputs = layout.scheme.weight, layout.scheme.input
     if inputs is None or cuda_refusal(device) or inputs.zero_point or inputs.second_scale:
         return False
-    nibbles = layout.bits == 4 and not weight.number.is_float
+    stored = weight.number.packed_as
     if inputs.element == "int8":
-        fits = nibbles or (weight.element.startswith("int") and not weight.zero_point)
+        fits = stored == "int4" or (stored == "int8" and not weight.zero_point)
     else:
-        fits = nibbles or weight.element == "e4m3"
-        fits &= inputs.element == "e4m3" and device.capability >= 89
+        fits = stored in ("int4", "e4m3") and inputs.element == "e4m3" and device.capability >= 89
     group = input_group(layout)
     # Integer sums can be scaled only between two instructions.
     return fits and math.gcd(layout.chunk, group) % PLANE == 0 and not (group and layout.gathered)

@@ -1,4 +1,4 @@
-"""The product for more than 16 rows with `mma`, on any GPU from sm_80 on.
+"""The matmul for more than 16 rows with `mma`, on any GPU from sm_80 on.
 
 Strips of inputs and codes are copied asynchronously into a ring in shared memory, and scales are
 fetched a strip ahead. Each warp takes some outputs and all rows, so a program decodes a weight
@@ -12,14 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from qregistry.base.arrays import Tensor, ceil_div
+from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP
 
 from . import split_k
+from .constants import constants_of, operand_of
 from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale
-from .form import constants_of, operand_of
-from .routing import admit_next, await_inputs, find_block, find_rows, place, store_rows
+from .routing import find_block, find_rows, place, store_rows
 from .split_k import barrier, join_parts
 from .variant import KernelVariant, SizeClass
 
@@ -204,38 +205,40 @@ def best_split(tiles: int, strips: int, processors: int) -> int:
 class Tiled(KernelVariant):
     name = "tiled"
 
-    def __init__(self, problem: MatmulSpec, size: SizeClass) -> None:
-        layout, operand = problem.layout, operand_of(problem)
-        form = constants_of(problem, operand, size.routing)
+    def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
+        layout, operand = spec.layout, operand_of(spec)
+        constants = constants_of(spec, operand, size.routing)
         rows = min(max(size.rows, 16), 64)
         blocks = size.weights if layout.experts else ceil_div(size.rows, rows)
         scarce = blocks * ceil_div(layout.n, 128) * MAX_SPLIT < size.processors
         outputs = 64 if scarce else 128
         # A warp takes 32 outputs if their scales leave it the registers.
-        crowded = form.parts * (1 + form.zero_point) > 4 or 0 < form.span < STRIP
+        crowded = constants.parts * (1 + constants.zero_point) > 4 or 0 < constants.span < STRIP
         warps = 8 if crowded and outputs == 128 else 4
 
-        stage = (rows * (8 if form.eight_bit else 16) + outputs * layout.bits) * STRIP // 8
-        shared = SHARED_MEMORY.get(problem.device.capability, LEAST_SHARED_MEMORY)
+        stage = (rows * (8 if constants.eight_bit else 16) + outputs * layout.bits) * STRIP // 8
+        shared = SHARED_MEMORY.get(spec.device.capability, LEAST_SHARED_MEMORY)
         # Two programs to a multiprocessor hide each other's barriers.
         residents = 2 if 2 * (2 * stage + 1024) <= shared else 1
-        stages = min(4, form.strips, (shared // residents - 1024) // stage)
+        stages = min(4, constants.strips, (shared // residents - 1024) // stage)
         tiles = blocks * ceil_div(layout.n, outputs)
-        self.split = 1 if layout.experts else best_split(tiles, form.strips, size.processors)
+        self.split = 1 if layout.experts else best_split(tiles, constants.strips, size.processors)
 
-        self.device, self.block_rows, self.block_outputs = problem.device, rows, outputs
-        constants = {
+        self.device = spec.device
+        self.block_rows, self.block_outputs = rows, outputs
+        tile = {
             "BN": outputs,
             "WARPS": warps,
             "SPLIT": self.split,
             "STAGES": stages,
-            "RUN": 4 if form.eight_bit else RUNS[layout.bits],
+            "RUN": 4 if constants.eight_bit else RUNS[layout.bits],
             "WORDS": 32 if layout.bits <= 4 else STRIP,
         }
-        self.build(problem, tiled, operand, form, constants, split_k.TYPES, num_warps=warps)
+        self.build(spec, tiled, operand, constants, tile, split_k.TYPES, num_warps=warps)
 
     def __call__(self, runtime: Runtime, like: Tensor, stream: int, *arguments: int) -> None:
-        programs = ceil_div(arguments[-4], self.block_outputs) * arguments[-1] * self.split
+        n, _, _, blocks = arguments[-4:]
+        programs = ceil_div(n, self.block_outputs) * blocks * self.split
         scratch = 0, 0
         if self.split > 1:
             sums = programs * self.block_rows * self.block_outputs

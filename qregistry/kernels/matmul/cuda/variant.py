@@ -1,6 +1,8 @@
-"""What the three product kernels have in common on the host."""
+"""What the matmul kernels have in common on the host."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import triton
 
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cuda import launch
@@ -8,7 +10,7 @@ from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import TILE, Layout
 
-from .form import MatmulConstants, parameter_types
+from .constants import MatmulConstants, parameter_types
 
 
 class SizeClass(NamedTuple):
@@ -32,7 +34,7 @@ class SizeClass(NamedTuple):
 
 
 class KernelVariant:
-    """A kernel compiled for one problem and size class. Tiles follow from those alone.
+    """A kernel compiled for one spec and size class. Tiles follow from those alone.
 
     Attributes:
         block_rows, block_outputs: The tile of the result that one program computes.
@@ -47,39 +49,40 @@ class KernelVariant:
     sorted_inputs = False
     soft_register_limit = False
 
-    def __init__(self, problem: MatmulSpec, size: SizeClass) -> None:
+    def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
         raise NotImplementedError
 
     @staticmethod
-    def takes(problem: MatmulSpec, size: SizeClass) -> bool:
+    def takes(spec: MatmulSpec, size: SizeClass) -> bool:
         return True
 
     def crowded(self) -> "KernelVariant":
-        """The same binary, launched so that a small problem takes all of its paths."""
+        """The same binary, launched so that a small spec takes all of its paths."""
         return self
 
     def build(
         self,
-        problem: MatmulSpec,
-        function: Any,
+        spec: MatmulSpec,
+        function: triton.JITFunction,
         operand: str,
-        form: MatmulConstants,
-        constants: dict[str, Any],
+        constants: MatmulConstants,
+        tile: dict[str, int],
         types: dict[str, str] | None = None,
-        **options: Any,
+        **options: int,
     ) -> None:
-        self.operand, self.form = operand, form
-        types = parameter_types(problem, operand) | {"BLOCKS": "i32"} | (types or {})
-        constants = constants | {"F": form, "BM": self.block_rows}
-        program = launch.Program(function, types, constants, launch_pdl=form.overlap, **options)
-        if self.soft_register_limit and program.spills(problem.device.capability):
+        self.operand = operand
+        self.constants = constants
+        types = parameter_types(spec, operand) | {"BLOCKS": "i32"} | (types or {})
+        fixed = {**tile, "F": constants, "BM": self.block_rows}
+        program = launch.Program(function, types, fixed, launch_pdl=constants.overlap, **options)
+        if self.soft_register_limit and program.spills(spec.device.capability):
             del program.options["maxnreg"]
-        self.kernel = launch.build(program, problem.device)
+        self.kernel = launch.build(program, spec.device)
 
     def __call__(self, runtime: Runtime, like: Tensor, stream: int, *arguments: int) -> None:
         """`arguments` are those of `parameter_types`, then the number of blocks of rows."""
-        grid = self.grid(-(-arguments[-4] // self.block_outputs), arguments[-1])
-        self.kernel(grid, stream, *arguments)
+        n, _, _, blocks = arguments[-4:]
+        self.kernel(self.grid(-(-n // self.block_outputs), blocks), stream, *arguments)
 
     def grid(self, columns: int, blocks: int) -> launch.Grid:
         return columns * blocks, 1, 1

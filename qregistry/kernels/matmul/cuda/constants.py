@@ -1,18 +1,15 @@
-"""A problem as the constants and parameter types that a product kernel is compiled with."""
+"""A spec as the constants and parameter types that a matmul kernel is compiled with."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import triton.language as tl
 
+from qregistry.kernels.cuda.support import TYPES, pointer
 from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.layout import STRIP
 
 from . import support
-from .support import TYPES, pointer
 
-# Each kernel's weight parameters, in order. A buffer that a layout lacks is passed as null.
-WEIGHTS = ("codes", "scales", "zeros", "second_scale", "code_map")
 _SCALE_TYPES = {"e4m3": "int8", "e8m0": "uint8"}
 
 
@@ -46,8 +43,8 @@ class MatmulConstants:
     scale_rows: int
     grouped: bool
     parts: int
-    operand: Any
-    half: Any
+    operand: tl.dtype
+    half: tl.dtype
     direct: bool
     unit: float
     prescale: float
@@ -61,27 +58,25 @@ class MatmulConstants:
     overlap: bool
 
 
-def operand_of(problem: MatmulSpec) -> str:
-    """The 8-bit type in which a problem can be multiplied, or else its own."""
-    grid = problem.layout.scheme.input
-    real = problem.quantize_inputs and support.has_product(problem.layout, problem.device)
-    return grid.element if grid and real else problem.dtype
+def operand_of(spec: MatmulSpec) -> str:
+    """The 8-bit type in which a spec can be multiplied, or else its own."""
+    grid = spec.input_grid
+    return (
+        grid.element if grid and support.has_8_bit_matmul(spec.layout, spec.device) else spec.dtype
+    )
 
 
-def transforms_inputs(problem: MatmulSpec) -> bool:
-    """Whether the input kernel runs first. It also pads rows that are not whole vectors."""
-    layout, scheme = problem.layout, problem.layout.scheme
-    changed = layout.gathered or scheme.column_scale or scheme.hadamard > 1
-    return bool(changed or problem.quantize_inputs or layout.k % 8)
+def needs_input_kernel(spec: MatmulSpec) -> bool:
+    """It also pads rows that are not whole vectors."""
+    return spec.transforms_inputs or spec.layout.k % 8 != 0
 
 
-def constants_of(
-    problem: MatmulSpec, operand: str, routing: str, summed: int = 0
-) -> MatmulConstants:
+def constants_of(spec: MatmulSpec, operand: str, routing: str, summed: int = 0) -> MatmulConstants:
     """`summed`: the fewest columns whose 16-bit product the kernel can scale afterwards, if any."""
-    layout, grid = problem.layout, problem.layout.scheme.weight
-    element = f"int{layout.bits}" if grid.element.startswith("int") else grid.element
-    eight_bit, grouped = operand in ("int8", "e4m3"), layout.chunks > 1
+    layout, grid = spec.layout, spec.layout.scheme.weight
+    element = grid.number.packed_as
+    eight_bit = operand in ("int8", "e4m3")
+    grouped = layout.chunks > 1
     input_group = support.input_group(layout) if eight_bit else 0
     if eight_bit:
         unit = 2.0**-9 if (element, operand) == ("int4", "e4m3") else 1.0
@@ -113,17 +108,17 @@ def constants_of(
         folded=prescaled and (element, grid.scale) == ("e2m1", "e4m3") and operand != "float32",
         span=span,
         gain=1 / (shrink if prescaled else unit),
-        columns=layout.width if transforms_inputs(problem) else layout.k,
+        columns=layout.width if needs_input_kernel(spec) else layout.k,
         eight_bit=eight_bit,
         input_group=input_group,
         routing=routing,
-        overlap=problem.device.capability >= 90,
+        overlap=spec.device.capability >= 90,
     )
 
 
-def parameter_types(problem: MatmulSpec, operand: str) -> dict[str, str]:
-    """The parameters that the product kernels share. N is not compiled in, only its alignment."""
-    layout, scale = problem.layout, problem.layout.scheme.weight.scale
+def parameter_types(spec: MatmulSpec, operand: str) -> dict[str, str]:
+    """The parameters that the matmul kernels share. N is not compiled in, only its alignment."""
+    layout, scale = spec.layout, spec.layout.scheme.weight.scale
     return {
         "X": pointer(operand),
         "W": pointer(layout.buffers["codes"][1]),
@@ -131,8 +126,8 @@ def parameter_types(problem: MatmulSpec, operand: str) -> dict[str, str]:
         "Z": "*i8",
         "SECOND": "*fp32",
         "MAP": "*fp32",
-        "BIAS": pointer(problem.dtype, aligned=False),
-        "Y": pointer(problem.dtype),
+        "BIAS": pointer(spec.dtype, aligned=False),
+        "Y": pointer(spec.dtype),
         "XS": "*fp32:16",
         "TABLE": "*i32",
         "ORDER": "*i32",

@@ -9,14 +9,14 @@ import pytest
 import qregistry as qr
 from gpu_fixtures import on, sized
 from matmul_cases import A100, ADA, EIGHT_BIT, H100, SCHEMES, case, tolerance
-from qregistry.kernels import candidates, dispatch, has_product
+from qregistry.kernels import candidates, dispatch, problem_for
 from qregistry.kernels.cuda import launch
 from qregistry.kernels.cuda.driver_runtime import DriverRuntime
+from qregistry.kernels.dispatch import distance
 from qregistry.kernels.matmul.cuda.check import reference
 from qregistry.kernels.matmul.cuda.few_rows import FewRows
 from qregistry.kernels.matmul.cuda.kernel import GluonMatmul, TritonMatmul
 from qregistry.kernels.matmul.reference import MatmulSpec
-from qregistry.kernels.matmul.samples import distance
 from qregistry.kernels.runtime import Device
 from qregistry.layout import Layout
 from simulator import driver as simulated_driver
@@ -27,12 +27,17 @@ SIZE_CLASSES = [1, 13, 17, 60, 100, 250]
 
 
 def assert_right(device, name, dtype, rows, shape, experts=0):
-    problem, x, buffers, bias, owners = case(name, device, dtype, rows, shape, experts)
-    with DriverRuntime(device) as bare:
-        arguments = bare.upload(x), bare.upload_all(buffers), bare.upload(bias), bare.upload(owners)
-        product = (TritonMatmul if dtype == "float32" else GluonMatmul)(problem, bare)
-        first, again = (bare.array(product(*arguments)).astype(np.float32) for _ in range(2))
-    assert distance(first, reference(problem, x, buffers, bias, owners)) < tolerance(problem)
+    spec, x, buffers, bias, owners = case(name, device, dtype, rows, shape, experts)
+    with DriverRuntime(device) as runtime:
+        arguments = (
+            runtime.upload(x),
+            runtime.upload_all(buffers),
+            runtime.upload(bias),
+            runtime.upload(owners),
+        )
+        product = (TritonMatmul if dtype == "float32" else GluonMatmul)(spec, runtime)
+        first, again = (runtime.array(product(*arguments)).astype(np.float32) for _ in range(2))
+    assert distance(first, reference(spec, x, buffers, bias, owners)) < tolerance(spec)
     assert np.array_equal(first, again)
 
 
@@ -88,30 +93,30 @@ def test_many_experts(gpu, name, tokens):
 @pytest.mark.parametrize(("rows", "experts"), [(1, 0), (60, 0), (1, 4), (60, 4)])
 @pytest.mark.parametrize("name", ["int4", "fp8 block a8"])
 def test_only_weights_are_read_before_the_previous_kernel_ends(gpu, name, rows, experts):
-    problem, x, buffers, bias, owners = case(name, gpu, "bfloat16", rows, (136, 328), experts)
-    with DriverRuntime(gpu) as bare:
-        product, blocks = GluonMatmul(problem, bare), bare.upload_all(buffers)
-        arguments = bare.upload(x), blocks, bare.upload(bias), bare.upload(owners)
+    spec, x, buffers, bias, owners = case(name, gpu, "bfloat16", rows, (136, 328), experts)
+    with DriverRuntime(gpu) as runtime:
+        product, blocks = GluonMatmul(spec, runtime), runtime.upload_all(buffers)
+        arguments = runtime.upload(x), blocks, runtime.upload(bias), runtime.upload(owners)
         product(*arguments)
         with simulated_driver.recording() as made:
-            y = bare.array(product(*arguments)).astype(np.float32)
+            y = runtime.array(product(*arguments)).astype(np.float32)
     early = {allocation.address for each in made for allocation in each.early_reads}
     assert early <= {block.address for block in blocks.values()}
-    assert distance(y, reference(problem, x, buffers, bias, owners)) < tolerance(problem)
+    assert distance(y, reference(spec, x, buffers, bias, owners)) < tolerance(spec)
 
 
 @pytest.mark.gpu
 def test_a_wrong_kernel_is_replaced_and_the_verdict_is_kept(gpu, plant, launches):
-    problem, *_ = case("int4", gpu, "float16", 1)
+    spec, *_ = case("int4", gpu, "float16", 1)
     plant(lambda text: text.replace("shr.b32", "shl.b32"))
-    with DriverRuntime(gpu) as bare:
+    with DriverRuntime(gpu) as runtime:
         with pytest.warns(qr.QuantizationWarning, match="few_rows .*differ from the reference"):
-            product = GluonMatmul(problem, bare)
-            assert product._plan(1) is product.fallback
+            product = GluonMatmul(spec, runtime)
+            assert product._choose(1) is product.fallback
         launches.clear()
         dispatch.forget()
         with pytest.warns(qr.QuantizationWarning):
-            GluonMatmul(problem, bare)._plan(1)
+            GluonMatmul(spec, runtime)._choose(1)
     assert not launches and not machine.faults
 
 
@@ -124,18 +129,9 @@ def test_a_kernel_that_does_not_compile_is_replaced_by_the_next(gpu, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("experts", [0, 2])
-def test_expand_passes_its_check(gpu, launches, experts):
-    problem, _, buffers, _, _ = case("int4 ordered", gpu, "float16", 1, experts=experts)
-    with DriverRuntime(gpu) as bare:
-        values = GluonMatmul(problem, bare).expand(bare.upload_all(buffers), 0, 72)
-    assert values.shape == (72, 328) and set(dict(launches)) == {"expand"}
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(4096, 4096), (28672, 4096), (576, 1536), (8192, 28672)])
 def test_any_batch_needs_only_a_handful_of_binaries(gpu, monkeypatch, shape):
-    problem, binaries = (
+    spec, binaries = (
         MatmulSpec(Layout.plan(SCHEMES["int4"], shape), gpu, "bfloat16", False),
         set(),
     )
@@ -144,7 +140,7 @@ def test_any_batch_needs_only_a_handful_of_binaries(gpu, monkeypatch, shape):
     )
     monkeypatch.setattr(launch, "build", lambda program, _: binaries.add(repr(vars(program))))
     for exponent in range(20):
-        GluonMatmul(problem, DriverRuntime(gpu))._plan(1 << exponent)
+        GluonMatmul(spec, DriverRuntime(gpu))._choose(1 << exponent)
     assert 2 <= len(binaries) <= 10
 
 
@@ -154,7 +150,7 @@ def test_the_kernels_run_with_no_framework():
         import sys
         sys.modules.update(torch=None, paddle=None)
         sys.path.append(sys.argv[1])
-        from cuda.test_product import assert_right
+        from kernels.matmul.test_without_framework import assert_right
         from qregistry.kernels.devices import find_device
         for rows in (1, 60):
             assert_right(find_device("cuda"), "int4", "bfloat16", rows, (136, 328))
@@ -168,8 +164,8 @@ def test_choosing_a_kernel_imports_no_compiler():
 
 def test_the_order_of_kernels():
     def names(device, dtype):
-        problem = MatmulSpec(Layout.plan(SCHEMES["int4"], (64, 128)), device, dtype, False)
-        return [kernel.name for kernel in candidates(problem)]
+        spec = MatmulSpec(Layout.plan(SCHEMES["int4"], (64, 128)), device, dtype, False)
+        return [kernel.name for kernel in candidates(spec)]
 
     assert names(H100, "bfloat16")[:2] == ["gluon", "triton"]
     assert names(A100, "float32")[0] == "triton"
@@ -178,7 +174,11 @@ def test_the_order_of_kernels():
 
 def test_which_schemes_are_multiplied_in_8_bits():
     def real(device):
-        return {n for n, s in SCHEMES.items() if has_product(Layout.plan(s, (64, 512)), device)}
+        layouts = {name: Layout.plan(scheme, (64, 512)) for name, scheme in SCHEMES.items()}
+        specs = {
+            name: problem_for(each, device, "bfloat16", "auto") for name, each in layouts.items()
+        }
+        return {name for name, spec in specs.items() if spec.quantize_inputs}
 
     assert real(H100) == real(ADA) == set(EIGHT_BIT)
     assert real(A100) == {"w8a8", "w8a8 static", "w4a8", "w4a8 channel"}

@@ -1,0 +1,96 @@
+"""Which of the registered kernels multiplies a layer."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Literal, NamedTuple, get_args
+
+from qregistry.base.arrays import Tensor
+from qregistry.base.errors import QuantizationError, unknown_choice, warn
+from qregistry.base.registry import Registry
+from qregistry.kernels.dispatch import Candidate, Dispatcher, reason_of, warn_of_fallback
+from qregistry.kernels.runtime import Device, Runtime
+from qregistry.layout import Layout
+
+from .check import check_on_sample
+from .kernel import Kernel
+from .reference import MatmulKernel, MatmulSpec
+
+Activations = Literal["auto", "native", "a16"]
+
+KERNELS = Registry[type[Kernel]]("kernel", "qregistry.kernels", Kernel)
+_matmuls = Dispatcher[MatmulKernel]("matmul")
+_broken: set[str] = set()
+
+
+class _Offer(NamedTuple):
+    """What a kernel that is meant for a spec says about it."""
+
+    kernel: Kernel
+    refusal: str | None
+    quantizes_inputs: bool
+
+
+def problem_for(layout: Layout, device: Device, dtype: str, activations: str) -> MatmulSpec:
+    """Under `auto`, inputs are quantized if the best kernel gains by that."""
+    check_activations(activations)
+    spec = MatmulSpec(layout, device, dtype, quantize_inputs=False)
+    if layout.scheme.input is None or activations == "a16":
+        return spec
+    quantized = replace(spec, quantize_inputs=True)
+    if activations == "native":
+        return quantized
+    best = next(offer for offer in _offers(quantized) if not offer.refusal)
+    return quantized if best.quantizes_inputs else spec
+
+
+def check_activations(activations: str) -> None:
+    if activations not in get_args(Activations):
+        raise unknown_choice("activations mode", activations, get_args(Activations))
+
+
+def candidates(problem: MatmulSpec) -> list[Kernel]:
+    """The kernels that accept a problem, best first. The last is always the reference."""
+    best, *others = (offer.kernel for offer in _offers(problem) if not offer.refusal)
+    return [best, *(kernel for kernel in others if best.standby or not kernel.standby)]
+
+
+def matmul_for(spec: MatmulSpec, runtime: Runtime, like: Tensor) -> MatmulKernel:
+    """The first kernel that accepts, builds and passes its check on the device of `like`."""
+    key = spec, runtime, *KERNELS.names()
+    return _matmuls.choose(key, _to_try(spec, runtime, like), spec.device, runtime)
+
+
+def _to_try(spec: MatmulSpec, runtime: Runtime, like: Tensor) -> Iterator[Candidate[MatmulKernel]]:
+    offers = _offers(spec)
+    if len(offers) == 1:
+        reason = f"none has a decoder for {spec.layout.scheme.weight.element}"
+        warn_of_fallback("matmul", "fast", spec.device, reason, "reference")
+    for kernel, refusal, _ in offers:
+        check = partial(_check, kernel, like) if kernel.needs_check and like is not None else None
+        yield Candidate(kernel.name, partial(kernel.build, spec, runtime), refusal, check)
+
+
+def product_for(spec: MatmulSpec, runtime: Runtime) -> MatmulKernel:
+    return matmul_for(spec, runtime, None)
+
+
+def _check(kernel: Kernel, like: Tensor, matmul: MatmulKernel) -> None:
+    check_on_sample(kernel, matmul.spec, matmul.runtime, like)
+
+
+def _offers(spec: MatmulSpec) -> list[_Offer]:
+    """Best first, and by name among equals. A kernel that cannot answer is asked no more."""
+    ranked = []
+    for name in sorted(set(KERNELS.names()) - _broken):
+        try:
+            kernel = KERNELS.get(name)(name)
+            if kernel.decodes(spec) and kernel.applies(spec):
+                offer = _Offer(kernel, kernel.refusal(spec), kernel.quantizes_inputs(spec))
+                ranked.append((-float(kernel.priority), name, offer))
+        except Exception as error:  # a plugin may raise anything
+            _broken.add(name)
+            warn(f"the {name} kernel is left out: {reason_of(error)}")
+    if not any(name == "reference" for _, name, _ in ranked):
+        raise QuantizationError("the reference kernel is not registered; reinstall qregistry")
+    return [offer for _, _, offer in sorted(ranked)]
