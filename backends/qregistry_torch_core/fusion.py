@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from qregistry.base.errors import QuantizationError
-from qregistry.kernels import problem_for, product_for
+from qregistry.kernels import matmul_for, problem_for
 from qregistry.kernels.matmul.reference import MatmulKernel
 from qregistry.layers.linear import PackedLinearMethod
 from qregistry.layers.operands import check_buffers
@@ -92,7 +92,7 @@ class Projections:
     ) -> Callable[[Tensor], Tensor]:
         device, dtype = RUNTIME.device(like), RUNTIME.dtype(like)
         problem = problem_for(layout, device, dtype, layer.quant_method.activations)
-        self.products.append(product := product_for(problem, layer.quant_method.backend))
+        self.products.append(product := matmul_for(problem, layer.quant_method.backend, like))
         return lambda x: product(x, buffers, bias)
 
 

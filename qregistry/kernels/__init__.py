@@ -7,7 +7,6 @@ from .matmul.choice import (
     check_activations,
     matmul_for,
     problem_for,
-    product_for,
 )
 from .matmul.kernel import Kernel
 from .matmul.reference import MatmulKernel, MatmulSpec
@@ -22,5 +21,4 @@ __all__ = [
     "check_activations",
     "matmul_for",
     "problem_for",
-    "product_for",
 ]

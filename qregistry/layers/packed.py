@@ -10,7 +10,7 @@ import numpy as np
 from qregistry.backend import Backend
 from qregistry.base.arrays import FLOATS, Array, Tensor, asarray_like, namespace
 from qregistry.base.errors import QuantizationError
-from qregistry.kernels import problem_for, product_for
+from qregistry.kernels import matmul_for, problem_for
 from qregistry.kernels.matmul.reference import Buffers, MatmulKernel
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import Layout
@@ -132,4 +132,5 @@ def product_of(spec: str, activations: str, runtime: Runtime, x: Tensor) -> Matm
     dtype = runtime.dtype(x)
     if dtype not in FLOATS:
         raise QuantizationError(f"a quantized layer takes {', '.join(FLOATS)} inputs, not {dtype}")
-    return product_for(problem_for(layout_of(spec), runtime.device(x), dtype, activations), runtime)
+    problem = problem_for(layout_of(spec), runtime.device(x), dtype, activations)
+    return matmul_for(problem, runtime, x)

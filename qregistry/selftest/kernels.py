@@ -11,7 +11,7 @@ from qregistry.api.models import quantize
 from qregistry.base.arrays import Array, Tensor, asarray_like, to_numpy
 from qregistry.bench import Stage
 from qregistry.config.resolution import resolve
-from qregistry.kernels import problem_for, product_for
+from qregistry.kernels import matmul_for, problem_for
 from qregistry.kernels.cache import reference as cache_kernels
 from qregistry.kernels.cache.codec import CacheCodec, dynamic_table
 from qregistry.kernels.cache.store import Tokens
@@ -61,7 +61,7 @@ def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:
         x.cpu(), _on_host(buffers), bias.cpu(), host_owners
     )
     with _fast_kernels(stage) as found:
-        y = product_for(problem, stage.backend)(x, buffers, bias, owners)
+        y = matmul_for(problem, stage.backend, stage.like)(x, buffers, bias, owners)
         _compare(stage, [y], [expected])
     return found
 
@@ -71,7 +71,7 @@ def input_gradient(stage: Stage, method: str) -> Found:
     dy = stage.tensor(stage.random(TRAINING_ROWS, SHAPE[0]))
     expected = MatmulKernel(problem, stage.backend).input_gradient(dy.cpu(), _on_host(buffers))
     with _fast_kernels(stage) as found:
-        dx = product_for(problem, stage.backend).input_gradient(dy, buffers)
+        dx = matmul_for(problem, stage.backend, stage.like).input_gradient(dy, buffers)
         _compare(stage, [dx], [expected])
     return found
 
@@ -80,19 +80,19 @@ def kv_cache(stage: Stage, kind: CacheType) -> Found:
     """Appending, reading and attending."""
     scheme = CacheScheme(kind)
     codec = CacheCodec(scheme, HEAD_SIZE, 1 + scheme.zero_point)
-    problem = cache_kernels.Problem((codec, codec), QUERIES_PER_HEAD, stage.device, stage.dtype)
+    problem = cache_kernels.CacheSpec((codec, codec), QUERIES_PER_HEAD, stage.device, stage.dtype)
     floats = np.random.default_rng(0).normal(size=(2, 1, HEADS, CACHED_TOKENS, HEAD_SIZE))
     tables = tuple(dynamic_table(side[0]) for side in floats)
     keys, values = (stage.tensor(side.astype(np.float32)) for side in floats)
     query = stage.tensor(stage.random(1, HEADS * QUERIES_PER_HEAD, 1, HEAD_SIZE))
 
-    def run(kernel: cache_kernels.Kernel, keys: Tensor, values: Tensor, query: Tensor) -> list:
+    def run(kernel: cache_kernels.CacheKernel, keys: Tensor, values: Tensor, query: Tensor) -> list:
         tokens = Tokens.empty(kernel, tables, keys).extended(keys, values)
         # One value that rounds the other way is much of a token's error, so heads count whole.
         read = kernel.read(tokens, tokens.keys).reshape([HEADS, -1])
         return [read, kernel.attend(tokens, query, None, HEAD_SIZE**-0.5)]
 
-    plain = cache_kernels.Kernel(problem, stage.backend, keys.cpu())
+    plain = cache_kernels.CacheKernel(problem, stage.backend, keys.cpu())
     expected = run(plain, keys.cpu(), values.cpu(), query.cpu())
     with _fast_kernels(stage) as found:
         kernel = cache_kernels.kernel_for(problem, stage.backend, keys)

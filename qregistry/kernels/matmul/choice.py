@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Literal, NamedTuple, get_args
 
 from qregistry.base.arrays import Tensor
@@ -38,10 +38,14 @@ def problem_for(layout: Layout, device: Device, dtype: str, activations: str) ->
     if layout.scheme.input is None or activations == "a16":
         return spec
     quantized = replace(spec, quantize_inputs=True)
-    if activations == "native":
+    if activations == "native" or _gains_by_quantizing(quantized, *KERNELS.names()):
         return quantized
-    best = next(offer for offer in _offers(quantized) if not offer.refusal)
-    return quantized if best.quantizes_inputs else spec
+    return spec
+
+
+@cache  # a compiled layer asks at each call; the answer holds while the same kernels are known
+def _gains_by_quantizing(spec: MatmulSpec, *names: str) -> bool:
+    return next(offer.quantizes_inputs for offer in _offers(spec) if not offer.refusal)
 
 
 def check_activations(activations: str) -> None:
@@ -67,12 +71,8 @@ def _to_try(spec: MatmulSpec, runtime: Runtime, like: Tensor) -> Iterator[Candid
         reason = f"none has a decoder for {spec.layout.scheme.weight.element}"
         warn_of_fallback("matmul", "fast", spec.device, reason, "reference")
     for kernel, refusal, _ in offers:
-        check = partial(_check, kernel, like) if kernel.needs_check and like is not None else None
+        check = partial(_check, kernel, like) if kernel.needs_check else None
         yield Candidate(kernel.name, partial(kernel.build, spec, runtime), refusal, check)
-
-
-def product_for(spec: MatmulSpec, runtime: Runtime) -> MatmulKernel:
-    return matmul_for(spec, runtime, None)
 
 
 def _check(kernel: Kernel, like: Tensor, matmul: MatmulKernel) -> None:

@@ -45,7 +45,6 @@ class MatmulKernel:
         self.spec = spec
         self.layout = spec.layout
         self.runtime = runtime
-        self.problem = spec
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None

@@ -80,7 +80,7 @@ class Decoder:
 
     def tolerances(self) -> tuple[float, float]:
         """The relative error that rounding alone can cause in the first block, and after it."""
-        if any(product.problem.quantize_inputs for product in self.products()):
+        if any(product.spec.quantize_inputs for product in self.products()):
             return 0.05, 0.35  # inputs that differ at all soon round to other codes
         return (1e-4, 1e-3) if self.sizes.dtype == "float32" else (0.02, 0.1)
 
