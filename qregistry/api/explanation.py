@@ -12,7 +12,7 @@ from qregistry.kernels import candidates, problem_for
 from qregistry.kernels.runtime import Device
 from qregistry.layout import Layout
 from qregistry.loading import Plan
-from qregistry.loading.plan import PlannedWeight
+from qregistry.loading.weights import PlannedWeight
 from qregistry.naming.names import without_numbers
 from qregistry.numerics.scheme import Scheme, Shape
 

@@ -20,7 +20,7 @@ from qregistry.config.resolution import resolve, resolve_quietly
 from qregistry.kernels import check_activations
 from qregistry.loading import Loader, Plan, models
 from qregistry.loading.folds import restore_folds
-from qregistry.loading.sources import Sources
+from qregistry.loading.mapping import Sources
 from qregistry.naming.names import without_numbers
 from qregistry.writing.pretrained import intercept_saves
 from qregistry.writing.source import origin
@@ -152,14 +152,14 @@ def _quantize(
 def read_weight(path: str | PathLike, module_name: str, quantization: Spec = None) -> np.ndarray:
     """A layer's weight as float32 [out, in]. An expert's is `<experts>.<e>.<projection>`."""
     entries = _plan(path, quantization).entries
-    pieces = Sources(entries).find(module_name)
-    if not pieces:
+    source = Sources(entries).find(module_name)
+    if not source:
         raise unknown_choice(
             "layer", module_name, list(dict.fromkeys(map(without_numbers, entries)))[:30]
         )
-    parts = [entries[piece.name] for piece in pieces]
+    parts = [entries[name] for name in source.names]
     arrays = [e.weight().dequantize() if e.scheme else e.module.read_weight() for e in parts]
-    return np.concatenate(arrays).astype(np.float32, copy=False)
+    return source.floats(arrays).astype(np.float32, copy=False)
 
 
 def finish_loading(model: Any, loader: Loader, kv_cache: str | None = "auto") -> None:

@@ -3,28 +3,29 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from qregistry.backend import Backend, Slot, backend_of
+from qregistry.backend import Backend, backend_of
 from qregistry.base.arrays import (
     FLOATS,
     Array,
+    Module,
     Tensor,
     all_finite,
     asarray_like,
     cast,
     dtype_name,
-    namespace,
     pad,
     to_numpy,
 )
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layout import Layout
+from qregistry.loading.mapping import Arrangement, Sources
 from qregistry.loading.models import QuantizationState, quantized_layers
-from qregistry.loading.sources import Sources
+from qregistry.naming.names import expert_names
 from qregistry.numerics.folds import Fold, fold_of
 from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.weight import QuantizedWeight
@@ -32,7 +33,9 @@ from qregistry.numerics.weight import QuantizedWeight
 Write = tuple[Tensor, Array]
 
 
-def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+def update_weights(
+    model: Module, tensors: Mapping[str, Tensor | Array] | Iterable[tuple[str, Tensor | Array]]
+) -> None:
     """Quantize float tensors into a model's layers, and copy those that are float in it too.
 
     Any subset may be given, named and shaped as in the float model's `state_dict`; fused layers and
@@ -46,77 +49,99 @@ def update_weights(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, 
     with backend.full_precision():
         with backend.without_adapters(model) as base:
             if owners <= dict(backend.modules(base)).keys():
-                return _update(base, given, backend)
-        return _update(model, given, backend)  # the names are those of a model with adapters
+                return _Update(base, given, backend).run()
+        return _Update(model, given, backend).run()  # the names are those with adapters
 
 
-def _update(model: Any, given: dict[str, Array], backend: Backend) -> None:
-    layers = dict(quantized_layers(model))
-    applied = getattr(model, "qregistry", None) or QuantizationState(None)
-    modules = dict(backend.modules(model))
-    unused, writes = dict.fromkeys(given), list[Write]()
-    sources = Sources(name.removesuffix(".weight") for name in given if name.endswith(".weight"))
-    for name, layer in layers.items():
-        with error_context(name):
-            for expert, weight, used in _weights(name, layer, modules, given, sources, backend):
-                writes += _requantize(layer, expert, (fold_of(layer) or Fold()).apply(weight))
-                for key in used:
-                    unused.pop(key, None)
-    packed = {id(buffer) for layer in layers.values() for buffer in layer._buffers.values()}
-    state = {k: tensor for k, tensor in backend.state(model).items() if id(tensor) not in packed}
-    if stray := [name for name in unused if name not in state]:
-        raise QuantizationError(
-            f"the model has no weight {abbreviate(stray)}; the parts of a fused layer must come "
-            "together"
-        )
-    for name in unused:
-        owner, _, suffix = name.rpartition(".")
-        fold = fold_of(modules.get(owner)) if suffix in ("weight", "bias") else None
-        flip = backend.is_transposed(modules.get(owner))
-        with error_context(name):
-            array = fold.apply(given[name], flip) if fold else given[name]
-            writes.append((state[name], _float(name, array, state[name], applied.shards, flip)))
-    for tensor, array in writes:
-        backend.write(tensor, array)
-    if applied.cache and not applied.cache_scales:
-        backend.attach_cache(model)  # it balances the channels of keys by what the weights give
-
-
-def _array(name: str, value: Any) -> Array:
+def _array(name: str, value: Tensor | Array) -> Array:
     with error_context(name):
         return value if isinstance(value, np.ndarray) else backend_of(value).array(value)
 
 
-def _weights(
-    name: str, layer: Any, modules: dict, given: dict, sources: Sources, backend: Backend
-) -> Iterator[tuple[int | None, Array, list[str]]]:
-    """(expert, its float [N, K], the tensors that it came from) for each weight that is given."""
-    count = layer.quant_method.layout.experts
-    name = re.sub(r"\.0\.(\w+)\.stack$", r".\1", name) if count else name  # a list's stack
-    if count and name in given:
-        flip, stack = backend.is_transposed(modules[name.rpartition(".")[0]]), given[name]
-        if stack.ndim != 3 or len(stack) != count:
-            raise QuantizationError(f"{count} experts are expected, not {list(stack.shape)}")
-        for expert in range(count):
-            yield expert, stack[expert].T if flip else stack[expert], [name]
-        return
-    for expert, member in enumerate(Slot(name, "linear", (0, 0), list, count).layers()):
-        keys = [f"{piece.name}.weight" for piece in sources.find(member.name)]
-        keys = keys or ["weight"] * (not name and "weight" in given)
-        if not keys:
-            continue
-        flip = backend.is_transposed(modules.get(member.name))
-        parts = [given[key].T if flip else given[key] for key in keys]
-        if any(part.ndim != 2 or part.shape[1] != parts[0].shape[1] for part in parts):
-            raise QuantizationError(f"{abbreviate(keys)} must be matrices of one input width")
-        weight = namespace(parts[0]).concat(parts) if len(parts) > 1 else parts[0]
-        order = backend.row_order(modules[""], name) if len(parts) > 1 else None
-        if order is not None and len(order) == len(weight):
-            weight = weight[order]
-        yield expert if count else None, weight, keys
+class _Update:
+    def __init__(self, model: Module, given: dict[str, Array], backend: Backend) -> None:
+        self.model = model
+        self.given = given
+        self.backend = backend
+        self.unused = dict(given)
+        self.state = getattr(model, "qregistry", None) or QuantizationState(None)
+        self.modules = dict(backend.modules(model))
+        self.keys = {key.rpartition(".")[0]: key for key in given if f".{key}".endswith(".weight")}
+        self.sources = Sources(self.keys, row_order=partial(backend.row_order, model))
+
+    def run(self) -> None:
+        layers = dict(quantized_layers(self.model))
+        writes: list[Write] = []
+        for name, layer in layers.items():
+            with error_context(name):
+                for expert, weight in self._weights(name, layer):
+                    writes += _requantize(layer, expert, (fold_of(layer) or Fold()).apply(weight))
+        packed = {id(buffer) for layer in layers.values() for buffer in layer._buffers.values()}
+        floats = {
+            key: t for key, t in self.backend.state(self.model).items() if id(t) not in packed
+        }
+        if stray := [name for name in self.unused if name not in floats]:
+            raise QuantizationError(
+                f"the model has no weight {abbreviate(stray)}; the parts of a fused layer must "
+                "come together"
+            )
+        for name, array in self.unused.items():
+            with error_context(name):
+                writes.append((floats[name], self._float(name, array, floats[name])))
+        for tensor, array in writes:
+            self.backend.write(tensor, array)
+        if self.state.cache and not self.state.cache_scales:
+            # It balances the channels of keys by what the weights give.
+            self.backend.attach_cache(self.model)
+
+    def _arrangement(self, name: str, experts: int = 0) -> Arrangement:
+        transposed = self.backend.is_transposed(self.modules.get(name.rpartition(".")[0]))
+        return Arrangement(name, experts, transposed, self.state.shards)
+
+    def _weights(self, name: str, layer: Module) -> Iterator[tuple[int | None, Array]]:
+        """The number of each expert that is given, and its [out, in]; None for a dense layer."""
+        method = layer.quant_method
+        count = method.layout.experts
+        if count:
+            name = re.sub(r"\.0\.(\w+)\.stack$", r".\1", name)  # the stack of a list of experts
+        if count and name in self.given:
+            if (shape := self.given[name].shape)[:-2] != (count,):
+                raise QuantizationError(f"{count} experts are expected, not {list(shape)}")
+            yield from enumerate(self._arrangement(name, count).matrices(self.unused.pop(name)))
+            return
+        for expert, member in enumerate(expert_names(name, count) or [name]):
+            if source := self.sources.find(member):
+                held = self._arrangement(f"{member}.weight")
+                keys = [self.keys[part] for part in source.names]
+                parts = [held.matrices(self.given[key])[0] for key in keys]
+                for key in keys:
+                    self.unused.pop(key, None)
+                shape = method.whole.shape if method.whole else (method.layout.n, method.layout.k)
+                source.check([tuple(part.shape) for part in parts], shape)
+                yield expert if count else None, source.floats(parts)
+
+    def _float(self, name: str, array: Array, tensor: Tensor) -> Array:
+        """The values for a tensor that is float in the model."""
+        if dtype_name(array) in FLOATS and not all_finite(array):
+            raise QuantizationError("it holds NaN or infinity")
+        is_divided_stack = expert_names(name.removesuffix("_bias"), 1)[0] in self.state.shards
+        held = self._arrangement(name, len(array) if is_divided_stack else 0)
+        if held.shard:
+            array = to_numpy(cast(array, "float32"))
+        matrices = held.matrices(array)
+        if held.suffix in ("weight", "bias") and (
+            fold := fold_of(self.modules.get(held.layers[0]))
+        ):
+            matrices = [fold.apply(matrix) for matrix in matrices]
+        array = held.tensor(matrices)
+        if tuple(array.shape) != tuple(tensor.shape):
+            raise QuantizationError(
+                f"the model needs {list(tensor.shape)}, not {list(array.shape)}"
+            )
+        return array
 
 
-def _requantize(layer: Any, expert: int | None, weight: Array) -> list[Write]:
+def _requantize(layer: Module, expert: int | None, weight: Array) -> list[Write]:
     """Calibrated input scales, column scales and the order of groups all stay as they are."""
     method = layer.quant_method
     weight = method.place(layer, weight)
@@ -160,19 +185,3 @@ def _quantize_like(old: QuantizedWeight, weight: Array) -> QuantizedWeight:
         new = replace(new, codes=new.codes[:, place])
     kept = ("group_index", "column_scale", "input_scale", "input_zero")
     return replace(new, scheme=scheme, **{name: getattr(old, name) for name in kept})
-
-
-def _float(name: str, array: Array, tensor: Tensor, shards: dict, flip: bool) -> Array:
-    """The values for a tensor that is float in the model; `flip` if it is held as [in, out]."""
-    if dtype_name(array) in FLOATS and not all_finite(array):
-        raise QuantizationError("it holds NaN or infinity")
-    owner, _, suffix = name.rpartition(".")
-    stack = shards.get(f"{owner}.0.{suffix.removesuffix('_bias')}")
-    if shard := stack or shards.get(owner):
-        array = to_numpy(cast(array, "float32"))
-        wholes = array if stack else [array]
-        parts = [shard.floats(whole.T).T if flip else shard.floats(whole) for whole in wholes]
-        array = np.stack(parts) if stack else parts[0]
-    if tuple(array.shape) != tuple(tensor.shape):
-        raise QuantizationError(f"the model needs {list(tensor.shape)}, not {list(array.shape)}")
-    return array

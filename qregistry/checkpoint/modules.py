@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from qregistry.numerics.scheme import Shape
 from .folder import MAX_TENSORS, Checkpoint
 from .headers import Header
 
-_STACK = re.compile(r"(.*\bexperts)\.((?:gate_up|gate|up|down)_proj)(?:[._](\w+))?")
+_STACK_SUFFIXES = {None: "weight", "scale_inv": "weight_scale_inv"}
 
 
 @dataclass
@@ -28,54 +30,72 @@ class StoredModule:
     @property
     def weight_shape(self) -> Shape | None:
         """(outputs, inputs), if it has a plain matrix."""
-        weight = self.tensors.get("weight")
-        if weight is None or len(weight.shape) != 2:
-            return None
-        rows, columns = weight.shape
-        return (columns, rows) if self.transposed else (rows, columns)
+        shape = self.shape("weight") if "weight" in self.tensors else ()
+        return (shape[0], shape[1]) if len(shape) == 2 else None
+
+    def shape(self, suffix: str) -> tuple[int, ...]:
+        shape = self.tensors[suffix].shape
+        return shape[::-1] if self.transposed and suffix == "weight" else shape
+
+    def read(self, suffix: str) -> np.ndarray:
+        return self.read_weight() if suffix == "weight" else self.tensors[suffix].read()
 
     def read_weight(self) -> np.ndarray:
         weight = self.tensors["weight"].read()
         return weight.T if self.transposed else weight
 
 
+class _Stack(NamedTuple):
+    """Expert e of it is the tensor `suffix` of the module `<parent>.<e>.<leaf>`."""
+
+    parent: str
+    leaf: str
+    suffix: str
+
+
 def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
     """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
-    modules: dict[str, StoredModule] = defaultdict(StoredModule)
-    stacks: list[tuple[str, str, str, Header]] = []
     family = family_of(checkpoint.config)
+    ends = "|".join(map(re.escape, family.stacks))
+    stack_name = re.compile(rf"({ends})(?:[._](\w+))?$")
+    modules: dict[str, StoredModule] = defaultdict(StoredModule)
+    stacks: dict[_Stack, Header] = {}
     for name, header in checkpoint.tensors.items():
-        if (
-            not family.fixed_stacks
-            and "experts." in name
-            and len(header.shape) > 1
-            and (stack := _STACK.fullmatch(name))
-        ):
-            stacks.append((stack[1], stack[2], stack[3] or "weight", header))
+        match = stack_name.search(name) if ends and len(header.shape) > 1 else None
+        if match and name[: match.start()][-1:] in ("", "."):
+            parent = f"{name[: match.start()]}experts"
+            suffix = _STACK_SUFFIXES.get(match[2], match[2])
+            stacks[_Stack(parent, family.stacks[match[1]], suffix)] = header
         else:
             owner, _, suffix = name.rpartition(".")
             modules[owner].tensors[suffix] = header
-    if sum(stack[3].shape[0] for stack in stacks) > MAX_TENSORS:
-        raise QuantizationError(f"more than the limit of {MAX_TENSORS:,} experts")
-    shapes = {(parent, leaf): h.shape for parent, leaf, suffix, h in stacks if suffix == "weight"}
-    for parent, leaf, suffix, header in stacks:
-        fused, down = shapes.get((parent, "gate_up_proj")), shapes.get((parent, "down_proj"))
-        transposed = bool(fused and down and fused[-1] == 2 * down[-2] and fused[-2] == down[-1])
-        suffix = "weight_scale_inv" if suffix == "scale_inv" else suffix
-        for e in range(header.shape[0]):
-            pieces = {leaf: header.item(e)}
-            if leaf == "gate_up_proj" and f"{parent}.{e}.gate_proj" in modules:
-                # transformers saves fused scales beside separate weights.
-                rows, *rest = pieces[leaf].shape
-                halves = pieces[leaf]._replace(shape=(2, rows // 2, *rest))
-                pieces = {"gate_proj": halves.item(0), "up_proj": halves.item(1)}
-            for part, piece in pieces.items():
-                module = modules[f"{parent}.{e}.{part}"]
-                module.tensors[suffix], module.transposed = piece, transposed
-    if family.transposed_layers:
-        for name, module in modules.items():
-            module.transposed = name.rpartition(".")[2] in family.transposed_layers
+    _add_experts(modules, stacks)
+    for name, module in modules.items() if family.transposed_layers else ():
+        module.transposed |= name.rpartition(".")[2] in family.transposed_layers
     return dict(modules)
+
+
+def _add_experts(modules: dict[str, StoredModule], stacks: Mapping[_Stack, Header]) -> None:
+    if sum(header.shape[0] for header in stacks.values()) > MAX_TENSORS:
+        raise QuantizationError(f"more than the limit of {MAX_TENSORS:,} experts")
+    for (parent, leaf, suffix), header in stacks.items():
+        fused = stacks.get(_Stack(parent, "gate_up_proj", "weight"))
+        down = stacks.get(_Stack(parent, "down_proj", "weight"))
+        # As [in, out] they are [hidden, 2 * inner] and [inner, hidden].
+        transposed = bool(
+            fused and down and fused.shape[-2:] == (down.shape[-1], 2 * down.shape[-2])
+        )
+        for expert in range(header.shape[0]):
+            parts = {leaf: header.item(expert)}
+            if leaf == "gate_up_proj" and f"{parent}.{expert}.gate_proj" in modules:
+                # transformers saves fused scales beside separate weights.
+                rows, *rest = parts[leaf].shape
+                halves = parts[leaf]._replace(shape=(2, rows // 2, *rest))
+                parts = {"gate_proj": halves.item(0), "up_proj": halves.item(1)}
+            for part, tensor in parts.items():
+                module = modules[f"{parent}.{expert}.{part}"]
+                module.tensors[suffix] = tensor
+                module.transposed = transposed
 
 
 def has_paddle_layout(checkpoint: Checkpoint) -> bool:

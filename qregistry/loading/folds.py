@@ -7,21 +7,20 @@ modules. Files get copied and weights replaced, so it also holds a fingerprint o
 import hashlib
 import zipfile
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qregistry.base.errors import QuantizationError, warn
 from qregistry.checkpoint import Checkpoint, Header
 from qregistry.naming.names import Layer
-from qregistry.numerics.folds import Fold, joined, set_fold
+from qregistry.numerics.folds import Fold, set_fold
 
-if TYPE_CHECKING:
-    from .loader import Loader
+from .matching import Matcher
 
 FOLDS_FILE = "qregistry_folds.npz"
 FINGERPRINT = "fingerprint"
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 512, 4096
+_SAMPLED_TENSORS = 512
+_SAMPLED_BYTES = 4096
 
 
 def fingerprint(tensors: Mapping[str, Header]) -> str:
@@ -44,7 +43,7 @@ def read_folds(checkpoint: Checkpoint) -> dict[str, Fold]:
             stored = str(file[FINGERPRINT])
             names = [key.removesuffix(".rows") for key in file if key.endswith(".rows")]
             folds = {name: Fold(file[f"{name}.rows"], file[f"{name}.columns"]) for name in names}
-        if not all(_is_valid(side) for fold in folds.values() for side in fold):
+        if not all(_is_valid(factors) for fold in folds.values() for factors in fold):
             raise ValueError("its factors must be positive numbers")
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise QuantizationError(f"{path} is damaged; copy or download it again") from error
@@ -54,21 +53,16 @@ def read_folds(checkpoint: Checkpoint) -> dict[str, Fold]:
     return folds
 
 
-def restore_folds(loader: "Loader") -> None:
+def restore_folds(matcher: Matcher) -> None:
     """Give each module of a loaded model the factors of the tensors that it now holds."""
-    if not hasattr(loader, "modules"):  # the model's library has loaded a float checkpoint alone
-        return
-    folds = {} if loader.empty else read_folds(loader.plan.checkpoint)
-    for name, module in loader.modules.items():
-        pieces = loader.sources.find(name) if folds else []
-        if not any(piece.name in folds for piece in pieces):
-            set_fold(module, None)
-            continue
-        parts = [folds.get(piece.name, Fold()).take(piece.rows) for piece in pieces]
-        entries = [loader.plan.entries.get(piece.name) for piece in pieces]
-        fold = joined(parts, [entry.shape[0] for entry in entries if entry])
-        order = loader.row_order(name, pieces)
-        set_fold(module, fold if order is None else fold.take(order))
+    # No modules are matched where the model's library has loaded a float checkpoint alone.
+    folds = read_folds(matcher.plan.checkpoint) if matcher.modules and not matcher.empty else {}
+    for name, module in matcher.modules.items():
+        fold = None
+        if folds and (source := matcher.sources.find(name)) and folds.keys() & source.names:
+            parts = [folds.get(part, Fold()) for part in source.names]
+            fold = source.fold(parts, [part.shape[0] for part in matcher.planned(name)])
+        set_fold(module, fold)
 
 
 def _is_valid(factors: np.ndarray) -> bool:

@@ -3,6 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_STACKS = {
+    f"experts.{leaf}": leaf for leaf in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+}
+
 
 @dataclass(frozen=True)
 class Block:
@@ -27,7 +32,7 @@ class Family:
         bare_names: The flag that a method's name, given with no option, stands for.
         block: Its decoder block, which lets a checkpoint be checked with no model library.
         transposed_layers: The layers whose float weight is [in, out] in a torch checkpoint.
-        fixed_stacks: Its stacks of experts cannot be replaced, so they stay whole.
+        stacks: How its stored stacks of experts end, and the projection that each holds.
         fused_on_disk: Its torch checkpoints hold q, k and v, and gate and up, as one tensor each.
         paddle_root: What its Paddle checkpoints call `model`.
         paddle_fused: The fused layers of its Paddle checkpoints.
@@ -40,6 +45,8 @@ class Family:
         image_experts: The modules that hold experts for image tokens.
         expert_counts: Keys of config.json that list the number of text experts, then image experts.
         interleaving_markers: Tensors that only go with stacks whose gate and up rows take turns.
+        activations: Its names for an MLP's activation, whose output AWQ may scale.
+        activation_readers: Its names for the layer that reads that output.
         plain_classes: Linear layers with a forward pass of their own that is the plain matmul.
         transposed_classes: The same, for those that hold their weight as [in, out].
     """
@@ -49,7 +56,7 @@ class Family:
     bare_names: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     block: Block | None = None
     transposed_layers: tuple[str, ...] = ()
-    fixed_stacks: bool = False
+    stacks: Mapping[str, str] = field(default_factory=lambda: _STACKS)
     fused_on_disk: bool = False
     paddle_root: str | None = None
     paddle_fused: tuple[str, ...] = ()
@@ -61,11 +68,11 @@ class Family:
     image_experts: tuple[str, ...] = ()
     expert_counts: tuple[str, ...] = ()
     interleaving_markers: tuple[str, ...] = ()
+    activations: tuple[str, ...] = ()
+    activation_readers: tuple[str, ...] = ()
     plain_classes: tuple[str, ...] = ()
     transposed_classes: tuple[str, ...] = ()
 
-
-_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 FAMILIES = (
     Family(
@@ -94,6 +101,7 @@ FAMILIES = (
     Family(
         ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"),
         transposed_layers=("c_attn", "q_attn", "c_proj", "c_fc"),
+        activation_readers=("c_proj",),
         transposed_classes=("Conv1D",),
     ),
     Family(
@@ -102,13 +110,15 @@ FAMILIES = (
         synonyms={"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"},
     ),
     Family(("llama",), block=Block(biased=_ATTENTION)),
-    Family(("llama4", "llama4_text"), fixed_stacks=True),
+    Family(("llama4", "llama4_text"), stacks={}),  # they cannot be replaced, so they stay whole
     Family(("mistral",), block=Block()),
     Family(("qwen2",), block=Block(("q_proj.bias", "k_proj.bias", "v_proj.bias"))),
     Family(("qwen3", "qwen3_moe"), block=Block(("q_norm.weight", "k_norm.weight"), _ATTENTION)),
     Family(("phi3",), block=Block(), fused_on_disk=True),
     Family(("glm", "glm4"), fused_on_disk=True),
-    Family(("falcon",), plain_classes=("FalconLinear",)),
+    Family(("falcon",), activation_readers=("dense_4h_to_h",), plain_classes=("FalconLinear",)),
+    Family(("bloom",), activations=("gelu_impl",), activation_readers=("dense_4h_to_h",)),
+    Family(("gptj",), activation_readers=("fc_out",)),
     Family(
         architectures=("Cosmos3OmniTransformer",),
         reasoner_layers=("mlp", "to_q", "to_k", "to_v", "to_out"),
@@ -123,6 +133,8 @@ CLASS_SYNONYMS = {own: usual for family in FAMILIES for own, usual in family.cla
 IMAGE_EXPERTS = tuple(name for family in FAMILIES for name in family.image_experts)
 EXPERT_COUNTS = tuple(key for family in FAMILIES for key in family.expert_counts)
 INTERLEAVING_MARKERS = tuple(name for family in FAMILIES for name in family.interleaving_markers)
+ACTIVATIONS = {"act", "act_fn", "activation_fn"}.union(*(each.activations for each in FAMILIES))
+ACTIVATION_READERS = {"down_proj", "fc2"}.union(*(each.activation_readers for each in FAMILIES))
 PLAIN_CLASSES = tuple(name for family in FAMILIES for name in family.plain_classes)
 TRANSPOSED_CLASSES = tuple(name for family in FAMILIES for name in family.transposed_classes)
 

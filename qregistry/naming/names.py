@@ -91,8 +91,7 @@ def spellings(name: str) -> list[str]:
     found = [name, usual]
     stack, count = re.subn(r"(?<=\.experts)\.\d+\.(\w+)$", r".\1", usual)
     if count:
-        parent, _, leaf = stack.rpartition(".")
-        found += [stack, f"{parent}.{FUSED_INTO.get(leaf, leaf)}"]
+        found += [stack, fused_name(stack)]
     return list(dict.fromkeys(found))
 
 
@@ -100,6 +99,18 @@ def parts_of(name: str) -> list[str]:
     """The layers that a fused layer stands for, in order; none for any other."""
     parent, dot, leaf = name.rpartition(".")
     return [parent + dot + part for part in FUSED.get(SYNONYMS.get(leaf, leaf), ())]
+
+
+def fused_name(name: str) -> str:
+    """The name that q, k and v have in common, as do gate and up; any other layer's own."""
+    parent, dot, leaf = name.rpartition(".")
+    return parent + dot + FUSED_INTO.get(SYNONYMS.get(leaf, leaf), leaf)
+
+
+def expert_names(stack: str, count: int) -> list[str]:
+    """What checkpoints call the experts of the stack `<experts>.<projection>`."""
+    parent, _, leaf = stack.rpartition(".")
+    return [f"{parent}.{expert}.{leaf}" for expert in range(count)]
 
 
 def as_stored(name: str) -> str:

@@ -10,14 +10,13 @@ import numpy as np
 
 from qregistry.base.arrays import FLOATS
 from qregistry.checkpoint import Checkpoint, Header
-from qregistry.checkpoint.modules import group_modules
 from qregistry.formats.target import shape_of
 from qregistry.loading.cache_scales import CacheScales
 from qregistry.naming.families import INTERLEAVING_MARKERS, Family, family_of
-from qregistry.naming.names import FUSED_INTO, Layer
-from qregistry.numerics.folds import Fold, joined
+from qregistry.naming.names import Layer
+from qregistry.numerics.folds import Fold
 from qregistry.numerics.scheme import CacheScheme, Scheme
-from qregistry.numerics.weight import Index, QuantizedWeight, concatenate
+from qregistry.numerics.weight import QuantizedWeight
 
 
 class LazyTensor(NamedTuple):
@@ -29,10 +28,6 @@ class LazyTensor(NamedTuple):
 
     def transposed(self) -> "LazyTensor":
         return LazyTensor(self.dtype, self.shape[::-1], lambda: self.read().T)
-
-    def rows(self, index: Index) -> "LazyTensor":
-        count = len(np.arange(self.shape[0])[index])
-        return LazyTensor(self.dtype, (count, *self.shape[1:]), lambda: self.read()[index])
 
 
 class Matrix(NamedTuple):
@@ -121,41 +116,7 @@ class Contents:
 
     def conv1d(self, names: Iterable[str]) -> set[str]:
         """Those layers whose float weight is [in, out] in a torch checkpoint."""
-        headers = [Header(f"{name}.weight", "float32", (1, 1)) for name in names]
-        modules = group_modules(virtual_checkpoint(self.settings, headers))
-        return {name for name, module in modules.items() if module.transposed}
-
-    def split(self, name: str, parts: Mapping[str, Index]) -> None:
-        """Replace a fused layer, quantized or not, by layers that each have some of its rows."""
-        if whole := self.matrices.pop(name, None):
-            self.matrices |= {part: self._rows(whole, part, rows) for part, rows in parts.items()}
-        if fold := self.folds.pop(name, None):
-            self.folds |= {part: fold.take(rows) for part, rows in parts.items()}
-        for suffix in ("weight", "bias"):
-            if tensor := self.tensors.pop(f"{name}.{suffix}", None):
-                self.tensors |= {f"{p}.{suffix}": tensor.rows(rows) for p, rows in parts.items()}
-
-    def join(self, name: str, parts: Sequence[str]) -> None:
-        """The inverse of `split`. Parts that are not all alike stay apart."""
-        found = [self.matrices[part] for part in parts if part in self.matrices]
-        if found and (len(found) < len(parts) or len({m.scheme for m in found}) > 1):
-            return
-        if any(part in self.folds for part in parts):
-            shapes: list[tuple[int, ...]] = [shape_of(matrix.layer) for matrix in found]
-            shapes = shapes or [self.tensors[f"{part}.weight"].shape for part in parts]
-            folds = [self.folds.pop(part, Fold()) for part in parts]
-            self.folds[name] = joined(folds, [shape[0] for shape in shapes])
-        if found:
-            blank = concatenate([self.matrices.pop(part).blank() for part in parts])
-            shape = len(blank.codes), shape_of(found[0].layer)[1]
-            layer = replace(found[0].layer, name=name, shape=shape)
-            self.matrices[name] = Matrix(
-                layer, blank.scheme, lambda: concatenate([each.read() for each in found])
-            )
-        for suffix in ("weight", "bias"):
-            if all(f"{part}.{suffix}" in self.tensors for part in parts):
-                pieces = [self.tensors.pop(f"{part}.{suffix}") for part in parts]
-                self.tensors[f"{name}.{suffix}"] = _joined(pieces)
+        return set(filter(self.is_transposed, names))
 
     def rename(self, change: Callable[[str], str]) -> None:
         self.tensors = {change(name): tensor for name, tensor in self.tensors.items()}
@@ -165,18 +126,6 @@ class Contents:
             change(name): matrix._replace(layer=replace(matrix.layer, name=change(name)))
             for name, matrix in self.matrices.items()
         }
-
-    def _rows(self, whole: Matrix, name: str, rows: Index) -> Matrix:
-        blank = whole.blank().rows(rows)
-        shape = len(blank.codes), shape_of(whole.layer)[1]
-        layer = replace(whole.layer, name=name, shape=shape)
-        return Matrix(layer, blank.scheme, lambda: self.once(whole.read).rows(rows))
-
-
-def fused_by_engines(layer: Layer) -> str:
-    """A name that q, k and v have in common, as do gate and up."""
-    parent = layer.name.rpartition(".")[0]
-    return f"{parent}.{FUSED_INTO[layer.leaf]}" if layer.leaf in FUSED_INTO else layer.name
 
 
 def natural_order(name: str) -> list[str]:
@@ -189,11 +138,6 @@ def virtual_checkpoint(settings: Mapping[str, Any], headers: Iterable[Header]) -
     checkpoint = Checkpoint(settings)
     checkpoint.tensors = {header.name: header for header in headers}
     return checkpoint
-
-
-def _joined(pieces: list[LazyTensor]) -> LazyTensor:
-    shape = sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:]
-    return LazyTensor(pieces[0].dtype, shape, lambda: np.concatenate([p.read() for p in pieces]))
 
 
 def _without_block(settings: Mapping[str, Any]) -> dict[str, Any]:

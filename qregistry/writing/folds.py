@@ -42,9 +42,9 @@ def model_folds(
 def write_folds(folder: Path, contents: Contents) -> None:
     """Add the factors to a folder that holds the finished weights."""
     arrays: dict[str, Any] = {
-        f"{name}.{side}": factors
+        f"{name}.{axis}": factors
         for name, fold in contents.folds.items()
-        for side, factors in fold._asdict().items()
+        for axis, factors in fold._asdict().items()
     }
     if arrays:
         arrays[FINGERPRINT] = fingerprint(Checkpoint.of(folder).tensors)
@@ -54,12 +54,12 @@ def write_folds(folder: Path, contents: Contents) -> None:
 def unfolded(items: list[Item], contents: Contents) -> list[Item]:
     """Float tensors with the factors taken out, so that any program can treat them as usual."""
     folds = contents.folds
-    conv1d = contents.conv1d(folds)
 
     def make(item: Item) -> Iterator[tuple[str, np.ndarray]]:
         for name, array in item.make():
             owner, _, suffix = name.rpartition(".")
-            is_folded = owner in folds and suffix in ("weight", "bias")
-            yield name, folds[owner].inverse().apply(array, owner in conv1d) if is_folded else array
+            if owner in folds and suffix in ("weight", "bias"):
+                array = folds[owner].inverse().apply(array, contents.is_transposed(owner))
+            yield name, array
 
     return [item._replace(make=partial(make, item)) for item in items]

@@ -10,22 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError, error_context, require
 from qregistry.checkpoint import Header
 from qregistry.kernels.devices import find_device
 from qregistry.kernels.quantizing import loops_for
 from qregistry.loading import Plan
 from qregistry.loading.folds import read_folds
-from qregistry.loading.plan import PlannedWeight
-from qregistry.naming.names import parts_of
+from qregistry.loading.weights import Place, PlannedWeight
+from qregistry.naming.names import fused_name, parts_of
 from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.weight import QuantizedWeight
 
-from .contents import Contents, LazyTensor, Matrix, fused_by_engines
+from .contents import Contents, LazyTensor, Matrix
 from .fusion import unfuse
-
-Place = Callable[[np.ndarray], Array]
 
 
 def placer(device: str | None) -> Place:
@@ -69,7 +66,7 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
     _add_floats(contents, plan, entries)
     _share_amax(contents, entries, place)
     _untie(contents, plan, entries)
-    for name, entry in () if contents.is_gpt_oss() else entries.items():
+    for name, entry in () if contents.has_interleaved_experts() else entries.items():
         from_stack = not any(h.name.startswith(f"{name}.") for h in entry.module.tensors.values())
         if from_stack and parts_of(name):
             unfuse(contents, name)
@@ -130,7 +127,7 @@ def _share_amax(contents: Contents, entries: dict[str, PlannedWeight], place: Pl
         scheme = entry.scheme
         is_fp4 = scheme and scheme.weight.element == "e2m1" and scheme.weight.second_scale
         if scheme and is_fp4 and scheme.algorithm == "rtn" and not entry.format:
-            key = fused_by_engines(entry.layer), scheme, entry.shape[1]
+            key = fused_name(entry.name), scheme, entry.shape[1]
             sets.setdefault(key, []).append(entry)
 
     def together(members: list[PlannedWeight]) -> QuantizedWeight:

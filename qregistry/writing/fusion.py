@@ -1,16 +1,23 @@
-"""Which projections are one tensor on disk. Hub checkpoints keep them apart; ERNIE's fuse them."""
+"""Which projections are one tensor on disk. Some families fuse them, and some only for Paddle."""
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from qregistry.base.errors import QuantizationError
 from qregistry.formats.target import shape_of
-from qregistry.naming.names import FUSED, parts_of
+from qregistry.loading.mapping import Source
+from qregistry.naming.families import PADDLE_ROOTS
+from qregistry.naming.names import FUSED, as_stored, parts_of
+from qregistry.numerics.folds import Fold
+from qregistry.numerics.weight import Index
 
-from .contents import Contents
+from .contents import Contents, LazyTensor, Matrix
 
-_ERNIE_FUSED = {"q_proj": "qkv_proj", "gate_proj": "up_gate_proj"}
+T = TypeVar("T")
 
 
 def layer_names(contents: Contents) -> list[str]:
@@ -18,36 +25,86 @@ def layer_names(contents: Contents) -> list[str]:
     return [*contents.matrices, *floats]
 
 
+def arranged(contents: Contents, for_paddle: bool) -> Contents:
+    """Under the names of the framework that is to read it, if its family has two sets."""
+    contents, family = contents.copy(), contents.family
+    names = layer_names(contents)
+    in_paddle_names = [name for name in names if name.partition(".")[0] in PADDLE_ROOTS]
+    if in_paddle_names and not for_paddle:
+        for name in filter(parts_of, in_paddle_names):
+            unfuse(contents, name)
+        contents.rename(as_stored)
+    elif for_paddle and not in_paddle_names and family.paddle_root:
+        fused_leaves = {parts_of(leaf)[0]: leaf for leaf in family.paddle_fused}
+        for parent, _, leaf in (name.rpartition(".") for name in names):
+            if leaf in fused_leaves:
+                _fuse(contents, f"{parent}.{fused_leaves[leaf]}")
+        contents.rename(lambda name: re.sub(r"^model\.", f"{family.paddle_root}.", name))
+    return contents
+
+
 def unfuse(
     contents: Contents, name: str, parts: list[str] | None = None, order: np.ndarray | None = None
 ) -> None:
-    """Split q, k and v, or gate and up. `order` is as for `Backend.row_order`."""
-    matrix, parts = contents.matrices.get(name), parts or parts_of(name)
-    height = (shape_of(matrix.layer) if matrix else contents.tensors[f"{name}.weight"].shape)[0]
+    """Split q, k and v, or gate and up. `order` is that of its rows, if they are rearranged."""
+    parts = parts or parts_of(name)
+    height = _height(contents, name)
     shares = [1, 1]
     if len(parts) == len(FUSED["qkv_proj"]):
         heads = contents.setting("num_attention_heads") or 0
-        shares = [heads, *[contents.setting("num_key_value_heads") or heads] * 2]
+        key_heads = contents.setting("num_key_value_heads") or heads
+        shares = [heads, key_heads, key_heads]
     if not all(shares) or height % sum(shares):
         raise QuantizationError(f"{name}: its {height} rows do not fit the sizes in config.json")
     ends = np.cumsum(shares) * (height // sum(shares))
     rows = np.split(np.arange(height) if order is None else np.argsort(order), ends[:-1])
-    contents.split(name, dict(zip(parts, rows, strict=True)))
+    _replace(contents, (name,), dict(zip(parts, rows, strict=True)))
 
 
-def arranged(contents: Contents, for_paddle: bool) -> Contents:
-    """ERNIE under the names of the framework that is to read it. Other models have one set."""
-    contents, names = contents.copy(), layer_names(contents)
-    is_fused = any(name.startswith("ernie.") for name in names)
-    if is_fused and not for_paddle:
-        for name in filter(parts_of, names):
-            if name.startswith("ernie."):
-                unfuse(contents, name)
-        contents.rename(lambda name: re.sub(r"^ernie\.", "model.", name))
-    elif for_paddle and not is_fused and contents.family.paddle_root:
-        for parent, _, leaf in (name.rpartition(".") for name in names):
-            if leaf in _ERNIE_FUSED:
-                fused = f"{parent}.{_ERNIE_FUSED[leaf]}"
-                contents.join(fused, parts_of(fused))
-        contents.rename(lambda name: re.sub(r"^model\.", "ernie.", name))
-    return contents
+def _fuse(contents: Contents, name: str) -> None:
+    """Parts that are not all alike stay apart."""
+    parts = tuple(parts_of(name))
+    matrices = [contents.matrices.get(part) for part in parts]
+    if len({matrix and matrix.scheme for matrix in matrices}) == 1:
+        _replace(contents, parts, {name: None})
+
+
+def _replace(contents: Contents, old: tuple[str, ...], new: Mapping[str, Index | None]) -> None:
+    """Replace layers, quantized or not, by others that each have some or all of their rows."""
+    sources = {name: Source(old, rows) for name, rows in new.items()}
+    if any(name in contents.folds for name in old):
+        heights = [_height(contents, name) for name in old]
+        folds = [contents.folds.pop(name, Fold()) for name in old]
+        contents.folds |= {name: source.fold(folds, heights) for name, source in sources.items()}
+    if matrices := _pop_all(contents.matrices, old):
+        for name, source in sources.items():
+            contents.matrices[name] = _matrix(contents, name, source, matrices)
+    for suffix in ("weight", "bias"):
+        if tensors := _pop_all(contents.tensors, [f"{name}.{suffix}" for name in old]):
+            for name, source in sources.items():
+                contents.tensors[f"{name}.{suffix}"] = _tensor(source, tensors)
+
+
+def _matrix(contents: Contents, name: str, source: Source, parts: list[Matrix]) -> Matrix:
+    blank = source.weight([part.blank() for part in parts])
+    shape = len(blank.codes), shape_of(parts[0].layer)[1]
+    return Matrix(
+        replace(parts[0].layer, name=name, shape=shape),
+        blank.scheme,
+        lambda: source.weight([contents.once(part.read) for part in parts]),
+    )
+
+
+def _tensor(source: Source, parts: list[LazyTensor]) -> LazyTensor:
+    shape = source.shape([part.shape for part in parts])
+    return LazyTensor(parts[0].dtype, shape, lambda: source.floats([part.read() for part in parts]))
+
+
+def _height(contents: Contents, name: str) -> int:
+    matrix = contents.matrices.get(name)
+    return (shape_of(matrix.layer) if matrix else contents.tensors[f"{name}.weight"].shape)[0]
+
+
+def _pop_all(values: dict[str, T], names: Sequence[str]) -> list[T]:
+    """Nothing is taken unless all are there."""
+    return [values.pop(name) for name in names] if all(name in values for name in names) else []

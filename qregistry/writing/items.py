@@ -11,9 +11,10 @@ from qregistry.base.arrays import to_numpy
 from qregistry.base.errors import error_context
 from qregistry.checkpoint import Header
 from qregistry.formats.target import CheckpointFormat, Schemes, shape_of
+from qregistry.naming.names import fused_name
 from qregistry.numerics.scheme import NVFP4
 
-from .contents import Contents, LazyTensor, Matrix, fused_by_engines, natural_order
+from .contents import Contents, LazyTensor, Matrix, natural_order
 from .scales import convert_scales, share_second_scale
 
 Arrays = Iterator[tuple[str, np.ndarray]]
@@ -35,33 +36,33 @@ def float_items(tensors: Mapping[str, LazyTensor]) -> list[Item]:
     return [Item([Header(n, t.dtype, t.shape)], partial(make, n)) for n, t in tensors.items()]
 
 
-def quantized_items(contents: Contents, target: CheckpointFormat, schemes: Schemes) -> list[Item]:
+def quantized_items(contents: Contents, format: CheckpointFormat, schemes: Schemes) -> list[Item]:
     def declare(matrix: Matrix, prefix: str, *lead: int) -> list[Header]:
         scheme = schemes[matrix.layer]
-        tensors = target.format(scheme).tensors(scheme, shape_of(matrix.layer))
+        tensors = format.weight_format(scheme).tensors(scheme, shape_of(matrix.layer))
         return [Header(prefix + t.names[0], t.dtypes[0], lead + t.shape) for t in tensors]
 
     def make(matrices: list[Matrix], stack: str | None = None) -> Arrays:
         weights = [matrix.read().map(to_numpy) for matrix in matrices]
-        if target.for_engines and matrices[0].scheme.weight == NVFP4:
+        if format.for_engines and matrices[0].scheme.weight == NVFP4:
             weights = share_second_scale(weights)
         for matrix, weight in zip(matrices, weights, strict=True):
             scheme, prefix = schemes[matrix.layer], stack or _prefix(matrix)
             with error_context(matrix.layer.name):
-                arrays = target.format(scheme).write(convert_scales(weight, scheme))
+                arrays = format.weight_format(scheme).write(convert_scales(weight, scheme))
             yield from ((prefix + suffix, array) for suffix, array in arrays.items())
 
     def make_stack(prefix: str, experts: list[Matrix]) -> Arrays:
         return (pair for matrix in experts for pair in make([matrix], prefix))
 
-    if target.stacks:
+    if format.stacks:
         return [
             Item(declare(each[0], f"{name}_", len(each)), partial(make_stack, f"{name}_", each))
             for name, each in _stacks(contents).items()
         ]
     sets: dict[tuple, list[Matrix]] = {}
     for matrix in contents.matrices.values():
-        sets.setdefault((fused_by_engines(matrix.layer), matrix.scheme.weight), []).append(matrix)
+        sets.setdefault((fused_name(matrix.layer.name), matrix.scheme.weight), []).append(matrix)
     return [
         Item([header for m in each for header in declare(m, _prefix(m))], partial(make, each))
         for each in sets.values()
@@ -85,13 +86,12 @@ def dequantized_items(contents: Contents, dtype: str) -> list[Item]:
         items.append(Item([header], partial(make_stack, name, experts)))
         for matrix in experts:
             del rest[matrix.layer.name]
-    conv1d = contents.conv1d(rest)
-    tensors = {
-        _prefix(matrix) + "weight": decoded(matrix).transposed()
-        if name in conv1d
-        else decoded(matrix)
-        for name, matrix in rest.items()
-    }
+    tensors = {}
+    for name, matrix in rest.items():
+        tensor = decoded(matrix)
+        tensors[f"{_prefix(matrix)}weight"] = (
+            tensor.transposed() if contents.is_transposed(name) else tensor
+        )
     return items + float_items(tensors)
 
 
@@ -100,9 +100,11 @@ def _prefix(matrix: Matrix) -> str:
 
 
 def _stacks(contents: Contents) -> dict[str, list[Matrix]]:
-    """gpt-oss's experts in order, by the name of their stack."""
+    """Interleaved experts stay stacked. These are they, in order, by the name of their stack."""
     stacks: dict[str, list[Matrix]] = {}
-    for name in sorted(contents.matrices, key=natural_order) if contents.is_gpt_oss() else ():
+    for name in (
+        sorted(contents.matrices, key=natural_order) if contents.has_interleaved_experts() else ()
+    ):
         if match := _EXPERT.fullmatch(name):
             stacks.setdefault(f"{match[1]}.{match[2]}", []).append(contents.matrices[name])
     return stacks

@@ -1,4 +1,4 @@
-"""New weights into a live model (P21)."""
+"""New weights into a live model."""
 
 import copy
 
@@ -40,7 +40,7 @@ def test_an_update_equals_quantizing_afresh_at_the_same_addresses(framework, spe
     ("name", "spoil", "message"),
     [
         ("fc2.weight", lambda a: a * np.nan, "fc2: .*NaN"),
-        ("fc2.weight", lambda a: a[:-1], "fc2: its weight is"),
+        ("fc2.weight", lambda a: a[:-1], "fc2: the model needs the shape"),
         ("fc2.weight", lambda a: a.astype(np.int8), "fc2: .*int8"),
         ("lm_head.bias", lambda a: a[1:], "lm_head.bias: the model needs"),
         ("lm_head.weight", lambda a: a * np.inf, "lm_head.weight: .*infinity"),

@@ -87,7 +87,7 @@ class QRegistryQuantizer(HfQuantizer):
             target.layer._non_persistent_buffers_set.clear()
         loader.fill()
         for name, source in self.orphans.items():
-            entry = loader.plan.entries[loader.sources.find(source)[0].name]
+            entry = loader.planned(source)[0]
             values = entry.weight().effective() if entry.format else entry.module.read_weight()
             loader.backend.write(model.get_parameter(name), values)
         if not self.ours:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from qregistry.loading import Plan
-from qregistry.loading.sources import Sources
+from qregistry.loading.mapping import Sources
 
 
 def missing_tensors(plan: Plan) -> list[str] | None:
@@ -34,8 +34,8 @@ def missing_tensors(plan: Plan) -> list[str] | None:
 
     def is_spelled_otherwise(name: str) -> bool:
         owner, _, suffix = name.rpartition(".")
-        pieces = sources.find(owner)
-        return bool(pieces) and all(f"{piece.name}.{suffix}" in stored for piece in pieces)
+        source = sources.find(owner)
+        return source is not None and all(f"{part}.{suffix}" in stored for part in source.names)
 
     filled |= {id(tensor) for name, tensor in state.items() if is_spelled_otherwise(name)}
     missing = [name for name, tensor in state.items() if id(tensor) not in filled]

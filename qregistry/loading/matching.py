@@ -1,0 +1,140 @@
+"""Finding a plan's weights among a model's layers, and checking that they fit."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from qregistry.backend import Backend, Slot
+from qregistry.base.arrays import Module
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
+from qregistry.config.base import UNCLASSIFIED
+from qregistry.naming.families import PADDLE_ROOTS
+from qregistry.naming.names import classify
+from qregistry.numerics.scheme import Scheme
+from qregistry.parallel import Shard
+
+from .mapping import Source, Sources
+from .plan import Plan
+from .weights import PlannedWeight
+
+_ADDED_BY_QUANTIZERS = re.compile(r"scale|smooth|shift|^bias$")
+
+
+@dataclass
+class Placement:
+    """A slot to quantize, the source of its weight or of each expert's, and later its layer."""
+
+    slot: Slot
+    scheme: Scheme
+    sources: list[Source]
+    layer: Module = field(init=False, repr=False)
+
+
+class Matcher:
+    """What of a plan goes where in a model. With `empty`, the weights arrive later."""
+
+    def __init__(self, plan: Plan, backend: Backend, empty: bool = False) -> None:
+        self.plan = plan
+        self.backend = backend
+        self.empty = empty
+        self.modules: dict[str, Module] = {}
+        self.slots: dict[str, Slot] = {}
+        self.targets: list[Placement] = []
+        self.shards: dict[str, Shard] = {}
+        self.sources = Sources(plan.entries)
+
+    def match(self, model: Module, rename: Callable[[str], str] = str) -> None:
+        """Find the layers to quantize and check them. The model is not changed."""
+        self.model = model
+        self.modules = dict(self.backend.modules(model))
+        self.slots = {slot.name: slot for slot in self.backend.slots(model)}
+        self.row_order = partial(self.backend.row_order, model)
+        self.sources = Sources(
+            self.plan.modules.keys() | self.plan.entries,
+            rename,
+            {layer.name: slot.shape[0] for slot in self.slots.values() for layer in slot.layers()},
+            self.row_order,
+            foreign=tuple(f"{root}." for root in PADDLE_ROOTS),
+        )
+        for slot in self.slots.values():
+            with error_context(slot.name):
+                if placement := self._place_empty(slot) if self.empty else self._place(slot):
+                    self.targets.append(placement)
+        if any(planned.format for planned in self.plan.entries.values()):
+            self._refuse_unused(rename)
+
+    def taken(self) -> set[str]:
+        """The stored modules that go into quantized layers."""
+        return {name for each in self.targets for source in each.sources for name in source.names}
+
+    def unplaced(self) -> list[PlannedWeight]:
+        """What the plan quantizes, but no layer of the model has taken."""
+        taken = self.taken()
+        return [e for name, e in self.plan.entries.items() if e.scheme and name not in taken]
+
+    def planned(self, name: str) -> list[PlannedWeight]:
+        """The stored matrices that a model's layer is made of."""
+        source, entries = self.sources.find(name), self.plan.entries
+        return [entries[each] for each in source.names if each in entries] if source else []
+
+    def keeps_float(self, slot: Slot) -> bool:
+        """Whether the plan has looked at a layer and leaves it in float."""
+        parts = self.planned(slot.layers()[0].name)
+        return bool(parts) and not any(part.scheme or part.decision.by_own_layers for part in parts)
+
+    def unclassified(self) -> list[str]:
+        """Linear layers that stay float only because their names give no hint of their kind."""
+        slots = [slot for slot in self.slots.values() if slot.kind == "linear"]
+        parts = [part for slot in slots for part in self.planned(slot.layers()[0].name)]
+        return [part.name for part in parts if part.decision.reason == UNCLASSIFIED]
+
+    def _place(self, slot: Slot) -> Placement | None:
+        entries, layers = self.plan.entries, slot.layers()
+        sources = [source for layer in layers if (source := self.sources.find(layer.name))]
+        names = [name for source in sources for name in source.names]
+        parts = [entries[name] for name in names if name in entries and entries[name].scheme]
+        is_stored = any(part.format for part in parts)
+        if is_stored and slot.obstacle:
+            raise QuantizationError(f"it is stored quantized, but {slot.obstacle}")
+        if not is_stored and (slot.obstacle or all(part.decision.by_own_layers for part in parts)):
+            return None
+        floats = set(names) - {part.name for part in parts}
+        if floats or len(sources) < len(layers):
+            raise QuantizationError(
+                f"it is one layer here, but {abbreviate(sorted(floats)) or 'an expert'} is float "
+                "or missing while its other parts are quantized"
+            )
+        for source in sources:
+            source.check([entries[name].shape for name in source.names], slot.shape)
+        if is_stored and not slot.experts and getattr(slot.open(), "bias", None) is None:
+            biases = [part.module.tensors.get("bias") for part in parts]
+            if any(bias and bias.read().any() for bias in biases):  # old GPTQ files hold zeros
+                raise QuantizationError("the checkpoint has a bias for it, but the model has none")
+        assert parts[0].scheme is not None
+        return Placement(slot, parts[0].scheme, sources)
+
+    def _place_empty(self, slot: Slot) -> Placement | None:
+        config = self.plan.config
+        scheme = config.decide(slot.layers()[0]).scheme if config and not slot.obstacle else None
+        if scheme is None:
+            return None
+        return Placement(slot, scheme.for_dtype(self.plan.checkpoint.dtype).dynamic(), [])
+
+    def _refuse_unused(self, rename: Callable[[str], str]) -> None:
+        """Quantizers add scales and shifts to norms and activations, which change their output."""
+        state, taken = self.backend.state(self.model), self.taken()
+        parents = {name.rpartition(".")[0] for name in self.modules}
+        for name, module in self.plan.modules.items():
+            added = [suffix for suffix in module.tensors if _ADDED_BY_QUANTIZERS.search(suffix)]
+            if not added or name in taken or classify(name) in ("router", "head"):
+                continue
+            owner = rename(name)
+            if owner not in self.modules or owner in parents:
+                continue
+            for header in (module.tensors[s] for s in added if f"{owner}.{s}" not in state):
+                if len(header.shape) < 2 and header.read().any():
+                    raise QuantizationError(
+                        f"the checkpoint holds {header.name}, which the model's "
+                        f"{type(self.modules[owner]).__name__} cannot use"
+                    )

@@ -1,0 +1,48 @@
+"""Which part of each layer of a matched model this rank loads."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from qregistry import parallel
+from qregistry.base.errors import QuantizationError
+from qregistry.naming.names import Layer
+
+from .matching import Matcher
+
+
+def divide(
+    matcher: Matcher, style_of: Callable[[Layer], str | None], ranks: int
+) -> dict[str, parallel.Shard]:
+    state = matcher.backend.state(matcher.model)
+    schemes = {placement.slot.name: placement.scheme for placement in matcher.targets}
+    owners = Counter(id(tensor) for tensor in state.values())
+    layers = []
+    for name, slot in matcher.slots.items():
+        is_tied = name not in schemes and owners[id(state.get(f"{name}.weight"))] > 1
+        if not (slot.obstacle or is_tied):
+            layers += [(layer, schemes.get(name)) for layer in slot.layers()]
+    shards = parallel.divide(layers, style_of, matcher.plan.checkpoint, ranks)
+    rank = matcher.backend.rank(ranks)
+    return {
+        name: replace(shard, rank=rank, sections=_qkv_sections(matcher, name, shard))
+        for name, shard in shards.items()
+    }
+
+
+def _qkv_sections(matcher: Matcher, name: str, shard: parallel.Shard) -> tuple[int, ...]:
+    """The rows of q, k and v in a layer that holds one after the other, to divide each."""
+    is_divided_qkv = Layer(name).leaf == "qkv_proj" and shard.style == parallel.STYLES["colwise"]
+    if not is_divided_qkv or matcher.row_order(name) is not None:  # or it is arranged by head
+        return ()
+    rows, setting = matcher.slots[name].shape[0], matcher.plan.checkpoint.setting
+    sections = [part.shape[0] for part in matcher.planned(name)]
+    if len(sections) != 3 and (queries := setting("num_attention_heads")):
+        keys = setting("num_key_value_heads") or queries
+        sections = [rows * heads // (queries + 2 * keys) for heads in (queries, keys, keys)]
+    if len(sections) != 3 or sum(sections) != rows or any(n % shard.size for n in sections):
+        raise QuantizationError(
+            f"{name} cannot be divided by head over {shard.size} ranks; check "
+            "num_attention_heads and num_key_value_heads in config.json"
+        )
+    return tuple(sections)

@@ -1,0 +1,71 @@
+"""One matrix of a plan, and reading or quantizing it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from qregistry.base.arrays import Array
+from qregistry.base.errors import QuantizationError, error_context
+from qregistry.checkpoint.modules import StoredModule
+from qregistry.config.base import Decision
+from qregistry.formats.base import WeightFormat
+from qregistry.kernels.quantizing import loops_for
+from qregistry.layout import Layout
+from qregistry.naming.names import Layer
+from qregistry.numerics.quantizers import quantize_stack, quantize_weight
+from qregistry.numerics.scheme import Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
+
+from .scales import check_scales
+
+Place = Callable[[np.ndarray], Array]  # moves an array to the device that is to work on it
+
+
+@dataclass(frozen=True)
+class PlannedWeight:
+    """One matrix. `format` is set if it is stored quantized; `scheme` is None if it stays float."""
+
+    layer: Layer
+    module: StoredModule
+    decision: Decision
+    format: WeightFormat | None = None
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
+    def shape(self) -> Shape:
+        assert self.layer.shape is not None
+        return self.layer.shape
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.decision.scheme
+
+    @property
+    def layout(self) -> Layout | None:
+        return Layout.plan(self.scheme, self.shape) if self.scheme else None
+
+    def weight(self, place: Place = np.asarray) -> QuantizedWeight:
+        """Read or quantize it."""
+        assert self.scheme is not None
+        with error_context(self.name):
+            if self.format is None:
+                floats = place(self.module.read_weight())
+                return quantize_weight(floats, self.scheme, loops=loops_for(floats))
+            weight = self.format.read(self.module.tensors, self.scheme, self.shape)
+            check_scales(weight, self.layer)
+            return weight.map(place).validate()
+
+
+def read_weights(parts: Sequence[PlannedWeight], place: Place) -> list[QuantizedWeight]:
+    """Each one's `weight`. Float ones of one scheme are quantized in one batch."""
+    scheme = parts[0].scheme
+    if scheme and len(parts) > 1 and all(not p.format and p.scheme == scheme for p in parts):
+        with suppress(QuantizationError):  # raised again below, with the name of the one at fault
+            floats = [place(part.module.read_weight()) for part in parts]
+            return quantize_stack(floats, scheme, loops_for(floats[0]))
+    return [part.weight(place) for part in parts]
