@@ -81,10 +81,9 @@ def _add_experts(modules: dict[str, StoredModule], stacks: Mapping[_Stack, Heade
     for (parent, leaf, suffix), header in stacks.items():
         fused = stacks.get(_Stack(parent, "gate_up_proj", "weight"))
         down = stacks.get(_Stack(parent, "down_proj", "weight"))
-        # As [in, out] they are [hidden, 2 * inner] and [inner, hidden].
-        transposed = bool(
-            fused and down and fused.shape[-2:] == (down.shape[-1], 2 * down.shape[-2])
-        )
+        transposed = False
+        if fused and down:  # as [in, out], they are [hidden, 2 * inner] and [inner, hidden]
+            transposed = fused.shape[-2:] == (down.shape[-1], 2 * down.shape[-2])
         for expert in range(header.shape[0]):
             parts = {leaf: header.item(expert)}
             if leaf == "gate_up_proj" and f"{parent}.{expert}.gate_proj" in modules:

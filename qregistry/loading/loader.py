@@ -2,26 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
-
-import numpy as np
 
 from qregistry import parallel
 from qregistry.backend import Backend
 from qregistry.base.arrays import Module, trim_heap
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.layers.linear import PackedLinearMethod
-from qregistry.layout import Layout
 from qregistry.naming.names import Layer
-from qregistry.numerics.quantizers import expert_batches
 from qregistry.numerics.weight import QuantizedWeight
 
 from .floats import float_tensors
-from .mapping import Source
 from .matching import Matcher, Placement
 from .plan import Plan
 from .sharding import divide
-from .weights import Place, read_weights
+from .weights import read_sources
 
 
 class Loader(Matcher):
@@ -46,19 +40,16 @@ class Loader(Matcher):
         self.ranks = ranks
 
     def prepare(self) -> None:
-        for target in self.targets:
-            slot, shard = target.slot, self.shards.get(target.slot.layers()[0].name)
-            target.layer = slot.open()
-            method = PackedLinearMethod(target.scheme, self.backend, self.activations)
-            shape = shard.shape(slot.shape) if shard else slot.shape
-            method.allocate(target.layer, Layout.plan(target.scheme, shape).stacked(slot.experts))
-            self.backend.drop_weight(target.layer)
-            self.backend.adopt(target.layer, method)
+        for each in self.targets:
+            shard = self.shards.get(each.slot.layers()[0].name)
+            each.method = PackedLinearMethod(each.scheme, self.backend, self.activations, shard)
+            each.layer = each.method.install_empty(each.slot)
 
     def fill(self) -> None:
         with self.backend.full_precision():
-            for placement in self.targets:
-                self._fill(placement)
+            for each in self.targets:
+                for batch in each.method.batches(each.layer, each.slot.shape):
+                    self._fill(each, batch)
                 trim_heap()
 
     def load_into(
@@ -104,34 +95,16 @@ class Loader(Matcher):
         count = self.plan.checkpoint.setting("num_hidden_layers")
         return (isinstance(count, int) and (layer.block or 0) >= count) or "mtp" in layer.name
 
-    def _fill(self, target: Placement) -> None:
-        slot, layer, method = target.slot, target.layer, target.layer.quant_method
-        shard = self.shards.get(slot.layers()[0].name)
+    def _fill(self, placement: Placement, batch: range) -> None:
+        """Some experts of a stack, or a dense layer."""
+        slot, layer, method = placement.slot, placement.layer, placement.method
         place = partial(method.place, layer)
-        if self.empty and shard:  # its layout must be that of a slice of a whole weight
-            blank = QuantizedWeight.zero(target.scheme, slot.shape)
-            for expert in range(slot.experts) or [None]:
-                method.store_shard(layer, blank.map(place), shard, expert)
-        on_cpu = self.backend.device(layer._buffers["codes"]).type == "cpu"
-        for batch in expert_batches(len(target.sources), slot.shape, on_cpu):
-            weights = self._read(slot.name, target.sources[batch.start : batch.stop], place)
-            with error_context(slot.name):
-                if slot.experts and not shard:
-                    method.store_stack(layer, weights, batch.start)
-                else:
-                    for expert, weight in zip(batch, weights, strict=True):
-                        method.store_shard(layer, weight, shard, expert if slot.experts else None)
-        if target.sources:  # transformers gives buffers new memory, and nothing packs the tag
-            self.backend.write(layer._buffers[method.layout.tag], np.zeros(1, np.float32))
-
-    def _read(self, name: str, sources: list[Source], place: Place) -> list[QuantizedWeight]:
-        """The weights of some experts of a stack, or that of a dense layer."""
-        stored: dict[str, QuantizedWeight] = {}
-        for alike in zip_longest(*(source.names for source in sources)):  # such as all the gates
-            parts = [self.plan.entries[part] for part in alike if part is not None]
-            stored |= zip((part.name for part in parts), read_weights(parts, place), strict=True)
-        weights = []
-        for source in sources:
-            with error_context(f"{name}, made of {abbreviate(source.names)}"):
-                weights.append(source.weight([stored[part] for part in source.names]))
-        return weights
+        if self.empty:
+            if method.shard:  # its layout must be that of a slice of a whole weight
+                blank = QuantizedWeight.zero(placement.scheme, slot.shape).map(place)
+                method.store(layer, *(blank for _ in batch), first=batch.start)
+            return
+        sources = placement.sources[batch.start : batch.stop]
+        weights = read_sources(sources, self.plan.entries, place, slot.name)
+        with error_context(slot.name):
+            method.store(layer, *weights, first=batch.start)

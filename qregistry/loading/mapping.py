@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qregistry.base.arrays import Array, namespace
+from qregistry.base.arrays import Array, cast, namespace, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.layers.shard import Shard
 from qregistry.naming.names import as_stored, canonical, expert_names, fused_name, parts_of
 from qregistry.numerics.folds import Fold, joined
 from qregistry.numerics.weight import Index, QuantizedWeight, concatenate
-from qregistry.parallel import Shard
 
 Dims = tuple[int, ...]
 
@@ -44,12 +44,6 @@ class Source:
     def fold(self, parts: Sequence[Fold], heights: Sequence[int]) -> Fold:
         whole = joined(parts, heights)
         return whole if self.rows is None else whole.take(self.rows)
-
-    def shape(self, shapes: Sequence[Dims]) -> Dims:
-        height = sum(shape[0] for shape in shapes)
-        if self.rows is not None:
-            height = len(np.arange(height)[self.rows])
-        return height, *shapes[0][1:]
 
     def check(self, shapes: Sequence[Dims], wanted: Dims) -> None:
         """Refuse modules of these shapes, unless they give a tensor of the wanted one."""
@@ -144,7 +138,7 @@ class Arrangement:
     def tensor(self, matrices: Iterable[Array]) -> Array:
         """This rank's tensor, from each layer's values."""
         if self.shard:
-            matrices = map(self.shard.floats, matrices)
+            matrices = (self.shard.floats(_in_numpy(matrix)) for matrix in matrices)
         parts = [self._turned(matrix) for matrix in matrices]
         return namespace(parts[0]).stack(parts) if self.stacked else parts[0]
 
@@ -165,3 +159,7 @@ class Arrangement:
 
     def _turned_shape(self, shape: Dims) -> Dims:
         return shape[::-1] if self.transposed and len(shape) == 2 else shape
+
+
+def _in_numpy(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else to_numpy(cast(array, "float32"))

@@ -9,10 +9,11 @@ from qregistry.backend import Backend, Slot
 from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.config.base import UNCLASSIFIED
+from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.shard import Shard
 from qregistry.naming.families import PADDLE_ROOTS
 from qregistry.naming.names import classify
 from qregistry.numerics.scheme import Scheme
-from qregistry.parallel import Shard
 
 from .mapping import Source, Sources
 from .plan import Plan
@@ -29,6 +30,7 @@ class Placement:
     scheme: Scheme
     sources: list[Source]
     layer: Module = field(init=False, repr=False)
+    method: PackedLinearMethod = field(init=False, repr=False)
 
 
 class Matcher:
@@ -107,7 +109,7 @@ class Matcher:
             )
         for source in sources:
             source.check([entries[name].shape for name in source.names], slot.shape)
-        if is_stored and not slot.experts and getattr(slot.open(), "bias", None) is None:
+        if is_stored and not slot.experts and self.backend.bias(slot.open()) is None:
             biases = [part.module.tensors.get("bias") for part in parts]
             if any(bias and bias.read().any() for bias in biases):  # old GPTQ files hold zeros
                 raise QuantizationError("the checkpoint has a bias for it, but the model has none")

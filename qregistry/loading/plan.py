@@ -49,10 +49,7 @@ class Plan:
         self.entries: dict[str, PlannedWeight] = {}
         self._checked: dict[tuple, tuple[WeightFormat, Scheme, Shape]] = {}
         self._quantized_suffixes = quantized_suffixes()
-        counts = (checkpoint.setting(key) for key in EXPERT_COUNTS)
-        self._text_experts = next(
-            (each[0] for each in counts if isinstance(each, list) and each), None
-        )
+        self._expert_counts = next(filter(None, map(checkpoint.setting, EXPERT_COUNTS)), None)
         for name, module in self.modules.items():
             try:
                 self._add(name, module)
@@ -122,9 +119,9 @@ class Plan:
 
     def _kind(self, name: str, default: Kind) -> Kind:
         kind = classify(name, default)
-        if kind == "expert" and self._text_experts is not None:
+        if kind == "expert" and isinstance(self._expert_counts, list):
             number = name.partition("experts.")[2].partition(".")[0]
-            if number.isdecimal() and int(number) >= self._text_experts:
+            if number.isdecimal() and int(number) >= self._expert_counts[0]:
                 return "image_expert"
         return kind
 

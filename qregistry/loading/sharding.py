@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from qregistry import parallel
 from qregistry.base.errors import QuantizationError
+from qregistry.layers.shard import STYLES, Shard
 from qregistry.naming.names import Layer
 
 from .matching import Matcher
@@ -13,7 +14,7 @@ from .matching import Matcher
 
 def divide(
     matcher: Matcher, style_of: Callable[[Layer], str | None], ranks: int
-) -> dict[str, parallel.Shard]:
+) -> dict[str, Shard]:
     state = matcher.backend.state(matcher.model)
     schemes = {placement.slot.name: placement.scheme for placement in matcher.targets}
     owners = Counter(id(tensor) for tensor in state.values())
@@ -30,9 +31,9 @@ def divide(
     }
 
 
-def _qkv_sections(matcher: Matcher, name: str, shard: parallel.Shard) -> tuple[int, ...]:
+def _qkv_sections(matcher: Matcher, name: str, shard: Shard) -> tuple[int, ...]:
     """The rows of q, k and v in a layer that holds one after the other, to divide each."""
-    is_divided_qkv = Layer(name).leaf == "qkv_proj" and shard.style == parallel.STYLES["colwise"]
+    is_divided_qkv = Layer(name).leaf == "qkv_proj" and shard.style == STYLES["colwise"]
     if not is_divided_qkv or matcher.row_order(name) is not None:  # or it is arranged by head
         return ()
     rows, setting = matcher.slots[name].shape[0], matcher.plan.checkpoint.setting

@@ -1,13 +1,14 @@
 """One matrix of a plan, and reading or quantizing it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
 from qregistry.base.arrays import Array
-from qregistry.base.errors import QuantizationError, error_context
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.checkpoint.modules import StoredModule
 from qregistry.config.base import Decision
 from qregistry.formats.base import WeightFormat
@@ -18,6 +19,7 @@ from qregistry.numerics.quantizers import quantize_stack, quantize_weight
 from qregistry.numerics.scheme import Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
+from .mapping import Source
 from .scales import check_scales
 
 Place = Callable[[np.ndarray], Array]  # moves an array to the device that is to work on it
@@ -61,7 +63,22 @@ class PlannedWeight:
             return weight.map(place).validate()
 
 
-def read_weights(parts: Sequence[PlannedWeight], place: Place) -> list[QuantizedWeight]:
+def read_sources(
+    sources: Sequence[Source], entries: Mapping[str, PlannedWeight], place: Place, name: str
+) -> list[QuantizedWeight]:
+    """The weight of the dense layer `name`, or those of some of its experts."""
+    stored: dict[str, QuantizedWeight] = {}
+    for alike in zip_longest(*(source.names for source in sources)):  # such as all the gates
+        names = [part for part in alike if part is not None]
+        stored |= zip(names, _read_alike([entries[part] for part in names], place), strict=True)
+    weights = []
+    for source in sources:
+        with error_context(f"{name}, made of {abbreviate(source.names)}"):
+            weights.append(source.weight([stored[part] for part in source.names]))
+    return weights
+
+
+def _read_alike(parts: Sequence[PlannedWeight], place: Place) -> list[QuantizedWeight]:
     """Each one's `weight`. Float ones of one scheme are quantized in one batch."""
     scheme = parts[0].scheme
     if scheme and len(parts) > 1 and all(not p.format and p.scheme == scheme for p in parts):

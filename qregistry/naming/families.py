@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-_STACKS = {
-    f"experts.{leaf}": leaf for leaf in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-}
+_MLP = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+_STACKS = {f"experts.{leaf}": leaf for leaf in _MLP}
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def _matrix(contents: Contents, name: str, source: Source, parts: list[Matrix]) 
 
 
 def _tensor(source: Source, parts: list[LazyTensor]) -> LazyTensor:
-    shape = source.shape([part.shape for part in parts])
+    shape = len(source.floats([np.empty(part.shape[0]) for part in parts])), *parts[0].shape[1:]
     return LazyTensor(parts[0].dtype, shape, lambda: source.floats([part.read() for part in parts]))
 
 
