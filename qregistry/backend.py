@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,11 +17,6 @@ from qregistry.kernels.runtime import Runtime
 from qregistry.layout import Layout
 from qregistry.naming.names import Kind, Layer
 from qregistry.numerics.scheme import Shape
-
-if TYPE_CHECKING:
-    from qregistry.loading import Loader, Plan
-    from qregistry.loading.models import QuantizationState
-
 
 Movable = TypeVar("Movable")
 
@@ -73,6 +68,7 @@ class Backend(Runtime):
     """Registered under its framework's import name, in the entry-point group qregistry.backends."""
 
     name: str
+    library: str | None = None  # the model library that builds its models
 
     def __reduce__(self) -> tuple:
         return get_backend, (self.name,)  # copies and pickles of a model share the one backend
@@ -107,17 +103,9 @@ class Backend(Runtime):
     def is_transposed(self, layer: Any) -> bool:
         """Whether a float layer holds its weight as [K, N]."""
 
-    def row_order(self, model: Any, name: str) -> np.ndarray | None:
-        """How a fused layer's rows are arranged, if not as its parts one after the other."""
-        return None
-
     def full_precision(self) -> AbstractContextManager[None]:
         """For a while, ignore the caller's modes that change results, such as autocast."""
         return nullcontext()
-
-    def without_adapters(self, model: Any) -> AbstractContextManager[Any]:
-        """For a while, take out a model's adapters. Gives the base model."""
-        return nullcontext(model)
 
     # Quantized layers
 
@@ -224,10 +212,6 @@ class Backend(Runtime):
     def finish(self, model: Any) -> None:
         """Called once a model's layers have been replaced."""
 
-    def attach_cache(self, model: Any, trial: "QuantizationState | None" = None) -> None:
-        """Make the model store keys and values as `model.qregistry` says, or only check a trial."""
-        raise QuantizationError(f"the {self.name} backend has no quantized KV cache")
-
     # Tensor parallelism
 
     def rank(self, size: int) -> int:
@@ -241,22 +225,6 @@ class Backend(Runtime):
     def hook(self, module: Any, before: Callable | None, after: Callable) -> None:
         """Pass a module's input through `before`, and its output through `after`."""
         raise NotImplementedError
-
-    # Whole models
-
-    def missing_tensors(self, plan: "Plan") -> list[str] | None:
-        """What the checkpoint's model class needs and its files lack; None if it is unknown."""
-        return None
-
-    def load(self, loader: "Loader", device: Any, dtype: Any, **options: Any) -> Any:
-        """Build the checkpoint's model and fill it through the loader."""
-        raise QuantizationError(f"the {self.name} backend builds no models; use load_weights")
-
-    def generate(
-        self, model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
-    ) -> None:
-        """Decode greedily, calling `emit` with each new token."""
-        raise QuantizationError(f"the {self.name} backend does not generate text")
 
 
 BACKENDS: Registry[Backend] = Registry("backend", "qregistry.backends", Backend)

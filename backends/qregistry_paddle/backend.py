@@ -4,18 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from qregistry.backend import Backend, Multiplier, Slot
 from qregistry.base.arrays import Array
-from qregistry.base.errors import QuantizationError, require
+from qregistry.base.errors import QuantizationError
 from qregistry.layers.linear import LinearMethod
 from qregistry.layers.operands import check_bias, check_buffers, check_experts, wrong_width
 from qregistry.layers.packed import product_of
-from qregistry.loading import Loader
-from qregistry.loading.models import QuantizationState
 from qregistry.naming.names import classify
 
 from . import precision
@@ -78,6 +75,7 @@ class _BiasGradient(paddle.autograd.PyLayer):
 
 class PaddleBackend(PaddleRuntime, Distributed, Backend):
     name = "paddle"
+    library = "paddleformers"
     evaluating = staticmethod(precision.evaluating)
     full_precision = staticmethod(precision.full_precision)
 
@@ -129,17 +127,6 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         if kind.__module__.startswith("paddleformers") and kind.__name__.endswith("Gate"):
             return True  # a router
         return isinstance(layer, nn.Linear | ExpertLinear) and not isinstance(layer, QuantHead)
-
-    def row_order(self, model: Any, name: str) -> np.ndarray | None:
-        """paddleformers arranges a fused qkv_proj by key head: its queries, its key, its value."""
-        parent, _, leaf = name.rpartition(".")
-        attention = dict(self.modules(model)).get(parent) if leaf == "qkv_proj" else None
-        if attention is None or not type(attention).__module__.startswith("paddleformers"):
-            return None
-        heads, size = attention.num_key_value_heads, attention.head_dim
-        ends = np.cumsum([attention.num_heads * size, heads * size, heads * size])
-        parts = np.split(np.arange(ends[-1]), ends[:-1])
-        return np.concatenate([part.reshape(heads, -1) for part in parts], axis=1).reshape(-1)
 
     def allocate(
         self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
@@ -269,21 +256,6 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         placed = [buffer for buffer in model.buffers() if buffer._is_initialized()]
         for device in {self.device(buffer) for buffer in placed}:
             self.release_memory(device)
-
-    def attach_cache(self, model: nn.Layer, trial: QuantizationState | None = None) -> None:
-        require("qregistry_paddle.cache", "paddle").attach(model, trial)
-
-    def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Layer:
-        return _formers().load(loader, device, dtype, **options)
-
-    def generate(
-        self, model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
-    ) -> None:
-        _formers().generate(model, prompt, max_new_tokens, emit)
-
-
-def _formers() -> Any:
-    return require("qregistry_paddle.paddleformers.loading", "paddleformers")
 
 
 BACKEND = PaddleBackend()

@@ -8,20 +8,15 @@ from torch import Tensor, nn
 
 from qregistry.backend import Backend, Multiplier, Slot
 from qregistry.base.arrays import Array
-from qregistry.base.errors import QuantizationError, require
+from qregistry.base.errors import QuantizationError
 from qregistry.layers.linear import LinearMethod
 from qregistry.layers.operands import check_bias, check_buffers, check_experts, wrong_width
-from qregistry.loading import Loader, Plan
-from qregistry.loading.models import QuantizationState
 from qregistry.naming.families import PLAIN_CLASSES, TRANSPOSED_CLASSES
 from qregistry.naming.names import classify
-from qregistry_torch.peft import adapters
-from qregistry_torch.transformers.skeleton import missing_tensors
 
 from . import fold_state, ops, precision
 from .distributed import Distributed
 from .experts import FloatStack, expert_inputs, stack_slots
-from .fusion import arrange
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .memory import has_memory, settle
 from .offloading import keep_offloaded, offloading_hook, upload
@@ -34,10 +29,10 @@ def _is_transposed_linear(layer: nn.Module) -> bool:
 
 class TorchBackend(TorchRuntime, Distributed, Backend):
     name = "torch"
+    library = "transformers"
     evaluating = staticmethod(precision.evaluating)
     expert_inputs = staticmethod(expert_inputs)
     full_precision = staticmethod(precision.full_precision)
-    without_adapters = staticmethod(adapters.without_adapters)
 
     def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
         layer = nn.Linear(*weight.shape[::-1], bias=bias is not None)
@@ -232,30 +227,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         torch._assert_async(inside, f"an embedding of {count} rows got an id outside that range")
 
     def finish(self, model: nn.Module) -> None:
-        if hasattr(model, "all_tied_weights_keys"):
-            require("qregistry_torch.transformers.quantizer", "torch").untie(model)
-            arrange(model)
-        adapters.watch(model)
         fold_state.track(model)
-
-    def attach_cache(self, model: nn.Module, trial: QuantizationState | None = None) -> None:
-        require("qregistry_torch.transformers.cache", "torch").attach(model, trial)
-
-    def missing_tensors(self, plan: Plan) -> list[str] | None:
-        return missing_tensors(plan)
-
-    def load(self, loader: Loader, device: Any, dtype: Any, **options: Any) -> nn.Module:
-        require("transformers", "torch")
-        return require("qregistry_torch.transformers.loading", "torch").load(
-            loader, device, dtype, **options
-        )
-
-    def generate(
-        self, model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
-    ) -> None:
-        require("qregistry_torch.transformers.decoding", "torch").generate(
-            model, prompt, max_new_tokens, emit
-        )
 
 
 BACKEND = TorchBackend()

@@ -11,8 +11,9 @@ from qregistry.base.arrays import FLOATS, Array, Module, Tensor, all_finite, dty
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.layers.linear import PackedLinearMethod, packed_method
 from qregistry.layers.packed import Write
+from qregistry.loading.library import language_library, without_adapters
 from qregistry.loading.mapping import Arrangement, Sources
-from qregistry.loading.models import QuantizationState
+from qregistry.loading.state import QuantizationState
 from qregistry.naming.names import expert_names
 from qregistry.numerics.folds import Fold, fold_of
 
@@ -31,7 +32,7 @@ def update_weights(
     given = {name: _array(name, value) for name, value in dict(tensors).items()}
     owners = {name.rpartition(".")[0] for name in given} & dict(backend.modules(model)).keys()
     with backend.full_precision():
-        with backend.without_adapters(model) as base:
+        with without_adapters(model) as base:
             if owners <= dict(backend.modules(base)).keys():
                 return _Update(base, given, backend).run()
         return _Update(model, given, backend).run()  # the names are those with adapters
@@ -53,7 +54,9 @@ class _Update:
         self.given = given
         self.unused = dict(given)
         self.keys = {key.rpartition(".")[0]: key for key in given if f".{key}".endswith(".weight")}
-        self.sources = Sources(self.keys, row_order=partial(backend.row_order, model))
+        self.sources = Sources(
+            self.keys, row_order=partial(language_library(model).row_order, model)
+        )
 
     def run(self) -> None:
         writes: list[Write] = []
@@ -79,7 +82,7 @@ class _Update:
             self.backend.write(tensor, array)
         if self.state.cache and not self.state.cache_scales:
             # It balances the channels of keys by what the weights give.
-            self.backend.attach_cache(self.model)
+            language_library(self.model).attach_cache(self.model)
 
     def _weights(self, name: str, method: PackedLinearMethod) -> Iterator[tuple[int | None, Array]]:
         """The number of each expert that is given, or None for a dense layer, and its [out, in]."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from qregistry.base.arrays import numpy_dtype
+from qregistry.base.arrays import Module, numpy_dtype
 from qregistry.base.documents import read_document
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, unknown_choice
 from qregistry.base.options import Options
@@ -19,6 +18,7 @@ from qregistry.config.precisions import resolve_dtype
 
 from . import artifacts
 from .artifacts import FOLDERS, METADATA, Kind, OptimizationArtifacts
+from .exporters import get_exporter
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]  # fit for a path or an argument
 Arrays = Mapping[str, np.ndarray]
@@ -64,7 +64,9 @@ class Bundle:
     """The graphs or the engines of one export. A TensorRT export is run through its engines."""
 
     def __init__(self, folder: Path, kind: Kind) -> None:
-        self.folder, self.kind, path = folder, kind, folder / METADATA
+        self.folder = folder
+        self.kind = kind
+        path = folder / METADATA
         self._runners: dict[str, Callable[[Arrays], Arrays]] = {}
         if not path.exists():
             command = "build" if kind == "engine" else "export"
@@ -77,7 +79,9 @@ class Bundle:
                 version = artifacts.ACTION_HEAD_FORMAT_VERSION
                 _check_version(self.metadata, "action_head_format_version", version)
             parsed = _Metadata.parse(self.metadata)
-            self.target, self.graphs, self._hashes = parsed.target, parsed.graphs, parsed.files
+            self.target = parsed.target
+            self.graphs = parsed.graphs
+            self._hashes = parsed.files
             self.repeatability = parsed.repeatability
             for graph in self.graphs:
                 resolve_dtype(self.tag(graph))
@@ -90,7 +94,8 @@ class Bundle:
         root = Path(path).expanduser()
         named = next((k for k, name in FOLDERS.items() if root.name == name), None)
         if named and (root / METADATA).exists():
-            root, kind = root.parent, kind or named
+            root = root.parent
+            kind = kind or named
         source = root / FOLDERS["onnx"] / METADATA
         if kind is None:
             only_engines = not source.exists() and (root / FOLDERS["engine"]).exists()
@@ -122,7 +127,8 @@ class Bundle:
         """A graph's outputs. Inputs are cast to its types."""
         if graph not in self.graphs:
             raise unknown_choice("graph", graph, self.graphs)
-        ports, path = self.graphs[graph].inputs, self.folder / self.file(graph)
+        ports = self.graphs[graph].inputs
+        path = self.folder / self.file(graph)
         with error_context(path):
             if inputs.keys() != ports.keys():
                 raise QuantizationError(f"it takes {', '.join(ports)}, not {', '.join(inputs)}")
@@ -139,16 +145,18 @@ class Bundle:
             }
             return self._runners[graph](cast)
 
-    def attach(self, model: Any) -> Any:
+    def attach(self, model: Module) -> Module:
         """Make a torch model call this bundle in place of the submodules that were exported."""
-        return pkgutil.resolve_name("qregistry_torch.export.runtime:attach")(model, self)
+        return get_exporter().attach(model, self)
 
     def _runner(self, path: Path, graph: Graph) -> Callable[[Arrays], Arrays]:
         if self.kind == "engine":
-            return pkgutil.resolve_name("qregistry_torch.export.runtime:Engine")(path, graph)
+            return get_exporter().open_engine(path, graph)
         if self.target == "tensorrt":
             raise QuantizationError("only TensorRT runs it; use the engines of qregistry build")
-        return pkgutil.resolve_name("qregistry.components.session:Session")(path, graph)
+        from .session import Session  # it needs onnxruntime
+
+        return Session(path, graph)
 
     def _faults(self) -> Iterator[str]:
         names = [self.file(graph) for graph in self.graphs]

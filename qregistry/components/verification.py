@@ -1,17 +1,18 @@
 """Comparing a bundle with the quantized torch model, whose outputs export recorded."""
 
-import pkgutil
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.checkpoint.headers import read_safetensors
 
 from .artifacts import REFERENCE
 from .bundle import Arrays, Bundle
+from .exporters import get_exporter
 
 MIN_COSINE = 0.999
 WHOLE = "whole model"  # no graph can have this name
@@ -34,7 +35,7 @@ class Comparison(NamedTuple):
         return "inconclusive" if 1 - self.cosine <= 2 * (1 - self.repeatability) else "fail"
 
 
-def verify(bundle: Bundle, model: Any = None) -> list[Comparison]:
+def verify(bundle: Bundle, model: Module | None = None) -> list[Comparison]:
     """Run each graph. Given the float model, also run that with the bundle attached to it."""
     path = bundle.folder / REFERENCE
     with error_context(path):
@@ -42,7 +43,9 @@ def verify(bundle: Bundle, model: Any = None) -> list[Comparison]:
 
     def examples(graph: str, count: int) -> Iterator[list[Arrays]]:
         for index in range(count):
-            prefixes = (reference_key(graph, index, side, "") for side in ("inputs", "outputs"))
+            prefixes = (
+                reference_key(graph, index, direction, "") for direction in ("inputs", "outputs")
+            )
             inputs, outputs = (
                 {k.removeprefix(p): h.read() for k, h in stored.items() if k.startswith(p)}
                 for p in prefixes
@@ -60,13 +63,13 @@ def verify(bundle: Bundle, model: Any = None) -> list[Comparison]:
         for name, graph in bundle.graphs.items()
     ]
     if model is not None:
-        run = pkgutil.resolve_name("qregistry_torch.export.runtime:run_sample")
-        found.append(compare(WHOLE, WHOLE, partial(run, model, bundle), 1))
+        run = partial(get_exporter().run_sample, model, bundle)
+        found.append(compare(WHOLE, WHOLE, run, 1))
     return found
 
 
-def reference_key(graph: str, index: int, side: str, name: str) -> str:
-    return f"{graph}/{index}/{side}/{name}"
+def reference_key(graph: str, index: int, direction: str, name: str) -> str:
+    return f"{graph}/{index}/{direction}/{name}"
 
 
 def cosine(found: np.ndarray, expected: np.ndarray) -> float:

@@ -22,17 +22,18 @@ from qregistry.numerics.scheme import Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
 from .packed import Packing, Write, array_on
+from .patches import NeedsPatches
 from .requantizing import quantize_like
 from .shard import Shard
 
 
-class LinearMethod(ABC):
+class LinearMethod(NeedsPatches, ABC):
     """The three steps of a quantized layer, as in FastDeploy and vLLM."""
 
-    def create_weights(self, layer: Module, **extra_weight_attrs: object) -> None:  # noqa: B027
+    def create_weights(self, layer: Module, **extra_weight_attrs: object) -> None:
         """Give a float layer the buffers that `apply` needs."""
 
-    def process_weights_after_loading(self, layer: Module) -> None:  # noqa: B027
+    def process_weights_after_loading(self, layer: Module) -> None:
         """Quantize the layer's float weight into those buffers."""
 
     @abstractmethod

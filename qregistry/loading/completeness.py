@@ -3,51 +3,32 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from importlib.util import find_spec
-from typing import NamedTuple
 
 from qregistry.backend import get_backend
 from qregistry.base.errors import QuantizationError, abbreviate, warn
 from qregistry.checkpoint import Checkpoint
+from qregistry.naming.families import family_of
 from qregistry.naming.names import canonical, parts_of, without_numbers
 
+from .library import signer_of, usual_library
 from .plan import Plan
 
 _ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
 _BLOCK = (*_ATTENTION, "input_layernorm", "post_attention_layernorm")
 _MLP = ("gate_proj", "up_proj", "down_proj")
-_QK_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts")
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.+)")
 
 
-class _Decoder(NamedTuple):
-    """How a family differs from Llama. `biased` layers follow `attention_bias` in config.json."""
-
-    extras: tuple[str, ...] = ()
-    biased: tuple[str, ...] = ()
-
-
-# The commonest families need no model library, whose import takes longer than a small job.
-_DECODERS = {
-    "llama": _Decoder(biased=_ATTENTION),
-    "mistral": _Decoder(),
-    "mixtral": _Decoder(),
-    "phi3": _Decoder(),
-    "qwen2": _Decoder(tuple(f"{name}.bias" for name in _ATTENTION[:3])),
-    "qwen3": _Decoder(_QK_NORMS, _ATTENTION),
-    "qwen3_moe": _Decoder(_QK_NORMS, _ATTENTION),
-}
-
-
 def check_complete(plan: Plan) -> None:
     """Refuse a checkpoint that `load` would find a tensor missing from."""
-    checkpoint, stored = plan.checkpoint, _stored_names(plan)
+    checkpoint = plan.checkpoint
+    stored = _stored_names(plan)
     missing: list[str] | None = None
     if expected := list(_decoder_tensors(checkpoint, stored)):
         missing = [name for name in expected if canonical(name) not in stored]
-    elif find_spec("torch"):
-        missing = get_backend("torch").missing_tensors(plan)
+    else:
+        missing = _missing_from_model(plan)
     if lacking := missing or _missing_from_experts(stored):
         raise QuantizationError(f"{checkpoint.folder} has no tensor for {abbreviate(lacking)}")
     if missing is None and (gaps := _missing_from_blocks(stored)):
@@ -56,6 +37,19 @@ def check_complete(plan: Plan) -> None:
             "theirs. Its model class is not installed, so whether they are needed cannot be "
             "checked."
         )
+
+
+def _missing_from_model(plan: Plan) -> list[str] | None:
+    """None if no installed library can build the checkpoint's model."""
+    config = plan.checkpoint.config
+    if plan.paddle_layout or config.get("auto_map"):  # a checkpoint's own code never runs
+        return None
+    try:
+        backend = get_backend("torch")
+        library = signer_of(plan.checkpoint) or usual_library(backend)
+    except QuantizationError:
+        return None
+    return library.missing_tensors(plan)
 
 
 def _stored_names(plan: Plan) -> set[str]:
@@ -71,11 +65,16 @@ def _stored_names(plan: Plan) -> set[str]:
 
 
 def _decoder_tensors(checkpoint: Checkpoint, stored: set[str]) -> Iterator[str]:
-    """The tensors of a causal language model in `_DECODERS`; none for any other model."""
+    """The tensors of a causal language model whose family's block is known; else none.
+
+    The commonest families so need no model library, whose import takes longer than a small job.
+    """
     config = checkpoint.config
-    decoder, blocks = _DECODERS.get(str(config.get("model_type"))), config.get("num_hidden_layers")
+    family = family_of(config)
+    known = family.block if config.get("model_type") in family.model_types else None
+    blocks = config.get("num_hidden_layers")
     is_causal = "ForCausalLM" in str(config.get("architectures"))
-    if decoder is None or not is_causal or not isinstance(blocks, int) or config.get("auto_map"):
+    if known is None or not is_causal or not isinstance(blocks, int) or config.get("auto_map"):
         return
     yield "model.norm.weight"
     tied = config.get("tie_word_embeddings")
@@ -83,7 +82,9 @@ def _decoder_tensors(checkpoint: Checkpoint, stored: set[str]) -> Iterator[str]:
         yield "model.embed_tokens.weight"
     if not tied:
         yield "lm_head.weight"
-    biases = [f"{name}.bias" for name in decoder.biased if config.get("attention_bias")]
+    extras = [f"self_attn.{name}" for name in known.tensors]
+    if config.get("attention_bias"):
+        extras += [f"self_attn.{name}.bias" for name in known.biased]
     experts = next((config[key] for key in _EXPERT_COUNTS if isinstance(config.get(key), int)), 0)
     sparse = {match[1] for match in map(_EXPERT.fullmatch, stored) if match}
     for block in range(min(blocks, len(stored))):
@@ -92,7 +93,7 @@ def _decoder_tensors(checkpoint: Checkpoint, stored: set[str]) -> Iterator[str]:
             numbers = range(min(experts, len(stored)))
             mlp = ["mlp.gate", *(f"mlp.experts.{e}.{leaf}" for e in numbers for leaf in _MLP)]
         weights = [f"{name}.weight" for name in (*_BLOCK, *mlp)]
-        yield from (f"model.layers.{block}.{name}" for name in (*weights, *decoder.extras, *biases))
+        yield from (f"model.layers.{block}.{name}" for name in (*weights, *extras))
 
 
 def _missing_from_experts(stored: set[str]) -> list[str]:

@@ -15,6 +15,7 @@ from qregistry.naming.families import PADDLE_ROOTS
 from qregistry.naming.names import classify
 from qregistry.numerics.scheme import Scheme
 
+from .library import language_library
 from .mapping import Source, Sources
 from .plan import Plan
 from .weights import PlannedWeight
@@ -51,7 +52,7 @@ class Matcher:
         self.model = model
         self.modules = dict(self.backend.modules(model))
         self.slots = {slot.name: slot for slot in self.backend.slots(model)}
-        self.row_order = partial(self.backend.row_order, model)
+        self.row_order = partial(language_library(model).row_order, model)
         self.sources = Sources(
             self.plan.modules.keys() | self.plan.entries,
             rename,

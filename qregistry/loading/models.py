@@ -1,62 +1,18 @@
-"""Quantizing a model that is already in memory, and the record that a quantized model carries."""
+"""Quantizing a model that is already in memory."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, ClassVar
-
-from qregistry.backend import Backend, Slot, backend_of
-from qregistry.base.arrays import FLOATS, all_finite
+from qregistry.backend import Backend, Slot
+from qregistry.base.arrays import FLOATS, Module, all_finite
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, warn
 from qregistry.config.base import Decision, QuantConfig
-from qregistry.layers.linear import LinearMethod, PackedLinearMethod
-from qregistry.numerics.scheme import CacheScheme
-from qregistry.parallel import Shard
+from qregistry.layers.linear import PackedLinearMethod, quantize_layer
 
-from .cache_scales import CacheScales
-
-
-@dataclass
-class QuantizationState:
-    """What was done to a model; it is the model's `qregistry` attribute."""
-
-    config: QuantConfig | None
-    folder: Path | None = None
-    cache: CacheScheme | None = None
-    cache_scales: dict[str, CacheScales] = field(default_factory=dict)
-    runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
-    shards: dict[str, Shard] = field(default_factory=dict)  # under tensor parallelism
-
-
-@dataclass(frozen=True)
-class AdapterNeeds:
-    """What a model's adapters need of it. The model carries this while they are taken out.
-
-    Attributes:
-        no_folds: Names an adapter that cannot follow calibration's channel factors.
-        floats: The parameters that an adapter adds itself to, and which must stay float.
-    """
-
-    NAME: ClassVar = "qregistry_adapter_needs"
-
-    no_folds: str | None = None
-    floats: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, model: object) -> "AdapterNeeds":
-        return vars(model).get(cls.NAME) or cls()
-
-
-def quantized_layers(model: Any) -> Iterator[tuple[str, Any]]:
-    """The layers that hold a packed weight, by name."""
-    for name, layer in backend_of(model).modules(model):
-        if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod):
-            yield name, layer
+from .state import AdapterNeeds, QuantizationState, quantized_layers  # noqa: F401
 
 
 def select(slots: list[Slot], config: QuantConfig) -> list[tuple[Slot, Decision]]:
     """The float layers that a config quantizes. Warns of what it asks for in vain."""
-    chosen, blocked = [], []
+    chosen = []
+    blocked = []
     for slot in slots:
         first, *others = (config.decide(layer) for layer in slot.layers())
         if any(other.scheme != first.scheme for other in others):
@@ -74,18 +30,16 @@ def select(slots: list[Slot], config: QuantConfig) -> list[tuple[Slot, Decision]
 def convert(slot: Slot, config: QuantConfig, backend: Backend, activations: str) -> None:
     """Quantize one layer from its own float weight."""
     layer = slot.open()
-    method: LinearMethod | None = config.get_quant_method(layer, slot.name)
+    method = config.get_quant_method(layer, slot.name)
     if method is None:
         return
     if isinstance(method, PackedLinearMethod):
         method.activations = activations
-    with error_context(slot.name or "the layer"), backend.full_precision():
-        method.create_weights(layer)
-        method.process_weights_after_loading(layer)
-    backend.adopt(layer, method)
+    with error_context(slot.name or "the layer"):
+        quantize_layer(layer, method, backend)
 
 
-def check_weights(model: Any, chosen: list[tuple[Slot, Decision]], backend: Backend) -> None:
+def check_weights(model: Module, chosen: list[tuple[Slot, Decision]], backend: Backend) -> None:
     """Find bad weights before the first layer changes, so that a failure loses nothing."""
     state = backend.state(model)
     for slot, decision in chosen:

@@ -7,6 +7,8 @@ from typing import Any
 from qregistry.base.documents import read_document, utf8_folder
 from qregistry.base.errors import QuantizationError, require
 
+from .state import QuantizationState
+
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _TOKENIZER_DOCUMENTS = (
     "tokenizer_config.json",
@@ -16,10 +18,9 @@ _TOKENIZER_DOCUMENTS = (
 )
 
 
-def load_tokenizer(model: Any, **options: Any) -> Any:
+def load_tokenizer(model: object, **options: Any) -> Any:
     """The tokenizer in the folder that a model came from."""
-    applied = getattr(model, "qregistry", None)
-    source = (applied and applied.folder) or getattr(model, "name_or_path", None)
+    source = QuantizationState.of(model).folder or getattr(model, "name_or_path", None)
     if not source:
         raise QuantizationError("the model has no tokenizer files")
     return read_tokenizer(source, **options)

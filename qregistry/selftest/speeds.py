@@ -6,10 +6,11 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from qregistry.api.models import quantize
+from qregistry.api.quantizing import quantize
 from qregistry.bench import Stage, cases_for, measure
 from qregistry.bench.layers import FLOAT
 from qregistry.bench.timing import Generate
+from qregistry.loading.library import language_library
 
 from .setup import random_model, refusal
 from .verdicts import Failure, Unavailable
@@ -63,7 +64,7 @@ def decoding(stage: Stage, peers: bool) -> dict[str, Any]:
     if peers:
         found = {name: _per_token(way) for name, way in stage.decoding_peers(model).items()}
     else:
-        generate = partial(stage.backend.generate, model)
+        generate = partial(language_library(model).generate, model)
         found = {FLOAT: _per_token(generate)}
         quantize(model, METHOD)
         found[METHOD] = _per_token(generate)

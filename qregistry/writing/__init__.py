@@ -1,17 +1,18 @@
 """Writing checkpoints: from a live model, or from file to file."""
 
-import pkgutil
 from os import PathLike
-from typing import Any
+
+from qregistry.base.arrays import Module
+from qregistry.loading.library import pipeline_library
 
 from .destination import SHARD_BYTES, Destination
-from .from_model import is_a, write_model
+from .from_model import write_model
 
 __all__ = ["save"]
 
 
 def save(
-    model: Any,
+    model: Module,
     folder: str | PathLike,
     format: str | None = None,
     *,
@@ -21,13 +22,12 @@ def save(
     """Write a torch Module or a Paddle Layer as a checkpoint, with its source's other files.
 
     Args:
-        format: `compressed-tensors`, `modelopt`, `fp8`, `mxfp4`, `gptq`, `awq`, `fastdeploy`,
-            `qregistry` or `float`. By default, the one that serving engines read.
+        format: A format's name, or `float`. By default, the one that serving engines read.
         overwrite: Replace the checkpoint in a folder that is not empty.
         shard_bytes: The size at which the weights are split into several files.
     """
-    to = Destination.at(folder, overwrite, shard_bytes)
-    if is_a(model, "DiffusionPipeline"):
-        pkgutil.resolve_name("qregistry_torch.diffusers.pipelines:save")(model, to, format)
+    if library := pipeline_library(model):
+        library.save_pipeline(model, folder, format, overwrite, shard_bytes)
     else:
+        to = Destination.at(folder, overwrite, shard_bytes)
         write_model(getattr(model, "_orig_mod", model), to, format)

@@ -1,30 +1,33 @@
 """Model libraries' own ways to save, which would write packed buffers with nothing to name them.
 
-Their classes are changed, and not the model: a quantized layer may lie in any model, whichever
-part of it was passed to `quantize`. A model with nothing quantized is saved by the library.
+Each library's patches change its classes with these, and not the model: a quantized layer may lie
+in any model, whichever part of it was passed to `quantize`.
 """
 
-import copy
 import inspect
-import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any
 
 from qregistry.backend import backend_of
+from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError
 from qregistry.layers.linear import LinearMethod
-from qregistry.loading import models
+from qregistry.loading.library import library_of
 
 from .destination import SHARD_BYTES, Destination
-from .from_model import is_a, write_model
+from .from_model import write_model
 
-Save = Callable[..., Any]
+Save = Callable[..., object]
 
 # Keywords that bear only on uploads, adapters, pickles and divided models.
 _IDLE = (
-    *("token", "save_peft_format", "save_function", "merge_tensor_parallel"),
-    *("save_checkpoint_format", "memory_growth_threshold"),
+    "token",
+    "save_peft_format",
+    "save_function",
+    "merge_tensor_parallel",
+    "save_checkpoint_format",
+    "memory_growth_threshold",
 )
 _ALWAYS = {"safe_serialization": True, "save_to_hf": True}
 _WAYS_OUT = {
@@ -34,27 +37,20 @@ _WAYS_OUT = {
 }
 
 
-def intercept_saves() -> None:
-    """Take over the saving of quantized models in the libraries that have been imported."""
-    for module, class_name, method, replacement in _SAVES:
-        cls = getattr(sys.modules.get(module), class_name, None)
-        original = getattr(cls, method, None)
-        if original and not hasattr(original, "saves_quantized_models"):
-            setattr(cls, method, _intercepted(original, replacement))
+def intercept(cls: type, method: str, replacement: Save) -> None:
+    """For a quantized model, call `replacement(original, model, ...)` in place of the method."""
+    original = getattr(cls, method)
 
-
-def _intercepted(original: Save, replacement: Save) -> Save:
     @wraps(original)  # diffusers reads the signature to choose its keywords
-    def save(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def save(self: Module, *arguments: Any, **keywords: Any) -> object:
         if is_quantized(self):
             return replacement(original, self, *arguments, **keywords)
         return original(self, *arguments, **keywords)
 
-    vars(save)["saves_quantized_models"] = True
-    return save
+    setattr(cls, method, save)
 
 
-def is_quantized(model: Any) -> bool:
+def is_quantized(model: Module) -> bool:
     try:
         modules = backend_of(model).modules(model)
     except QuantizationError:  # a tokenizer, say, or another user of the Hub's mixin
@@ -66,8 +62,9 @@ def is_quantized(model: Any) -> bool:
     )
 
 
-def _save_pretrained(original: Save, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    if is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False):
+def save_pretrained(original: Save, model: Module, /, *arguments: Any, **keywords: Any) -> object:
+    """Write a checkpoint as `qregistry.save` does, with the arguments of a library's method."""
+    if library_of(model).adapter_saver(model):
         return original(model, *arguments, **keywords)  # it writes the adapter alone
     signature = inspect.signature(original)
     given = signature.bind(model, *arguments, **keywords).arguments
@@ -95,41 +92,3 @@ def _save_pretrained(original: Save, model: Any, /, *arguments: Any, **keywords:
         to = Destination.at(folder, True, size, keep_unrecorded=True)
         write_model(model, to, state=state)
     return None
-
-
-def _save_dequantized(original: Save, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    """A small module of sentence-transformers, such as Dense, has no config to name a format."""
-    twin, backend = copy.deepcopy(module), backend_of(module)
-    for name, layer in list(models.quantized_layers(twin)):
-        weight = layer.weight.clone()
-        plain = backend.linear(weight.float()).to(weight.dtype)
-        plain.bias = getattr(layer, "bias", None)
-        twin.set_submodule(name, plain)
-    return original(twin, *arguments, **keywords)
-
-
-def _refuse(original: Save, model: Any, /, *arguments: Any, **keywords: Any) -> NoReturn:
-    raise QuantizationError(
-        f"{type(model).__name__}.from_pretrained would leave the quantized layers random; save "
-        "with qregistry.save, and read the folder with qregistry.load_weights"
-    )
-
-
-_SAVES = (
-    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _save_pretrained),
-    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _save_pretrained),
-    (
-        "paddleformers.transformers.model_utils",
-        "PretrainedModel",
-        "save_pretrained",
-        _save_pretrained,
-    ),
-    ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained", _refuse),
-    (
-        "sentence_transformers.base.modules.module",
-        "Module",
-        "save_torch_weights",
-        _save_dequantized,
-    ),
-    ("sentence_transformers.models.Module", "Module", "save_torch_weights", _save_dequantized),
-)

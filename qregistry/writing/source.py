@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from qregistry.base.documents import utf8_folder
 from qregistry.base.errors import QuantizationError, warn
@@ -21,7 +20,7 @@ from .from_files import read_plan
 from .replacement import MODEL_FILES
 
 
-def origin(model: Any) -> Path | None:
+def origin(model: object) -> Path | None:
     """The folder of a model or a pipeline that its own library loaded."""
     config = getattr(model, "config", None)
     name = config.get("_name_or_path") if isinstance(config, Mapping) else None

@@ -174,7 +174,7 @@ def test_attach_needs_a_layer_that_quantizes_inputs(make):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(np.nan, "NaN or infinity"), (-1, "not positive"), (0, "not positive"), (None, "to cover")],
+    [(np.nan, "NaN or infinity"), (-1, "not positive"), (0, "not positive"), (None, "the shape")],
 )
 def test_attach_checks_the_live_weights(make, value, message):
     model, mode = make()

@@ -1,14 +1,13 @@
-"""`qregistry.load` and `generate` for paddleformers models.
+"""`qregistry.load` for paddleformers models.
 
 paddleformers builds the model without weights and qregistry fills it, so the float model is never
 in memory and nothing is written to the model's folder.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import paddle
+from paddle import nn
 from paddleformers.generation import GenerationConfig
 from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
 
@@ -21,7 +20,7 @@ from qregistry.loading import Loader
 from qregistry_paddle.runtime import RUNTIME
 
 
-def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
+def load(loader: Loader, device: object, dtype: object, **options: object) -> nn.Layer:
     checkpoint = loader.plan.checkpoint
     if options.pop("trust_remote_code", False) or options:
         raise QuantizationError(f"the paddle backend does not take {[*options] or 'remote code'}")
@@ -58,14 +57,16 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
             attention.num_key_value_heads //= loader.ranks
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    head: Any = getattr(model, "lm_head", None)
-    if on_cpu and type(head).__name__ == "LMHead":
+    head = getattr(model, "lm_head", None)
+    if on_cpu and head is not None and type(head).__name__ == "LMHead":
         head.forward = WeaklyBound(_head_forward, head)
     model.eval()
     return model
 
 
-def _head_forward(head: Any, x: paddle.Tensor, *rest: Any, **options: Any) -> Any:
+def _head_forward(
+    head: nn.Layer, x: paddle.Tensor, *rest: object, **options: object
+) -> paddle.Tensor:
     """Paddle would multiply one token by a float head on one thread."""
     weight, bias = head.weight, head.bias
     one_token = x.shape[:-1] == [1, 1] and x.shape[-1] == weight.shape[1]
@@ -73,26 +74,3 @@ def _head_forward(head: Any, x: paddle.Tensor, *rest: Any, **options: Any) -> An
     if not (one_token and plain) or paddle.is_grad_enabled():
         return type(head).forward(head, x, *rest, **options)
     return dense.linear(RUNTIME, x.contiguous(), weight, bias).unsqueeze(0)
-
-
-def generate(
-    model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
-) -> None:
-    class Streamer:
-        past_prompt = False
-
-        def put(self, tokens: paddle.Tensor) -> None:
-            if self.past_prompt:
-                emit(int(tokens.reshape([-1])[0]))
-            self.past_prompt = True
-
-        def end(self) -> None:
-            pass
-
-    model.generate(
-        input_ids=paddle.to_tensor([prompt]),
-        generation_config=model.generation_config,  # else its end tokens give way to config.json
-        max_new_tokens=max_new_tokens,
-        decode_strategy="greedy_search",
-        streamer=Streamer(),
-    )

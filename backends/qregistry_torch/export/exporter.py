@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import qregistry
-from qregistry.api.models import settings_of
+from qregistry.api.quantizing import settings_of
 from qregistry.backend import backend_of
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, unknown_choice
 from qregistry.checkpoint.staging import staged
@@ -20,7 +20,8 @@ from qregistry.components import Bundle, Policy, artifacts
 from qregistry.components.bundle import seal
 from qregistry.components.verification import MIN_COSINE, WHOLE, lowest_cosine
 from qregistry.config.flags import Spec
-from qregistry.loading.models import quantized_layers
+from qregistry.config.precisions import resolve_dtype
+from qregistry.loading.state import quantized_layers
 from qregistry.naming.names import without_numbers
 
 from .calls import Flat, flat_call
@@ -177,7 +178,7 @@ def _parts(model: nn.Module, policy: Policy, found: dict[str, str], target: str)
             name = component
         elif list(leaves.values()).count(name) > 1 or not name.isidentifier():
             name = f"{component}_{path.replace('.', '_')}"
-        dtype = getattr(torch, artifacts.resolve_dtype(policy.components[component].precision))
+        dtype = getattr(torch, resolve_dtype(policy.components[component].precision))
         # onnxruntime's CPU kernels are float32 ones; it has none for bfloat16.
         inner = torch.float32 if target == "portable" else dtype
         parts.append(Part(name, component, path, model.get_submodule(path), dtype, inner))

@@ -18,7 +18,7 @@ from qregistry.base.arrays import to_numpy
 from qregistry.base.errors import QuantizationError
 from qregistry.components import qdq
 from qregistry.components.artifacts import weights_name
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from qregistry.numerics.weight import QuantizedWeight
 from qregistry_torch_core.layers import QuantLinear
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.components.bundle import Port
 from qregistry.components.verification import lowest_cosine, reference_key
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 
 from .calls import Flat
 from .graphs import Part

@@ -19,7 +19,7 @@ from qregistry.calibration import Calibration
 from qregistry.calibration.data import batches_for
 from qregistry.calibration.harness import Harness
 from qregistry.checkpoint.headers import read_safetensors
-from qregistry_torch.transformers.loading import parse_device
+from qregistry_torch.placement import parse_device
 from qregistry_torch_core.runtime import from_array
 
 TEXT_LENGTH = 256  # tokens in a sample of text

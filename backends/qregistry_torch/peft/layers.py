@@ -6,12 +6,12 @@ and saved as they are. Hooks scale and slice what goes into them and what comes 
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from peft import AdaptionPromptModel, PeftConfig, PeftMixedModel, PeftModel
+from peft import PeftConfig, PeftMixedModel, PeftModel
 from peft.tuners import ia3, lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from qregistry.backend import backend_of
 from qregistry.base.errors import QuantizationError, error_context
-from qregistry.loading.models import AdapterNeeds
+from qregistry.loading.state import AdapterNeeds, QuantizationState
 from qregistry.numerics.folds import Fold, fold_of, set_fold
 from qregistry.parallel import Shard
 from qregistry_torch_core.layers import Quantized
@@ -35,20 +35,9 @@ _FOLDED = (
 _DIVIDED = "cannot be divided among ranks; use plain LoRA, or merge it into the float model first"
 
 
-@cache
-def install() -> None:
-    """PEFT has no hooks, so its methods that add and merge adapters are wrapped."""
-    BaseTuner.inject_adapter = _injecting(BaseTuner.inject_adapter)
-    for cls in (PeftModel, AdaptionPromptModel):
-        cls.add_adapter = _adding(cls.add_adapter)
-    for method in ("merge_adapter", "merge_and_unload"):
-        setattr(BaseTuner, method, _merging(getattr(BaseTuner, method)))
-
-
 @contextmanager
 def detached(model: nn.Module) -> Iterator[nn.Module]:
     """For a while, the base model as it was before it got adapters."""
-    install()
     base = _inner(model)
     modules = list(model.modules())
     in_place = [(_inner(m), m.parameter_name) for m in modules if isinstance(m, lora.ParamWrapper)]
@@ -74,7 +63,7 @@ def fit(model: nn.Module) -> None:
     """Hook each adapter as its base layer needs now."""
     if reason := _obstacle(model, [m for m in model.modules() if fold_of(m)]):
         raise QuantizationError(f"{reason} {_FOLDED}")
-    shards = _shards(model)
+    shards = shards_of(model)
     for name, module in list(model.named_modules()):
         with error_context(name):
             if isinstance(module, BaseTunerLayer):
@@ -83,45 +72,7 @@ def fit(model: nn.Module) -> None:
                 _fit_copies(module, shards.get(name))
 
 
-def _injecting(inject: Callable) -> Callable:
-    @wraps(inject)
-    def wrapped(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        _check(tuner.peft_config[adapter_name], model)
-        inject(tuner, model, adapter_name, *args, **kwargs)
-        if _shards(model) or any(isinstance(module, Quantized) for module in model.modules()):
-            fit(model)
-            for name, module in model.named_modules():
-                with error_context(name):
-                    _begin(module, adapter_name)
-
-    return wrapped
-
-
-def _adding(add: Callable) -> Callable:
-    @wraps(add)
-    def wrapped(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, PeftConfig):
-                _check(argument, model)
-        return add(model, *args, **kwargs)
-
-    return wrapped
-
-
-def _merging(merge: Callable) -> Callable:
-    @wraps(merge)
-    def wrapped(tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if any(_Hooks.NAME in vars(module) for module in tuner.modules()):
-            raise QuantizationError(
-                "this model's layers are calibrated or divided among ranks; merge adapters into "
-                "the float model"
-            )
-        return merge(tuner, *args, **kwargs)
-
-    return wrapped
-
-
-def _inner(module: Any) -> nn.Module:
+def _inner(module: nn.Module) -> nn.Module:
     """What lies under any of PEFT's wrappers."""
     if isinstance(module, PeftModel):
         return _inner(module.get_base_model())
@@ -134,18 +85,18 @@ def _inner(module: Any) -> nn.Module:
     return _inner(module.get_base_layer()) if isinstance(module, BaseTunerLayer) else module
 
 
-def _check(config: PeftConfig, model: nn.Module) -> None:
+def check(config: PeftConfig, model: nn.Module) -> None:
     """Refuse an adapter before it changes the model."""
     if reason := _misfit(config, [module for module in model.modules() if fold_of(module)]):
         raise QuantizationError(f"{reason} {_FOLDED}")
-    if _shards(model):
+    if shards_of(model):
         reason = _misfit(config, model.modules())
         if reason or config.peft_type == "IA3" or getattr(config, "use_dora", False):
             raise QuantizationError(f"{reason or 'this adapter'} {_DIVIDED}")
 
 
-def _shards(model: nn.Module) -> Mapping[str, Shard]:
-    return getattr(getattr(model, "qregistry", None), "shards", {})
+def shards_of(model: nn.Module) -> Mapping[str, Shard]:
+    return QuantizationState.of(model).shards
 
 
 def _obstacle(model: nn.Module, scaled: list[nn.Module]) -> str | None:
@@ -158,7 +109,7 @@ def _obstacle(model: nn.Module, scaled: list[nn.Module]) -> str | None:
     return None
 
 
-def _misfit(config: Any, scaled: Iterable[nn.Module]) -> str | None:
+def _misfit(config: PeftConfig, scaled: Iterable[nn.Module]) -> str | None:
     if not (scaled := list(scaled)):
         return None
     if config.peft_type not in _KINDS:
@@ -175,7 +126,7 @@ def _has_scaled_bias(module: nn.Module) -> bool:
     return module._parameters.get("bias") is not None and (not fold or len(fold.rows) > 1)
 
 
-def _fit_layer(layer: Any, shard: Shard | None) -> None:
+def _fit_layer(layer: BaseTunerLayer, shard: Shard | None) -> None:
     base = _inner(layer)
     dora = getattr(layer, "lora_magnitude_vector", {}).values()
     if isinstance(base, Quantized) and getattr(layer, "fan_in_fan_out", False):
@@ -196,9 +147,9 @@ def _fit_layer(layer: Any, shard: Shard | None) -> None:
     rows, columns = fold or Fold()
     by_columns, by_rows = (shard, None) if shard and shard.style.axis else (None, shard)
     for module in layer.lora_A.values():
-        _Hooks(Fold(columns=columns), by_columns).attach(module)
+        Hooks(Fold(columns=columns), by_columns).attach(module)
     for module in layer.lora_B.values():
-        _Hooks(Fold(rows=rows), by_rows).attach(module)
+        Hooks(Fold(rows=rows), by_rows).attach(module)
     for module in dora:
         module.get_weight_norm = partial(_dora_norm, Fold(rows, columns), module.fan_in_fan_out)
 
@@ -217,7 +168,7 @@ def _fit_copies(wrapper: ModulesToSaveWrapper, shard: Shard | None) -> None:
             if fold := fold_of(original):
                 module = copy.get_submodule(name)
                 _unfold(module)
-                _Hooks(fold).attach(module)
+                Hooks(fold).attach(module)
 
 
 def _unfold(module: nn.Module) -> None:
@@ -231,7 +182,7 @@ def _unfold(module: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _begin(layer: nn.Module, adapter: str) -> None:
+def begin(layer: nn.Module, adapter: str) -> None:
     """A new DoRA adapter starts from the lengths of the float weight's rows."""
     is_dora = isinstance(layer, lora.Linear) and adapter in layer.lora_magnitude_vector
     if not (is_dora and fold_of(layer.get_base_layer())):
@@ -250,37 +201,40 @@ def _dora_norm(
 ) -> Tensor:
     """The length of each row of the adapted weight, as it would be in the float model."""
     adapted = (weight.T if transposed else weight) + scaling * lora_weight
-    rows, columns = (torch.from_numpy(side).to(adapted.device) for side in fold)
+    rows, columns = (torch.from_numpy(factors).to(adapted.device) for factors in fold)
     return (torch.linalg.norm(adapted / columns, dim=1) / rows).to(adapted.dtype)
 
 
-class _Hooks:
+class Hooks:
     """Makes a module act as if its weight were scaled by `fold`, and then divided by `shard`."""
 
     NAME = "qregistry_hooks"
 
     def __init__(self, fold: Fold, shard: Shard | None = None) -> None:
-        self.fold, self.shard = fold, shard
+        self.fold = fold
+        self.shard = shard
         self._tensors: dict[tuple[str, torch.device], Tensor] = {}
 
     def attach(self, module: nn.Module) -> None:
-        if self.shard is None and all(len(side) == 1 for side in self.fold):
+        if self.shard is None and all(len(factors) == 1 for factors in self.fold):
             return
         if self.NAME not in vars(module):
-            module.register_forward_pre_hook(_Hooks._before)
-            module.register_forward_hook(_Hooks._after)
+            module.register_forward_pre_hook(Hooks._before)
+            module.register_forward_hook(Hooks._after)
         vars(module)[self.NAME] = self
 
     @staticmethod
-    def _before(module: Any, arguments: tuple) -> tuple:
-        self, (x, *others) = module.qregistry_hooks, arguments
+    def _before(module: nn.Module, arguments: tuple) -> tuple:
+        self = module.qregistry_hooks
+        x, *others = arguments
         if self.shard and self.shard.style.axis:  # zeros stand for the other ranks' columns
-            width, rank = x.shape[-1], self.shard.rank
+            width = x.shape[-1]
+            rank = self.shard.rank
             x = nn.functional.pad(x, (rank * width, (self.shard.size - 1 - rank) * width))
         return self._scaled(x, "columns"), *others
 
     @staticmethod
-    def _after(module: Any, arguments: tuple, y: Tensor) -> Tensor:
+    def _after(module: nn.Module, arguments: tuple, y: Tensor) -> Tensor:
         self = module.qregistry_hooks
         y = self._scaled(y, "rows")
         if self.shard is None:
@@ -290,11 +244,11 @@ class _Hooks:
         own_rows = partial(self.shard.index, y.shape[-1])
         return y.index_select(-1, self._constant("own rows", own_rows, y.device))
 
-    def _scaled(self, x: Tensor, side: str) -> Tensor:
-        factors: np.ndarray = getattr(self.fold, side)
+    def _scaled(self, x: Tensor, axis: str) -> Tensor:
+        factors: np.ndarray = getattr(self.fold, axis)
         if len(factors) == 1:
             return x
-        return (x * self._constant(side, lambda: factors, x.device)).to(x.dtype)
+        return (x * self._constant(axis, lambda: factors, x.device)).to(x.dtype)
 
     def _constant(self, name: str, make: Callable[[], np.ndarray], device: torch.device) -> Tensor:
         """Copied to each device once, as a tensor that autograd can keep."""

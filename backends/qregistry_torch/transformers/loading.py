@@ -9,44 +9,31 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from qregistry.base.arrays import float_name
 from qregistry.base.documents import utf8_folder
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, require
 from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.loading import Loader
+from qregistry.naming.families import CLASS_SYNONYMS
+from qregistry_torch.placement import materialize, parse_device, parse_dtype
 
 from . import hub_kernels
 from .naming import Naming
 from .quantizer import QRegistryConfig
 
 
-def parse_dtype(dtype: Any) -> torch.dtype | None:
-    name = float_name(dtype)
-    return getattr(torch, name) if name else None
-
-
-def parse_device(device: Any) -> torch.device:
-    if device in (None, "auto"):
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).partition("\n")[0]
-        raise QuantizationError(f"the device {device} cannot be used: {reason:.200}") from error
-
-
 class _Request(NamedTuple):
     """The model to make. `folder` is the checkpoint's, as transformers can read it."""
 
     folder: Path
-    cls: Any
-    config: Any
+    cls: type[PreTrainedModel]
+    config: PreTrainedConfig
     device: torch.device
     dtype: torch.dtype | None
 
 
-def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
+def load(loader: Loader, device: object, dtype: object, **options: Any) -> PreTrainedModel:
     dtype = parse_dtype(dtype)
     device = _device_of_rank(device, loader) if loader.ranks > 1 else parse_device(device)
     options.setdefault("trust_remote_code", False)
@@ -64,7 +51,7 @@ def load(loader: Loader, device: Any, dtype: Any, **options: Any) -> Any:
     return model
 
 
-def _device_of_rank(device: Any, loader: Loader) -> torch.device:
+def _device_of_rank(device: object, loader: Loader) -> torch.device:
     """`cuda` with no number is a GPU of each process's own. NCCL needs it to be the current one."""
     found = parse_device(device)
     if found.type != "cuda":
@@ -77,7 +64,7 @@ def _device_of_rank(device: Any, loader: Loader) -> torch.device:
     return found
 
 
-def _read_config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _read_config(folder: Path, options: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The float model's config, and the options that are not settings of it."""
     try:
         config, others = transformers.AutoConfig.from_pretrained(
@@ -92,7 +79,7 @@ def _read_config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, 
     return config, others | {"trust_remote_code": options["trust_remote_code"]}
 
 
-def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any]) -> Any:
+def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any]) -> PreTrainedModel:
     folder, cls, config, device, dtype = request
     checkpoint = loader.plan.checkpoint
     options.setdefault("device_map", {"": device})
@@ -118,8 +105,15 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
     return model
 
 
-def _model_class(config: Any, remote: bool) -> Any:
-    names = [name.replace("4_5_For", "4_5For") for name in config.architectures or ()]
+def class_name(architecture: str) -> str:
+    """transformers' name for the class that a config.json names."""
+    for stored, own in CLASS_SYNONYMS.items():
+        architecture = architecture.replace(stored, own)
+    return architecture
+
+
+def _model_class(config: PreTrainedConfig, remote: bool) -> type[PreTrainedModel]:
+    names = [class_name(name) for name in config.architectures or ()]
     own_code = remote and getattr(config, "auto_map", None)
     if names and not own_code and hasattr(transformers, names[0]):
         return getattr(transformers, names[0])
@@ -129,7 +123,7 @@ def _model_class(config: Any, remote: bool) -> Any:
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 
-def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) -> Any:
+def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) -> PreTrainedModel:
     """For what `from_pretrained` cannot do: Paddle's files, slices of weights, and no weights."""
     folder, cls, config, device, dtype = request
     if others := options.keys() - {*FILE_OPTIONS, "use_kernels"}:
@@ -149,13 +143,3 @@ def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) 
     if options.get("use_kernels"):
         model.set_use_kernels(True)
     return model
-
-
-def materialize(model: Any, device: torch.device) -> None:
-    """Unlike `to_empty`, this keeps ties, and the buffers that the model has computed."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        real = torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
-        if isinstance(tensor, torch.nn.Parameter):
-            real = torch.nn.Parameter(real, tensor.requires_grad)
-        if real is not tensor:
-            torch.utils.swap_tensors(tensor, real)

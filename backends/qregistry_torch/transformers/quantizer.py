@@ -9,17 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils import cached_file
+from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qregistry.api.models import finish_loading
 from qregistry.backend import get_backend
-from qregistry.base.documents import read_document
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.checkpoint import Checkpoint
-from qregistry.config.blocks import flatten, producer
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
@@ -29,8 +25,6 @@ from qregistry.naming.names import without_numbers
 from .naming import Naming
 
 
-@register_quantization_config("qregistry")
-@register_quantization_config("modelopt")
 class QRegistryConfig(QuantizationConfigMixin):
     """`from_pretrained`'s `quantization_config`. Arguments are as for `qregistry.load`."""
 
@@ -53,7 +47,6 @@ class QRegistryConfig(QuantizationConfigMixin):
         return self
 
 
-@register_quantizer("qregistry")
 class QRegistryQuantizer(HfQuantizer):
     quantization_config: QRegistryConfig
     is_trainable = is_compileable = True
@@ -92,9 +85,6 @@ class QRegistryQuantizer(HfQuantizer):
             loader.backend.write(model.get_parameter(name), values)
         if not self.ours:
             finish_loading(model, loader)
-
-
-register_quantizer("modelopt")(QRegistryQuantizer)
 
 
 def _checkpoint(model: Any, files: list[str] | None) -> Checkpoint:
@@ -157,34 +147,3 @@ def untie(model: Any) -> None:
         if target not in left or source not in left:
             del ties[target]
             model.config.tie_word_embeddings = False
-
-
-def _with_modelopt_block(get_config_dict: Any) -> Any:
-    """Older ModelOpt exports say so only in a side file, or leave out `quant_method`.
-
-    transformers has no hook that sees those, and would load their weights without the scales.
-    """
-
-    def wrapped(cls: Any, path: Any, **options: Any) -> Any:
-        hub = ("cache_dir", "token", "revision", "local_files_only", "subfolder")
-        where = {key: options[key] for key in hub if options.get(key) is not None}
-        config, rest = get_config_dict(cls, path, **options)
-        block = config.get("quantization_config")
-        if config and not block and not Path(path).is_file():
-            side = cached_file(
-                path,
-                "hf_quant_config.json",
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-                _raise_exceptions_for_gated_repo=False,
-                **where,
-            )
-            block = side and {"quant_method": "modelopt", **read_document(Path(side))}
-        if isinstance(block, dict) and producer(flatten(block)) == "modelopt":
-            config["quantization_config"] = flatten(block) | {"quant_method": "modelopt"}
-        return config, rest
-
-    return classmethod(wrapped)
-
-
-PreTrainedConfig.get_config_dict = _with_modelopt_block(PreTrainedConfig.get_config_dict.__func__)

@@ -22,7 +22,13 @@ def build(
     note(format_quantization_summary(source.metadata))
     if dry_run:
         commands = [engines.command(source, g, folder, trtexec, workspace) for g in source.graphs]
-        print_json(commands) if json else say("\n".join(map(shlex.join, commands)))
+        if json:
+            print_json(commands)
+        else:
+            say("\n".join(map(shlex.join, commands)))
         return
     built = engines.build(source, trtexec, workspace, lambda name: note(f"Building {name}"))
-    print_json(built.metadata) if json else say(f"Wrote {len(built.graphs)} engines to {folder}")
+    if json:
+        print_json(built.metadata)
+    else:
+        say(f"Wrote {len(built.graphs)} engines to {folder}")

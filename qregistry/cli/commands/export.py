@@ -3,12 +3,12 @@ from typing import Annotated
 
 import typer
 
-from qregistry.base.errors import require
 from qregistry.checkpoint.staging import check_free
 from qregistry.cli import options
 from qregistry.cli.output import print_json, print_table, say, size
 from qregistry.components import Policy, format_quantization_summary
 from qregistry.components.artifacts import FOLDERS
+from qregistry.components.exporters import get_exporter
 from qregistry.config.flags import read_flag
 
 
@@ -41,11 +41,12 @@ def export(
     flag = read_flag(quantization)
     Policy.read(flag)  # these two fail before the model is loaded
     check_free(output / FOLDERS["onnx"])
-    exporting = require("qregistry_torch.export", "torch,onnx")
-    loaded, supplied = exporting.open_model(model, device)
-    samples, dataset = exporting.samples_for(loaded, supplied, calibration, calib_size)
-    choices = target, execution_profile, export_mode
-    bundle = exporting.export(loaded, samples, output, flag, *choices, dataset, embodiment)
+    exporter = get_exporter()
+    loaded, supplied = exporter.open_model(model, device)
+    samples, dataset = exporter.samples_for(loaded, supplied, calibration, calib_size)
+    bundle = exporter.export(
+        loaded, samples, output, flag, target, execution_profile, export_mode, dataset, embodiment
+    )
     if json:
         print_json(bundle.metadata)
         return

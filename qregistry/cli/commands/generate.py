@@ -11,6 +11,7 @@ from qregistry.api import generation
 from qregistry.api.models import load
 from qregistry.cli import options
 from qregistry.cli.output import note, plain, print_json
+from qregistry.loading.tokenizer import load_tokenizer
 
 
 def generate(
@@ -42,7 +43,8 @@ def generate(
     )
     if os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0")) != "0":
         sys.stdout = io.StringIO()  # under a launcher, the first process speaks for all
-    out, times = sys.stdout, [time.perf_counter()]
+    out = sys.stdout
+    times: list[float] = []
 
     def on_text(text: str) -> None:
         times.append(time.perf_counter())
@@ -51,13 +53,13 @@ def generate(
 
     with redirect_stdout(sys.stderr):  # model libraries print as they please
         loaded = load(model, trust_remote_code=trust_remote_code, **given)
-        tokenizer = generation.load_tokenizer(loaded, trust_remote_code=trust_remote_code)
+        tokenizer = load_tokenizer(loaded, trust_remote_code=trust_remote_code)
         if not (chat or json):
             print(plain(prompt), end="", flush=True, file=out)
         text = generation.generate(
             loaded, prompt, max_new_tokens, chat=chat, tokenizer=tokenizer, on_text=on_text
         )
-    steps = times[1:-1]  # the first includes loading and the prompt; the last only ends the text
+    steps = times[:-1]  # the last only ends the text
     rate = (len(steps) - 1) / (steps[-1] - steps[0]) if len(steps) > 1 else None
     if json:
         method = loaded.qregistry.config and loaded.qregistry.config.name()

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from qregistry.base.errors import require
 from qregistry.cli import options
 from qregistry.cli.output import note, print_json, print_table, say
 from qregistry.components import Bundle, format_quantization_summary, verification
+from qregistry.components.exporters import get_exporter
 
 
 def verify(
@@ -18,7 +18,7 @@ def verify(
 ) -> None:
     """Check a bundle's files, and compare its outputs with the quantized torch model's."""
     opened = Bundle.open(bundle)
-    whole = model and require("qregistry_torch.export", "torch,onnx").open_model(model)[0]
+    whole = get_exporter().open_model(model, None)[0] if model else None
     found = verification.verify(opened, whole)
     if json:
         print_json([each._asdict() | {"result": each.result} for each in found])

@@ -194,7 +194,7 @@ def test_calibrate_save_and_load(tmp_path):
 
     block["runtime"]["diffusion_step_policy"]["overlap"] = "native"
     path.write_text(json.dumps(config))
-    with pytest.raises(qr.QuantizationError, match="transformer.*overlap must be 'a16'"):
+    with pytest.raises(qr.QuantizationError, match="transformer.*overlap: Input should be 'a16'"):
         qr.load(folder)
     plain = qr.load(folder, activations="native", additional_config=OFF)
     assert torch.equal(latent(plain), all_native)

@@ -1,0 +1,81 @@
+"""paddleformers as a model library."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddleformers.transformers.model_utils import PretrainedModel
+
+from qregistry.loading.library import ModelLibrary, OnDisk
+from qregistry.loading.state import QuantizationState
+
+from . import loading
+
+
+class PaddleFormers(ModelLibrary):
+    name = "paddleformers"
+    backend = "paddle"
+    model_class = PretrainedModel
+    has_language_models = True
+
+    load = staticmethod(loading.load)
+
+    def row_order(self, model: nn.Layer, name: str) -> np.ndarray | None:
+        """A fused qkv_proj is arranged by key head: its queries, its key, its value."""
+        parent, _, leaf = name.rpartition(".")
+        if leaf != "qkv_proj":
+            return None
+        attention = dict(model.named_sublayers(include_self=True)).get(parent)
+        if attention is None or not type(attention).__module__.startswith("paddleformers"):
+            return None
+        heads = attention.num_key_value_heads
+        ends = np.cumsum([attention.num_heads, heads, heads]) * attention.head_dim
+        parts = np.split(np.arange(ends[-1]), ends[:-1])
+        return np.concatenate([part.reshape(heads, -1) for part in parts], axis=1).reshape(-1)
+
+    def attach_cache(self, model: nn.Layer, trial: QuantizationState | None = None) -> None:
+        from qregistry.cache.attach import attach
+
+        from . import cache  # importing it changes the attention functions
+
+        attach(model, cache.LIBRARY, trial)
+
+    def generate(
+        self, model: nn.Layer, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+    ) -> None:
+        model.generate(
+            input_ids=paddle.to_tensor([prompt]),
+            generation_config=model.generation_config,  # else config.json's end tokens would win
+            max_new_tokens=max_new_tokens,
+            decode_strategy="greedy_search",
+            streamer=_Streamer(emit),
+        )
+
+    def settings(self, model: PretrainedModel) -> dict[str, Any]:
+        return json.loads(model.config.to_json_string())
+
+    def on_disk(
+        self, model: PretrainedModel, floats: dict[str, Tensor], layers: Mapping[str, nn.Layer]
+    ) -> OnDisk:
+        return replace(super().on_disk(model, floats, layers), from_paddle=True)
+
+
+class _Streamer:
+    def __init__(self, emit: Callable[[int], None]) -> None:
+        self.emit = emit
+        self.past_prompt = False
+
+    def put(self, tokens: Tensor) -> None:
+        if self.past_prompt:
+            self.emit(int(tokens.reshape([-1])[0]))
+        self.past_prompt = True
+
+    def end(self) -> None:
+        pass
+
+
+LIBRARY = PaddleFormers()

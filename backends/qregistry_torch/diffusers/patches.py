@@ -1,0 +1,17 @@
+"""All that qregistry changes in diffusers.
+
+Once something is quantized:
+- `ModelMixin.save_pretrained` gives a quantized model to our writer. Its own would store packed
+  buffers with nothing to name them.
+
+For one pipeline that qregistry loads or quantizes (see `denoising`):
+- It and its scheduler become instances of subclasses that report the denoising steps.
+"""
+
+from diffusers import ModelMixin
+
+from qregistry.writing.pretrained import intercept, save_pretrained
+
+
+def apply() -> None:
+    intercept(ModelMixin, "save_pretrained", save_pretrained)

@@ -1,0 +1,75 @@
+"""transformers as a model library."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from qregistry.loading import Plan
+from qregistry.loading.library import ModelLibrary
+from qregistry.loading.state import QuantizationState
+from qregistry_torch import skeleton
+from qregistry_torch_core.fusion import arrange
+
+from . import hub_kernels, loading, saving
+from .naming import Naming
+from .quantizer import untie
+
+
+class Transformers(ModelLibrary):
+    name = "transformers"
+    backend = "torch"
+    model_class = transformers.PreTrainedModel
+    has_language_models = True
+    has_fused_step = True
+
+    load = staticmethod(loading.load)
+    on_disk = staticmethod(saving.on_disk)
+
+    def missing_tensors(self, plan: Plan) -> list[str] | None:
+        settings = skeleton.float_settings(plan.checkpoint.config)
+        try:
+            cls = getattr(transformers, loading.class_name(settings["architectures"][0]))
+            config = cls.config_class.from_dict(settings)
+            hub_kernels.drop_stored_choices(config, {})
+            with torch.device("meta"), hub_kernels.only_as_requested({}):
+                model = cls._from_config(config)
+            model.tie_weights()
+        except Exception:  # an unknown class, or a config for another release: the headers must do
+            return None
+        stored = skeleton.stored_names(plan)
+        return skeleton.unfilled(model, plan, stored | Naming(model, plan).filled_by(stored))
+
+    def finish(self, model: nn.Module) -> None:
+        if hasattr(model, "all_tied_weights_keys"):
+            untie(model)
+            arrange(model)
+
+    def attach_cache(self, model: nn.Module, trial: QuantizationState | None = None) -> None:
+        from . import cache  # importing it changes an attention function
+
+        cache.attach(model, trial)
+
+    def generate(
+        self, model: nn.Module, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+    ) -> None:
+        from . import decoding  # slow to import
+
+        decoding.generate(model, prompt, max_new_tokens, emit)
+
+    def check_step(self, model: nn.Module) -> None:
+        from . import decoding
+
+        decoding.check_step(model)
+
+    def settings(self, model: nn.Module) -> dict[str, Any]:
+        return json.loads(model.config.to_json_string())
+
+    def adapter_saver(self, model: nn.Module) -> Callable[..., None] | None:
+        return model.save_pretrained if getattr(model, "_hf_peft_config_loaded", False) else None
+
+
+LIBRARY = Transformers()

@@ -1,0 +1,69 @@
+"""All that qregistry changes in transformers.
+
+On `import qregistry_torch`:
+- Our quantizer is registered for the methods `qregistry` and `modelopt`.
+- `PreTrainedConfig.get_config_dict` also finds the block of older ModelOpt exports, which lies in a
+  side file or lacks `quant_method`. No hook sees those, and their scales would be left out.
+
+Once something is quantized:
+- `PreTrainedModel.save_pretrained` gives a quantized model to our writer. Its own would store
+  packed buffers with nothing to name them.
+
+Once a model has a quantized KV cache (see `cache`):
+- The attention function `sdpa` reads packed keys and values directly.
+
+Only while qregistry loads a model (see `hub_kernels`):
+- Kernels are not fetched from the Hub unless the caller asks.
+"""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig
+from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.utils import cached_file
+
+from qregistry.base.documents import read_document
+from qregistry.config.blocks import flatten, producer
+from qregistry.writing.pretrained import intercept, save_pretrained
+
+from .quantizer import QRegistryConfig, QRegistryQuantizer
+
+_HUB_OPTIONS = ("cache_dir", "token", "revision", "local_files_only", "subfolder")
+
+
+def teach_formats() -> None:
+    for method in ("modelopt", "qregistry"):
+        register_quantization_config(method)(QRegistryConfig)
+        register_quantizer(method)(QRegistryQuantizer)
+    original = PreTrainedConfig.get_config_dict.__func__
+    PreTrainedConfig.get_config_dict = classmethod(_with_modelopt_block(original))
+
+
+def apply() -> None:
+    intercept(transformers.PreTrainedModel, "save_pretrained", save_pretrained)
+
+
+def _with_modelopt_block(get_config_dict: Callable) -> Callable:
+    def wrapped(cls: type, path: str | PathLike, **options: Any) -> tuple[dict, dict]:
+        where = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
+        config, rest = get_config_dict(cls, path, **options)
+        block = config.get("quantization_config")
+        if config and not block and not Path(path).is_file():
+            side = cached_file(
+                path,
+                "hf_quant_config.json",
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+                _raise_exceptions_for_gated_repo=False,
+                **where,
+            )
+            block = side and {"quant_method": "modelopt", **read_document(Path(side))}
+        if isinstance(block, dict) and producer(flatten(block)) == "modelopt":
+            config["quantization_config"] = flatten(block) | {"quant_method": "modelopt"}
+        return config, rest
+
+    return wrapped
