@@ -1,4 +1,4 @@
-"""A trainable layer's products under torch's autograd."""
+"""A trainable layer's matmuls under torch's autograd."""
 
 from typing import Any
 
@@ -12,38 +12,38 @@ from qregistry.training.products import Call, Products
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, products: Products, call: Call
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: Products, call: Call
     ) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            y, saved = products.forward(call, x.contiguous(), weight.contiguous(), bias)
+            y, saved = matmuls.forward(call, x.contiguous(), weight.contiguous(), bias)
         ctx.save_for_backward(*saved)  # not attributes, so that checkpointing can drop them
-        ctx.products, ctx.call = products, call
+        ctx.matmuls, ctx.call = matmuls, call
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, g: Tensor) -> tuple:
         with torch.autocast(g.device.type, enabled=False):
-            dx, dw = ctx.products.backward(ctx.call, g.contiguous(), ctx.saved_tensors)
+            dx, dw = ctx.matmuls.backward(ctx.call, g.contiguous(), ctx.saved_tensors)
         dbias = g.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         return dx, dw, dbias, None, None
 
 
 @torch.compiler.disable
-def linear(products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(matmuls: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if type(weight) not in (Tensor, torch.nn.Parameter):
         raise QuantizationError(f"a trainable layer cannot quantize a {type(weight).__name__}")
     if torch.is_autocast_enabled(x.device.type):
         # The weight is not cast: its codes are the same in training, in evaluation and on disk.
         x = x.to(torch.get_autocast_dtype(x.device.type))
     learning = torch.is_grad_enabled()
-    call = products.call(x, weight, learning and x.requires_grad, learning and weight.requires_grad)
+    call = matmuls.call(x, weight, learning and x.requires_grad, learning and weight.requires_grad)
     if not call.rows:
-        y = x @ (weight if products.transposed else weight.T).to(x.dtype)
+        y = x @ (weight if matmuls.transposed else weight.T).to(x.dtype)
         return y if bias is None else y + bias.to(x.dtype)
     bias = None if bias is None else bias.to(x.device).contiguous()
-    y = _Linear.apply(x.reshape(-1, products.k), weight, bias, products, call)
-    return y.view(*x.shape[:-1], products.n)
+    y = _Linear.apply(x.reshape(-1, matmuls.k), weight, bias, matmuls, call)
+    return y.view(*x.shape[:-1], matmuls.n)
 
 
 def bypassed(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -166,16 +166,16 @@ class PackedLayer:
                 CacheSpec(recipe.codecs, recipe.group, device, dtype), backend, keys
             )
             tokens = Tokens.empty(kernel, recipe.tables, keys)
-        problem, checked = tokens.kernel.problem, []
+        spec, checked = tokens.kernel.spec, []
         for side, new in ((tokens.keys, keys), (tokens.values, values)):
             shape = [*side.codes.shape[:2], keys.shape[2], side.codec.size]
-            if list(new.shape) != shape or device != problem.device:
+            if list(new.shape) != shape or device != spec.device:
                 raise QuantizationError(
-                    f"{recipe.name}: its cache takes {shape} on {problem.device}, not "
+                    f"{recipe.name}: its cache takes {shape} on {spec.device}, not "
                     f"{list(new.shape)} on {device}; start a new cache"
                 )
-            if backend.dtype(new) != problem.dtype:  # as under autocast
-                new = backend.tensor(backend.array(new), new, problem.dtype)
+            if backend.dtype(new) != spec.dtype:  # as under autocast
+                new = backend.tensor(backend.array(new), new, spec.dtype)
             checked.append(new)
         return tokens.extended(*checked)
 
@@ -205,20 +205,20 @@ def _can_attend(
     keys: PackedStates, values: PackedStates, query: Tensor, mask: Any, options: dict
 ) -> bool:
     tokens = keys.tokens
-    runtime, problem = tokens.kernel.runtime, tokens.kernel.problem
+    runtime, spec = tokens.kernel.runtime, tokens.kernel.spec
     batch, heads = tokens.keys.codes.shape[:2]
     if mask is not None and (
         list(mask.shape) not in ([batch, 1, 1, tokens.length], [1, 1, 1, tokens.length])
-        or runtime.dtype(mask) not in ("bool", problem.dtype)
-        or runtime.device(mask) != problem.device
+        or runtime.dtype(mask) not in ("bool", spec.dtype)
+        or runtime.device(mask) != spec.device
     ):
         return False
     return (
         values.tokens is tokens
         and keys.side is tokens.keys
         and values.side is tokens.values
-        and list(query.shape) == [batch, heads * problem.group, 1, keys.side.codec.size]
-        and (runtime.dtype(query), runtime.device(query)) == (problem.dtype, problem.device)
+        and list(query.shape) == [batch, heads * spec.group, 1, keys.side.codec.size]
+        and (runtime.dtype(query), runtime.device(query)) == (spec.dtype, spec.device)
         and not (query.requires_grad or options.get("dropout"))
         and all(options.get(name) is None or options[name] is False for name in FEATURES)
     )

@@ -1,10 +1,12 @@
 """Training in 4-bit floats: NVFP4 and MXFP4 recipes for linear layers, on torch and Paddle."""
 
 from qregistry.kernels.training.codec import PackedOperand, quantize
-from qregistry.kernels.training.params import MMParams, QLinearParams, Quantizer
+from qregistry.kernels.training.params import Quantizer
 
 from .layers import prepare, trainable_layers
 from .recipes import (
+    MMParams,
+    QLinearParams,
     QuantizeRecipe,
     get_experimental_quantizers,
     get_qlinear_params_from_predefined,

@@ -1,42 +1,42 @@
 """Making a model's linear layers train under a recipe."""
 
-import importlib
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 from qregistry.backend import Backend, backend_of
-from qregistry.base.arrays import Tensor
+from qregistry.base.arrays import Module, Tensor
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, warn
-from qregistry.kernels.training.params import QLinearParams
 from qregistry.naming.names import ORDINARY, Layer
 
 from .products import Products
-from .recipes import Recipe, read_recipe
+from .recipes import QLinearParams, Recipe, read_recipe
+
+Model = TypeVar("Model", bound=Module)
 
 
 class Trainable:
     """Mixed into a linear layer's class, so that it keeps its identity, parameters and hooks."""
 
-    products: Products
+    matmuls: Products
     float_class: type
     multiply: Callable[[Products, Tensor, Tensor, Tensor | None], Tensor]
     weight: Tensor
 
-    def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:  # some heads take options
-        return self.multiply(self.products, input, self.weight, getattr(self, "bias", None))
+    def forward(self, input: Tensor, *_: object, **__: object) -> Tensor:  # some heads take options
+        return self.multiply(self.matmuls, input, self.weight, getattr(self, "bias", None))
 
     def extra_repr(self) -> str:
-        return f"{self.products.k} -> {self.products.n}, {self.products.params}"
+        return f"{self.matmuls.k} -> {self.matmuls.n}, {self.matmuls.params}"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
+    def __reduce_ex__(self, protocol: object) -> tuple:
         """pickle cannot find a class that was made at run time."""
         state = super().__reduce_ex__(protocol)[2]
-        return _blank, (self.float_class, self.products.runtime), state
+        return _blank, (self.float_class, self.matmuls.runtime), state
 
 
-def prepare(model: Any, recipe: Recipe, seed: int = 0) -> Any:
+def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Model:
     """Make the linear layers of a torch Module or a Paddle Layer train under a recipe, in place.
 
     Heads and routers stay float unless a rule names them. Preparing again changes the recipe, and
@@ -59,22 +59,22 @@ def prepare(model: Any, recipe: Recipe, seed: int = 0) -> Any:
             _become(layer, _trainable_class(layer.__class__, backend))
     for layer in before:
         _become(layer, layer.float_class)
-        del layer.products
-    for layer, products in chosen:
-        layer.products = products
+        del layer.matmuls
+    for layer, matmuls in chosen:
+        layer.matmuls = matmuls
         _become(layer, _trainable_class(layer.__class__, backend))
     return model
 
 
-def trainable_layers(model: Any) -> Iterator[tuple[str, Any]]:
+def trainable_layers(model: Module) -> Iterator[tuple[str, Trainable]]:
     """The layers that `prepare` has changed, by name."""
     modules = backend_of(model).modules(model)
     return ((name, layer) for name, layer in modules if isinstance(layer, Trainable))
 
 
 def _select(
-    model: Any, params: QLinearParams, backend: Backend, seed: int
-) -> list[tuple[Any, Products]]:
+    model: Module, params: QLinearParams, backend: Backend, seed: int
+) -> list[tuple[Module, Products]]:
     modules = dict(backend.modules(model))
     slots = [slot for name, layer in modules.items() if (slot := backend.slot(layer, name))]
     counts: dict[str, int] = {}  # of each list of blocks: an encoder's and a decoder's differ
@@ -88,7 +88,8 @@ def _select(
         with error_context(name):
             return params.for_layer(number, name, counts.get(_stack(name, number)))
 
-    chosen, blocked, bypassed = [], [], _wrapper(backend).bypassed(model)
+    chosen, blocked = [], []
+    bypassed = backend.bypassed_layers(model)
     for slot in slots:
         pattern = params.matcher.match(slot.name)
         named = pattern and params.matcher.names(pattern, slot.name) and slot.kind != "embedding"
@@ -97,7 +98,8 @@ def _select(
         if slot.obstacle or slot.open() in bypassed:
             blocked.append(f"{slot.name} ({slot.obstacle or 'its parent never calls it'})")
             continue
-        layer, own_seed = slot.open(), (seed, zlib.crc32(slot.name.encode()))
+        layer = slot.open()
+        own_seed = seed, zlib.crc32(slot.name.encode())
         transposed = backend.is_transposed(layer)
         chosen.append((layer, Products(own, backend, slot.shape, transposed, own_seed)))
     for stack_slot in backend.slots(model):
@@ -121,23 +123,18 @@ def _stack(name: str, number: int | None) -> str:
     return f".{name}.".partition(f".{number}.")[0]
 
 
-def _wrapper(backend: Backend) -> Any:
-    """The module `training` beside the backend's own."""
-    return importlib.import_module("..training", type(backend).__module__)
-
-
 @cache
 def _trainable_class(base: type, backend: Backend) -> type:
-    multiply = _wrapper(backend).linear
+    multiply = backend.trainable_linear()
     members = {"float_class": base, "multiply": staticmethod(multiply), "__module__": __name__}
     return type(base.__name__, (Trainable, base), members)  # libraries know Conv1D by its name
 
 
-def _blank(base: type, backend: Backend) -> Any:
+def _blank(base: type, backend: Backend) -> object:
     return object.__new__(_trainable_class(base, backend))
 
 
-def _become(layer: Any, cls: type) -> None:
+def _become(layer: object, cls: type) -> None:
     object.__setattr__(layer, "__class__", cls)
     if hasattr(layer, "_old_forward"):  # accelerate's hooks hold the method that they wrap
-        layer._old_forward = type(layer).forward.__get__(layer)
+        layer._old_forward = cls.forward.__get__(layer)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The three products of a trainable layer. A backend adds only its autograd wrapper."""
+"""The three matmuls of a trainable layer. A backend adds only its autograd wrapper."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ from qregistry.base.errors import QuantizationError
 from qregistry.kernels.runtime import Runtime
 from qregistry.kernels.training import codec
 from qregistry.kernels.training.codec import PackedOperand
-from qregistry.kernels.training.operands import Form, Operand, Operands, operands_for
-from qregistry.kernels.training.params import MMParams, QLinearParams, Quantizer
+from qregistry.kernels.training.operands import Copy, CopyKind, Operand, Operands, operands_for
+from qregistry.kernels.training.params import Quantizer
+
+from .recipes import MMParams, QLinearParams
 
 Saved = list[Tensor | None]  # the columnwise copies of x and of w, three tensors each
 
@@ -26,7 +28,7 @@ class Call(NamedTuple):
 
 
 class Products:
-    """One layer's products and their state.
+    """One layer's matmuls and their state.
 
     Attributes:
         transposed: The layer holds its weight as [K, N].
@@ -42,8 +44,12 @@ class Products:
         transposed: bool,
         seed: tuple[int, ...],
     ) -> None:
-        self.params, self.runtime, (self.n, self.k) = params, runtime, shape
-        self.transposed, self.seed, self.steps = transposed, seed, 0
+        self.params = params
+        self.runtime = runtime
+        self.n, self.k = shape
+        self.transposed = transposed
+        self.seed = seed
+        self.steps = 0
         self.input_amax: Tensor | None = None
 
     def call(self, x: Tensor, weight: Tensor, needs_dx: bool, needs_dw: bool) -> Call:
@@ -53,7 +59,7 @@ class Products:
             raise QuantizationError(
                 f"this layer takes inputs of width {self.k}, but got the shape {list(x.shape)}"
             )
-        if tuple(weight.shape)[:: -1 if self.transposed else 1] != (self.n, self.k):
+        if tuple(weight.shape) != ((self.k, self.n) if self.transposed else (self.n, self.k)):
             raise QuantizationError("this layer's weight has changed its shape; prepare it again")
         if runtime.device(x) != runtime.device(weight):
             raise QuantizationError(
@@ -72,10 +78,10 @@ class Products:
     ) -> tuple[Tensor, Saved]:
         """y for a contiguous x [M, K] with at least one row, and what `backward` needs."""
         params, operands = self.params, self._operands(call, x)
-        x_forms: list[Form] = ["operand", "packed" if call.needs_dw else None]
-        w_forms: list[Form] = ["operand", "packed" if call.needs_dx else None]
-        x_row, x_column = _copies(operands, x, params.x_quantizer, x_forms)
-        w_row, w_column = self.weight_copies(operands, weight, w_forms)
+        x_kinds: list[CopyKind] = ["operand", "packed" if call.needs_dw else None]
+        w_kinds: list[CopyKind] = ["operand", "packed" if call.needs_dx else None]
+        x_row, x_column = _copies(operands, x, params.x_quantizer, x_kinds)
+        w_row, w_column = self.weight_copies(operands, weight, w_kinds)
         self._observe(x_row.amax)
         y = operands.multiply(x_row, w_row, bias, _dtype(params.mm_fprop, call.x_dtype))
         return y, [*(x_column or [None] * 3), *(w_column or [None] * 3)]
@@ -83,9 +89,9 @@ class Products:
     def backward(self, call: Call, g: Tensor, saved: Saved) -> tuple[Tensor | None, Tensor | None]:
         """dx and dw for a contiguous g [M, N]. dw is laid out as the layer's weight is."""
         params, operands = self.params, self._operands(call, g)
-        forms: list[Form] = ["operand" if on else None for on in (call.needs_dx, call.needs_dw)]
+        kinds: list[CopyKind] = ["operand" if on else None for on in (call.needs_dx, call.needs_dw)]
         self.steps += 1
-        g_row, g_column = _copies(operands, g, params.g_quantizer, forms, (*self.seed, self.steps))
+        g_row, g_column = _copies(operands, g, params.g_quantizer, kinds, (*self.seed, self.steps))
         dx = dw = None
         if g_row:
             w_column = _restore(operands, saved[3:], params.w_quantizer, self.n)
@@ -96,10 +102,10 @@ class Products:
             dw = operands.multiply(a, b, None, _dtype(params.mm_wgrad, call.w_dtype))
         return dx, dw
 
-    def weight_copies(self, operands: Operands, weight: Tensor, forms: list[Form]) -> list[Any]:
+    def weight_copies(self, operands: Operands, weight: Tensor, kinds: list[CopyKind]) -> list[Any]:
         """A weight takes no transform, so one that is held transposed just swaps its copies."""
         order = slice(None, None, -1 if self.transposed else 1)
-        return _copies(operands, weight, self.params.w_quantizer, forms[order])[order]
+        return _copies(operands, weight, self.params.w_quantizer, kinds[order])[order]
 
     def _operands(self, call: Call, like: Tensor) -> Operands:
         return operands_for(self.runtime, self.runtime.device(like), call.x_dtype)
@@ -115,17 +121,19 @@ def _copies(
     operands: Operands,
     matrix: Tensor,
     quantizer: Quantizer | None,
-    forms: Sequence[Form],
+    kinds: Sequence[CopyKind],
     seed: tuple[int, ...] = (),
 ) -> list[Any]:
     if quantizer:
         keys = codec.keys(*seed) if quantizer.stochastic_rounding else [0, 0]
-        return operands.quantize(matrix, quantizer, forms, keys)
-    return [  # a float operand waits for the backward pass as it is, in the place of codes
-        form
-        and (operands.unquantized(view) if form == "operand" else PackedOperand(view, None, None))
-        for form, view in zip(forms, (matrix, matrix.T), strict=True)
-    ]
+        return operands.quantize(matrix, quantizer, kinds, keys)
+
+    def copy(kind: CopyKind, view: Tensor) -> Copy:
+        if kind == "packed":  # it waits for the backward pass as it is, in the place of codes
+            return PackedOperand(view, None, None)
+        return operands.unquantized(view) if kind else None
+
+    return [copy(kinds[0], matrix), copy(kinds[1], matrix.T)]
 
 
 def _restore(operands: Operands, saved: Saved, quantizer: Quantizer | None, rows: int) -> Operand:
@@ -134,5 +142,5 @@ def _restore(operands: Operands, saved: Saved, quantizer: Quantizer | None, rows
     return operands.expand(PackedOperand(*saved), quantizer, codec.flipped_width(rows, quantizer))
 
 
-def _dtype(product: MMParams | None, default: str) -> str:
-    return (product and product.out_dtype) or default
+def _dtype(matmul: MMParams | None, default: str) -> str:
+    return matmul.out_dtype if matmul and matmul.out_dtype else default

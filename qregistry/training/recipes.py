@@ -1,17 +1,107 @@
-"""Finding a recipe by name, number or file. The shipped ones are in configs/recipes."""
+"""Recipes, and finding one by name, number or file. The shipped ones are in configs/recipes."""
 
 import os
 from collections.abc import Mapping
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from qregistry.base.documents import check_size, parse_json, read_document
 from qregistry.base.errors import QuantizationError, error_context, unknown_choice
-from qregistry.base.options import tidy
+from qregistry.base.options import Integer, tidy
 from qregistry.base.registry import fold
 from qregistry.config.blocks import presets
-from qregistry.kernels.training.params import QLinearParams, Quantizer
+from qregistry.kernels.training.params import Params, Quantizer
+from qregistry.naming.rules import Rules
+
+# torch.bfloat16 and paddle.bfloat16 print as their name behind a prefix.
+FloatName = Annotated[
+    Literal["float32", "float16", "bfloat16"], BeforeValidator(lambda t: str(t).rpartition(".")[2])
+]
+
+
+class MMParams(Params):
+    """One matmul's options. Sums are float32, whatever `use_split_accumulator` says."""
+
+    out_dtype: FloatName | None = None
+    use_split_accumulator: bool = True
+
+
+class QLinearParams(Params):
+    """A recipe. An operand without a quantizer stays float.
+
+    Attributes:
+        x_quantizer, w_quantizer, g_quantizer: For the input, the weight and the output's gradient.
+        mm_fprop, mm_dgrad, mm_wgrad: For the output, the input's and the weight's gradient.
+        rules: Patterns of layer names, each with `skip` or another recipe. The first match wins.
+        layers: The same by block number, where no rule matches. -1 is the last block.
+    """
+
+    x_quantizer: Quantizer | None = None
+    w_quantizer: Quantizer | None = None
+    g_quantizer: Quantizer | None = None
+    mm_fprop: MMParams | None = None
+    mm_dgrad: MMParams | None = None
+    mm_wgrad: MMParams | None = None
+    rules: dict[str, Any] = {}
+    layers: dict[Integer, Any] = {}
+
+    @field_validator("rules", "layers")
+    @classmethod
+    def _read_overrides(cls, overrides: dict) -> dict:
+        found = {}
+        for key, spec in overrides.items():
+            with error_context(repr(key)):
+                found[key] = read_override(spec)
+        return found
+
+    @model_validator(mode="after")
+    def _can_train(self) -> Self:
+        x, w, g = self.quantizers
+        x_signs, g_signs = (q.with_random_sign_mask if q and q.with_rht else None for q in (x, g))
+        if x_signs != g_signs:
+            raise ValueError(
+                "x_quantizer and g_quantizer disagree on the Hadamard transform, so it would not "
+                "cancel in the weight gradient; give both the same with_rht and "
+                "with_random_sign_mask"
+            )
+        if w and w.with_rht:
+            raise ValueError("w_quantizer takes no with_rht: nothing would undo the transform")
+        if any(q and q.stochastic_rounding for q in (x, w)):
+            raise ValueError("only g_quantizer takes stochastic_rounding: forward passes repeat")
+        if any(q and not (q.rowwise and q.columnwise) for q in (x, w, g)):
+            raise ValueError("training needs both copies; leave rowwise and columnwise true")
+        _ = self.matcher  # a bad pattern fails now
+        return self
+
+    @property
+    def quantizers(self) -> tuple[Quantizer | None, Quantizer | None, Quantizer | None]:
+        return self.x_quantizer, self.w_quantizer, self.g_quantizer
+
+    @cached_property
+    def matcher(self) -> "Rules[QLinearParams | None]":
+        return Rules(self.rules)
+
+    def for_layer(
+        self, number: int | None, name: str | None, count: int | None = None
+    ) -> "QLinearParams | None":
+        """What applies to a layer in block `number` of `count`; None if it stays float."""
+        found: QLinearParams | None = self
+        if name is not None and (pattern := self.matcher.match(name)):
+            found = self.rules[pattern]
+        elif number is not None and self.layers:
+            if count is None and min(self.layers) < 0:
+                raise QuantizationError("this recipe counts blocks from the end; pass layer_count")
+            found = self.layers.get(number, self.layers.get(number - (count or 0), self))
+        if found is not None and found is not self:
+            return found.for_layer(number, name, count)
+        return found if any(self.quantizers) else None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{a} {q or 'float'}" for a, q in zip("xwg", self.quantizers, strict=True))
 
 
 class QuantizeRecipe(Enum):
@@ -41,7 +131,7 @@ def read_recipe(recipe: Recipe) -> QLinearParams | None:
     return read_override(recipe)
 
 
-def read_override(recipe: Any) -> QLinearParams | None:
+def read_override(recipe: object) -> QLinearParams | None:
     """A recipe inside another. It is never a path, so reading one opens no further file."""
     if recipe is None or isinstance(recipe, QLinearParams):
         return recipe

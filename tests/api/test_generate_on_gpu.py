@@ -113,7 +113,7 @@ def test_a_failed_capture_warns_once_and_keeps_the_fused_step(fast, monkeypatch,
     capture = Mock(side_effect=RuntimeError("no graphs here"))
     monkeypatch.setattr(torch.cuda, "graph", capture)
     model = qr.quantize(small().cuda(), "wint4")
-    with pytest.warns(qr.QuantizationWarning, match="CUDA graph failed.*no graphs here") as said:
+    with pytest.warns(qr.QuantizationWarning, match="CUDA graph .*failed.*no graphs here") as said:
         tokens = ours(model, 4)
         assert ours(model, 2) == tokens[:2]
     assert_greedy(tokens, in_float32(model, small()))
@@ -122,7 +122,7 @@ def test_a_failed_capture_warns_once_and_keeps_the_fused_step(fast, monkeypatch,
         decoding.check_step(model)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(check, "Step"), (torch.cuda, "graph")])
+@pytest.mark.parametrize(("owner", "name"), [(check, "TorchStep"), (torch.cuda, "graph")])
 def test_lack_of_memory_empties_the_cache_and_tries_again(fast, monkeypatch, events, owner, name):
     model, original = qr.quantize(small().cuda(), "wint4"), getattr(owner, name)
     monkeypatch.setattr(torch.cuda, "empty_cache", Mock(wraps=torch.cuda.empty_cache))

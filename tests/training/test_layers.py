@@ -183,7 +183,7 @@ def blocks(framework):
 
 
 def prepared(model):
-    return {name: layer.products.params for name, layer in trainable_layers(model)}
+    return {name: layer.matmuls.params for name, layer in trainable_layers(model)}
 
 
 def test_overrides_by_number_and_name(framework):

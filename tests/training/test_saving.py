@@ -15,13 +15,13 @@ VECTORS = read_tensors(DATA / "vectors" / "nvfp4_training.safetensors")
 
 def used_weight(layer, tensor):
     """What the forward pass multiplies by. The inputs, 21 times the identity, have exact codes."""
-    x = np.eye(layer.products.k, dtype="f4")
+    x = np.eye(layer.matmuls.k, dtype="f4")
     seen, scale = (
-        layer.products.input_amax,
-        1 if layer.products.params.x_quantizer.pow_2_scales else 21,
+        layer.matmuls.input_amax,
+        1 if layer.matmuls.params.x_quantizer.pow_2_scales else 21,
     )
     weight = to_numpy(layer(tensor(x * scale)) - layer(tensor(x * 0))).T / scale
-    layer.products.input_amax = seen
+    layer.matmuls.input_amax = seen
     return weight
 
 

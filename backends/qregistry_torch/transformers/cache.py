@@ -29,7 +29,7 @@ class PackedTensor(Tensor):
     def __new__(cls: Any, packed: PackedStates) -> "PackedTensor":
         tokens, codes = packed.tokens, packed.side.codes
         shape = (*codes.shape[:2], tokens.length, packed.side.codec.size)
-        dtype = getattr(torch, tokens.kernel.problem.dtype)
+        dtype = getattr(torch, tokens.kernel.spec.dtype)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
         self.packed = packed
         return self

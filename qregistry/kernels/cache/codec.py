@@ -42,7 +42,7 @@ class CacheCodec:
 
     @property
     def block(self) -> int:
-        """The side of the Hadamard matrix."""
+        """The size of the Hadamard matrix."""
         return _block(self.size) if self.fields else 1
 
     @property
@@ -54,7 +54,8 @@ class CacheCodec:
         xp, number = namespace(values), self.number
         values = values / table[:, :1]
         if not self.fields:
-            values, fields = values + table[:, 1:], values[..., :0]
+            values = values + table[:, 1:]
+            fields = values[..., :0]
         else:
             values = _reflect(rotate(values, self.block), table[:, 1:])
             low, high = (end(values, axis=-1, keepdims=True) for end in (xp.min, xp.max))
@@ -72,14 +73,14 @@ class CacheCodec:
             codes = codes[..., ::2] & 15 | codes[..., 1::2] << 4
         return codes, encode_scale(fields, "bfloat16")
 
-    def decode(self, codes: Array, fields: Array, table: Array) -> Array:
+    def decode(self, codes: Array, fields: Array | None, table: Array) -> Array:
         if not self.number.is_float:
             codes = cast(codes, "int8")
         if self.number.bits == 4:
             pairs = namespace(codes).stack([codes << 4 >> 4, codes >> 4], axis=-1)
             codes = pairs.reshape(*codes.shape[:-1], self.size)
         values = self.number.decode(codes)
-        if not self.fields:
+        if fields is None or not self.fields:
             return (values - table[:, 1:]) * table[:, :1]
         fields = decode_scale(fields, "bfloat16")
         values = values * fields[..., :1] + (fields[..., 1:] if self.fields == 2 else 0)
@@ -105,7 +106,7 @@ def dynamic_table(samples: np.ndarray, queries: np.ndarray | None = None) -> np.
     """From some tokens [heads, tokens, size], and the queries that meet them if they are keys.
 
     An error in a key counts as much as the query that multiplies it. After the rotation, the
-    product's error is least when keys and queries have the same energy in each channel.
+    dot product's error is least when keys and queries have the same energy in each channel.
     """
     samples = _finite(samples)
     steps = (_energy(samples) / (1 if queries is None else _energy(_finite(queries)))) ** 0.25

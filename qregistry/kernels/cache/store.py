@@ -26,6 +26,10 @@ class CacheBuffer(NamedTuple):
         fields = 0 if self.fields is None else self.fields.data_ptr()
         return self.codes.data_ptr(), fields, self.table.data_ptr()
 
+    def cpu(self) -> "CacheBuffer":
+        fields = None if self.fields is None else self.fields.cpu()
+        return CacheBuffer(self.codec, self.codes.cpu(), fields, self.table.cpu())
+
 
 class Tokens(NamedTuple):
     """The tokens from `start` to `stop` of two buffers. Appending writes only beyond `stop`."""
@@ -41,7 +45,7 @@ class Tokens(NamedTuple):
         """With the batch size and the device of `like`."""
         keys, values = (
             _allocate(kernel, codec, kernel.runtime.tensor(table, like), like.shape[0], PAGE)
-            for codec, table in zip(kernel.problem.codecs, tables, strict=True)
+            for codec, table in zip(kernel.spec.codecs, tables, strict=True)
         )
         return cls(kernel, keys, values)
 
@@ -57,7 +61,7 @@ class Tokens(NamedTuple):
     def nbytes(self) -> int:
         """Of the buffers, spare room included."""
         batch, heads, capacity, _ = self.keys.codes.shape
-        each = sum(codec.width + 2 * codec.fields for codec in self.kernel.problem.codecs)
+        each = sum(codec.width + 2 * codec.fields for codec in self.kernel.spec.codecs)
         return batch * heads * capacity * each
 
     def extended(self, keys: Tensor, values: Tensor) -> "Tokens":
@@ -66,39 +70,41 @@ class Tokens(NamedTuple):
         roomy = self if self.stop + count <= self.capacity else self._moved(count)
         if count:
             self.kernel.append(roomy, keys.contiguous(), values.contiguous())
-        return Tokens(*roomy[:4], roomy.stop + count)
+        return roomy._between(roomy.start, roomy.stop + count)
 
     def last(self, count: int) -> "Tokens":
-        return Tokens(*self[:3], max(self.start, self.stop - count), self.stop)
+        return self._between(max(self.start, self.stop - count), self.stop)
 
     def without_last(self, count: int) -> "Tokens":
-        return Tokens(*self[:4], max(self.start, self.stop - count))
+        return self._between(self.start, max(self.start, self.stop - count))
 
     def trimmed(self) -> "Tokens":
         """Let go of buffers that are much too large, as after a long prompt in a short window."""
         return self._moved(0) if self.capacity > _room(_room(self.length)) else self
 
-    def rows(self, index: Tensor) -> "Tokens":
+    def rows(self, index: Tensor | list[int]) -> "Tokens":
         """These rows of the batch."""
 
-        def pick(buffer: Tensor | None) -> Tensor | None:
-            return None if buffer is None else buffer[index].contiguous()
+        def pick(buffer: CacheBuffer) -> CacheBuffer:
+            fields = None if buffer.fields is None else buffer.fields[index].contiguous()
+            return buffer._replace(codes=buffer.codes[index].contiguous(), fields=fields)
 
-        keys, values = (
-            side._replace(codes=pick(side.codes), fields=pick(side.fields))
-            for side in (self.keys, self.values)
-        )
-        return self._replace(keys=keys, values=values)
+        return self._replace(keys=pick(self.keys), values=pick(self.values))
+
+    def _between(self, start: int, stop: int) -> "Tokens":
+        return Tokens(self.kernel, self.keys, self.values, start, stop)
 
     def _moved(self, extra: int) -> "Tokens":
-        array, capacity, sides = self.kernel.runtime.array, _room(self.length + extra), []
-        for old in (self.keys, self.values):
+        array, capacity = self.kernel.runtime.array, _room(self.length + extra)
+
+        def move(old: CacheBuffer) -> CacheBuffer:
             new = _allocate(self.kernel, old.codec, old.table, old.codes.shape[0], capacity)
-            for source, target in ((old.codes, new.codes), (old.fields, new.fields)):
-                if source is not None:
-                    array(target)[:, :, : self.length] = array(source)[:, :, self.start : self.stop]
-            sides.append(new)
-        return Tokens(self.kernel, sides[0], sides[1], 0, self.length)
+            for source, copy in ((old.codes, new.codes), (old.fields, new.fields)):
+                if source is not None and copy is not None:
+                    array(copy)[:, :, : self.length] = array(source)[:, :, self.start : self.stop]
+            return new
+
+        return Tokens(self.kernel, move(self.keys), move(self.values), 0, self.length)
 
 
 def _room(tokens: int) -> int:

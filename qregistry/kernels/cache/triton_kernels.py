@@ -1,6 +1,6 @@
 """The cache's GPU kernels. A row is one head of one sequence; `F` is a `CacheConstants`.
 
-Products take float16 operands, which hold every code exactly, and scales are applied outside them.
+Matmuls take float16 operands, which hold every code exactly, and scales are applied outside them.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -8,8 +8,9 @@ Products take float16 operands, which hold every code exactly, and scales are ap
 import triton
 import triton.language as tl
 
-TINY = tl.constexpr(2.0**-126)
-LOWEST = tl.constexpr(-3.4e38)  # stands for the largest logit until there is one
+from qregistry.kernels.cuda.attention import LOWEST, TINY, merge_parts, online_softmax, store_parts
+from qregistry.kernels.cuda.floats import INTEGER_MAGIC, round_magnitude, to_bits
+from qregistry.kernels.cuda.hadamard import hadamard
 
 
 @triton.jit
@@ -26,19 +27,8 @@ def _table(Table, head, F: tl.constexpr):
 
 
 @triton.jit
-def _butterfly(x, distance: tl.constexpr):
-    pairs = tl.reshape(x, (x.shape[0] * x.shape[1] // (2 * distance), 2, distance))
-    first = tl.arange(0, 2)[None, :, None] == 0
-    total = tl.sum(pairs, 1, keep_dims=True)
-    difference = tl.sum(tl.where(first, pairs, -pairs), 1, keep_dims=True)
-    return tl.reshape(tl.where(first, total, difference), x.shape)
-
-
-@triton.jit
 def _rotate(x, F: tl.constexpr):
-    for stage in tl.static_range(tl.constexpr(F.stages)):
-        x = _butterfly(x, 1 << stage)
-    return x * F.norm
+    return hadamard(x, tl.constexpr(F.stages), True) * F.norm
 
 
 @triton.jit
@@ -57,12 +47,10 @@ def _encode(x, F: tl.constexpr):
     """As `Element.round` and `Element.encode` do; the codes are the results' low bits."""
     x = tl.minimum(tl.maximum(x, F.lowest), F.highest)
     if F.is_float:
-        bits = x.to(tl.int32, bitcast=True)
-        magic = tl.maximum(bits & 0x7F800000, 121 << 23) + (20 << 23)
-        steps = (tl.abs(x) + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
-        codes = steps + (((magic >> 23) - 141) << 3) | (bits >> 24) & 128
+        _, codes = round_magnitude(tl.abs(x), 3, -6)
+        codes |= (to_bits(x) >> 24) & 128
     else:
-        codes = (x + 12582912.0).to(tl.int32, bitcast=True)
+        codes = to_bits(x + INTEGER_MAGIC)
     if F.bits == 4:
         low, high = tl.split(tl.reshape(codes, (x.shape[0], x.shape[1] // 2, 2)))
         codes = low & 15 | high << 4
@@ -166,7 +154,7 @@ def read(
 
 
 @triton.jit
-def _beside(KeyFields, ValueFields, Keep, keeps, Bias, biases, t, count, F: tl.constexpr):
+def _per_token(KeyFields, ValueFields, Keep, keeps, Bias, biases, t, count, F: tl.constexpr):
     key_scale, key_offset = _fields(KeyFields, t, t < count, F)
     scale, offset = _fields(ValueFields, t, t < count, F)
     t = t[None, :]
@@ -177,12 +165,10 @@ def _beside(KeyFields, ValueFields, Keep, keeps, Bias, biases, t, count, F: tl.c
 @triton.jit
 def attend(
     Keys, KeyFields, KeyTable, Values, ValueFields, heads, capacity, start, count, span, Queries,
-    factor, Keep, keeps, Bias, biases, mask_stride, Parts, F: tl.constexpr, TILE: tl.constexpr,
+    factor, Keep, keeps, Bias, biases, mask_stride, Sums, Stats,
+    F: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """A row's queries over `span` of its tokens. `keeps` and `biases` are `count` or 0.
-
-    A part is [size + 2] for each query: weighted values, the weights' sum, the largest logit.
-    """
+    """A row's queries over `span` of its tokens. `keeps` and `biases` are `count` or 0."""
     row, member = tl.program_id(0).to(tl.int64), tl.arange(0, F.members)
     channel, real = _channels(F)
     query, wanted = row * F.group + member, member < F.group
@@ -203,43 +189,33 @@ def attend(
     shift, out = tl.zeros(unit.shape, tl.float32), tl.zeros(q.shape, tl.float32)
     begin = tl.program_id(1) * span
     t = begin + tl.arange(0, TILE)
-    ahead = _beside(KeyFields, ValueFields, Keep, keeps, Bias, biases, t, count, F)
+    ahead = _per_token(KeyFields, ValueFields, Keep, keeps, Bias, biases, t, count, F)
     for base in range(begin, tl.minimum(begin + span, count), TILE):
         t = base + tl.arange(0, TILE)
         # Triton prefetches only the codes, so the small loads are made a tile early.
         key_scale, key_offset, scale, offset, keep, bias = ahead
-        ahead = _beside(KeyFields, ValueFields, Keep, keeps, Bias, biases, t + TILE, count, F)
+        ahead = _per_token(KeyFields, ValueFields, Keep, keeps, Bias, biases, t + TILE, count, F)
         logits = tl.dot(q, tl.trans(_decode(Keys, t, t < count, F))) * (unit * F.gain)[:, None]
         logits *= key_scale.to(tl.float32)
         if F.fields == 2:
             logits += whole[:, None] * key_offset.to(tl.float32)
         logits += tl.where((t[None, :] < count) & (keep != 0), bias.to(tl.float32), float("-inf"))
-        higher = tl.maximum(top, tl.max(logits, 1))
-        weights, decay = tl.exp(logits - higher[:, None]), tl.exp(top - higher)
-        top, total = higher, total * decay + tl.sum(weights, 1)
+        weights, decay, top, total = online_softmax(logits, top, total)
         if F.fields == 2:
             shift = shift * decay + tl.sum(weights * offset.to(tl.float32), 1)
         weights *= scale.to(tl.float32)
         peak = tl.maximum(tl.max(weights, 1), TINY)[:, None]
-        part = tl.dot((weights / peak).to(tl.float16), _decode(Values, t, t < count, F))
-        out = out * decay[:, None] + part * (peak * F.gain)
+        tile = tl.dot((weights / peak).to(tl.float16), _decode(Values, t, t < count, F))
+        out = out * decay[:, None] + tile * (peak * F.gain)
 
-    Parts += (query * tl.num_programs(1) + tl.program_id(1)) * (F.size + 2)
-    tl.store(Parts[:, None] + channel, out + shift[:, None], wanted[:, None] & real)
-    tl.store(Parts + F.size, total, wanted)
-    tl.store(Parts + F.size + 1, top, wanted)
+    part = query * tl.num_programs(1) + tl.program_id(1)
+    store_parts(Sums, Stats, part, wanted, out + shift[:, None], top, total, F.size)
 
 
 @triton.jit
-def merge(Parts, Table, heads, splits, Out, F: tl.constexpr, TILE: tl.constexpr):
-    """One query's parts, of which there are at most `TILE`."""
-    query, split = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+def merge(Sums, Stats, Table, heads, splits, Out, F: tl.constexpr, TILE: tl.constexpr):
+    query = tl.program_id(0).to(tl.int64)
     channel, real = _channels(F)
-    Parts += (query * splits + split) * (F.size + 2)
-    tops = tl.load(Parts + F.size + 1, split < splits, LOWEST)
-    weights = tl.exp(tops - tl.max(tops, 0))
-    total = tl.sum(weights * tl.load(Parts + F.size, split < splits, 0.0), 0)
-    parts = tl.load(Parts[:, None] + channel, (split < splits)[:, None] & real, 0.0)
-    out = tl.sum(parts * weights[:, None], 0, keep_dims=True) / tl.maximum(total, TINY)
+    out = merge_parts(Sums, Stats, query, splits, F.size, F.padded, TILE)
     out = _restore(out, Table, query // F.group % heads, F)
     tl.store(Out + query * F.size + channel, out, real)

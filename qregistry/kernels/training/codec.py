@@ -8,7 +8,7 @@ be zero (`_fit`), and -0.0 has no sign (`encode`).
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import array_api_compat
 import numpy as np
@@ -47,16 +47,17 @@ TOP = E2M1.max * E4M3.max  # what a tensor's largest magnitude is mapped to
 FLOAT_MAX = float(np.finfo(np.float32).max)
 MIXERS = (0x21F0AAAD, 0x735A2D97)  # of a 32-bit integer hash with good avalanche
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def quietly(function: Callable[..., T]) -> Callable[..., T]:
+def quietly(function: Callable[P, T]) -> Callable[P, T]:
     """Infinity and NaN are no errors here: they must reach the loss scaler."""
 
-    @wraps(function)
-    def quiet(*arguments: Any) -> T:
+    @wraps(function)  # before numpy 2, `errstate` is not safe as a decorator across threads
+    def quiet(*args: P.args, **kwargs: P.kwargs) -> T:
         with np.errstate(all="ignore"):
-            return function(*arguments)
+            return function(*args, **kwargs)
 
     return quiet
 
@@ -121,7 +122,8 @@ def transform(blocks: Array, quantizer: Quantizer) -> Array:
 
 @quietly
 def encode(matrix: Array, quantizer: Quantizer, key: int = 0) -> PackedOperand:
-    xp, grid, (rows, columns) = namespace(matrix), quantizer.grid, matrix.shape
+    xp, grid = namespace(matrix), quantizer.grid
+    rows, columns = matrix.shape
     height, width = grid.group
     whole = ceil_div(rows, height) * height, ceil_div(columns, width) * width
     groups = to_groups(pad(cast(matrix, "float32"), *whole), grid)
@@ -145,7 +147,8 @@ def row_grid(quantizer: Quantizer) -> Grid:
 
 def unpack(packed: PackedOperand, quantizer: Quantizer, columns: int) -> QuantizedWeight:
     """The same numbers in the form that inference and checkpoints use."""
-    xp, rows, grid = namespace(packed.codes), len(packed.codes), row_grid(quantizer)
+    xp, grid = namespace(packed.codes), row_grid(quantizer)
+    rows = len(packed.codes)
     codes = xp.stack([packed.codes & 15, packed.codes >> 4], axis=-1).reshape(rows, -1)
     second = xp.tile(packed.amax / asarray_like(packed.amax, TOP, "float32"), (rows,))
     return QuantizedWeight(
@@ -193,8 +196,8 @@ def _spacing(values: Array, element: Element) -> Array:
 
 def _noise(like: Array, key: int) -> Array:
     """Uniform in (0, 1): a hash of the key and the position, so every device draws the same."""
-    xp, (rows, columns), device = namespace(like), like.shape, array_api_compat.device(like)
-    row, column = (xp.arange(size, dtype=xp.int32, device=device) for size in (rows, columns))
+    xp, device = namespace(like), array_api_compat.device(like)
+    row, column = (xp.arange(size, dtype=xp.int32, device=device) for size in like.shape)
     bits = _mix(_mix(row ^ key)[:, None] + column)
     return (cast((bits >> 16) & 0xFFFF, "float32") + 0.5) * 2.0**-16
 

@@ -1,19 +1,21 @@
-"""Launching the fused kernels, each only once it has matched the plain path on this GPU."""
+"""Launching the fused kernels, each only once it has matched the reference on this GPU."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from triton import JITFunction
 
 from qregistry.base.arrays import Tensor, ceil_div
 from qregistry.kernels.cuda import launch
-from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure
+from qregistry.kernels.dispatch import Candidate, Dispatcher, compare
 from qregistry.kernels.runtime import Device, Runtime
 
 from . import codec, triton_kernels
 from .codec import TOP, PackedOperand
-from .operands import Copy, Form, Operand, Operands
+from .operands import Copy, CopyKind, Operand, Operands
 from .params import Quantizer
+
+Argument = Tensor | int | None
 
 
 class Launches(Operands):
@@ -25,35 +27,39 @@ class Launches(Operands):
         self.built: dict[Hashable, Callable] = {}
 
     def quantize(
-        self, matrix: Tensor, quantizer: Quantizer, forms: Sequence[Form], keys: list[int]
+        self, matrix: Tensor, quantizer: Quantizer, kinds: Sequence[CopyKind], keys: list[int]
     ) -> list[Copy]:
-        empty, (rows, columns) = self.runtime.empty, matrix.shape
-        (height, width), signed = quantizer.quant_tile_shape, quantizer.with_random_sign_mask
-        rotated, pow_2 = quantizer.with_rht and forms[1] is not None, quantizer.pow_2_second_scale
+        empty = self.runtime.empty
+        rows, columns = matrix.shape
+        height, width = quantizer.quant_tile_shape
+        signed = quantizer.with_random_sign_mask
+        rotated = quantizer.with_rht and kinds[1] is not None
         start = TOP if quantizer.pow_2_scales else 0.0
-        amaxes = [empty(matrix, (1,), "float32").fill_(start) for _ in range(1 + rotated)]
+        row_amax = empty(matrix, (1,), "float32").fill_(start)
+        column_amax = empty(matrix, (1,), "float32").fill_(start) if rotated else row_amax
         if not quantizer.pow_2_scales:
-            second = amaxes[1] if rotated else None
-            arguments = matrix, amaxes[0], second, rows, columns, signed, pow_2
+            amaxes = row_amax, column_amax if rotated else None
+            arguments = matrix, *amaxes, rows, columns, signed, quantizer.pow_2_second_scale
             self._launch(triton_kernels.measure, matrix, *arguments)
 
         flipped = codec.flipped_width(rows, quantizer)
-        copies, outputs = list[Copy](), list[Any]()
-        shapes = (rows, columns), (columns, flipped)
-        for form, (r, c), amax, key in zip(forms, shapes, amaxes * 2, keys, strict=False):
+        copies, outputs = list[Copy](), list[Argument]()
+        matrices = (rows, columns, row_amax), (columns, flipped, column_amax)
+        for kind, (r, c, amax), key in zip(kinds, matrices, keys, strict=True):
             out = scales = None
-            if form == "packed":
+            if kind == "packed":
                 out = empty(matrix, (r, ceil_div(c, 2)), "uint8")
                 scales = empty(matrix, (ceil_div(r, height) * height, ceil_div(c, width)), "uint8")
                 copies.append(PackedOperand(out, scales, amax))
+            elif kind == "operand":
+                out = empty(matrix, (r, c), self.carrier)
+                copies.append(Operand(out, amax))
             else:
-                out = form and empty(matrix, (r, c), self.carrier)
-                copies.append(form and Operand(out, amax))
+                copies.append(None)
             outputs += [out, scales, amax, ceil_div(c, 2), key]
         constants = height, width, quantizer.stochastic_rounding, rotated, signed
-        self._launch(
-            triton_kernels.quantize, matrix, matrix, rows, columns, flipped, *outputs, *constants
-        )
+        arguments = matrix, rows, columns, flipped, *outputs, *constants
+        self._launch(triton_kernels.quantize, matrix, *arguments)
         return copies
 
     def expand(self, packed: PackedOperand, quantizer: Quantizer, columns: int) -> Operand:
@@ -68,7 +74,7 @@ class Launches(Operands):
         self._launch(triton_kernels.finish, out, sums, a, b, bias, out, *out.shape)
         return out
 
-    def _launch(self, kernel: Any, matrix: Tensor, *arguments: Any) -> None:
+    def _launch(self, kernel: JITFunction, matrix: Tensor, *arguments: Argument) -> None:
         """One program per tile of a matrix, compiled for the arguments' types and alignment."""
         types, constants, values = {}, {}, []
         for param, value in zip(kernel.params, arguments, strict=True):
@@ -84,79 +90,84 @@ class Launches(Operands):
         if key not in self.built:
             program = launch.Program(kernel, types, constants, num_warps=4, enable_fp_fusion=False)
             self.built[key] = launch.build(program, self.device)
-        down, across = (ceil_div(side, triton_kernels.TILE.value) for side in matrix.shape)
+        down, across = (ceil_div(size, triton_kernels.TILE.value) for size in matrix.shape)
         self.built[key]((down * across, 1, 1), self.runtime.stream(self.device), *values)
 
 
 class FusedOperands(Operands):
-    """Each step is fused if it gave the plain path's bits on a sample, and else is plain.
+    """Each step is fused if it gave the reference's bits on a sample.
 
     A sample's sides leave the same remainders as the real ones, so the same code is compiled.
     """
 
     def __init__(self, runtime: Runtime, carrier: str, device: Device) -> None:
         super().__init__(runtime, carrier)
-        self.fused, self.plain = Launches(runtime, carrier, device), Operands(runtime, carrier)
+        self.fused = Launches(runtime, carrier, device)
+        self.reference = Operands(runtime, carrier)
         self.steps = Dispatcher[Operands]("training")
 
     def quantize(
-        self, matrix: Tensor, quantizer: Quantizer, forms: Sequence[Form], keys: list[int]
+        self, matrix: Tensor, quantizer: Quantizer, kinds: Sequence[CopyKind], keys: list[int]
     ) -> list[Copy]:
         dtype, shape = self.runtime.dtype(matrix), _small(*matrix.shape)
 
-        def trial(way: Operands, like: Tensor) -> Any:
-            return way.quantize(self._sample(like, shape, dtype), quantizer, forms, codec.keys(0))
+        def trial(kernel: Operands, like: Tensor) -> object:
+            return kernel.quantize(
+                self._sample(like, shape, dtype), quantizer, kinds, codec.keys(0)
+            )
 
-        way = self._choose(("quantize", shape, dtype, quantizer, *forms), trial, matrix)
-        return way.quantize(matrix, quantizer, forms, keys)
+        kernel = self._choose(("quantize", shape, dtype, quantizer, *kinds), trial, matrix)
+        return kernel.quantize(matrix, quantizer, kinds, keys)
 
     def expand(self, packed: PackedOperand, quantizer: Quantizer, columns: int) -> Operand:
         shape = _small(packed.codes.shape[0], columns)
 
-        def trial(way: Operands, like: Tensor) -> Any:
+        def trial(kernel: Operands, like: Tensor) -> object:
             sample = (self.runtime.tensor(a, like) for a in codec.encode(_values(shape), quantizer))
-            return way.expand(PackedOperand(*sample), quantizer, shape[1])
+            return kernel.expand(PackedOperand(*sample), quantizer, shape[1])
 
-        way = self._choose(("expand", shape, quantizer), trial, packed.amax)
-        return way.expand(packed, quantizer, columns)
+        kernel = self._choose(("expand", shape, quantizer), trial, packed.amax)
+        return kernel.expand(packed, quantizer, columns)
 
     def finish(self, sums: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: str) -> Tensor:
         shape, bias_dtype = _small(*sums.shape), None if bias is None else self.runtime.dtype(bias)
 
-        def trial(way: Operands, like: Tensor) -> Any:
+        def trial(kernel: Operands, like: Tensor) -> object:
             amax = self.runtime.tensor(np.array([2000], np.float32), like)
-            offsets = bias_dtype and self._sample(like, shape[1:], bias_dtype)
-            return way.finish(self._sample(like, shape, self.carrier), amax, amax, offsets, dtype)
+            offsets = self._sample(like, shape[1:], bias_dtype) if bias_dtype else None
+            return kernel.finish(
+                self._sample(like, shape, self.carrier), amax, amax, offsets, dtype
+            )
 
-        way = self._choose(("finish", shape, bias_dtype, dtype), trial, a)
-        return way.finish(sums, a, b, bias, dtype)
+        kernel = self._choose(("finish", shape, bias_dtype, dtype), trial, a)
+        return kernel.finish(sums, a, b, bias, dtype)
 
     def _choose(
-        self, key: tuple, trial: Callable[[Operands, Tensor], Any], like: Tensor
+        self, key: tuple, trial: Callable[[Operands, Tensor], object], like: Tensor
     ) -> Operands:
-        def checked() -> Operands:
-            expected = self._arrays(trial(self.plain, self.runtime.empty(like, (1,)).cpu()))
-            if not all(map(np.array_equal, self._arrays(trial(self.fused, like)), expected)):
-                raise KernelFailure("its results differ from the reference")
-            return self.fused
+        def check(fused: Operands) -> None:
+            expected = self._arrays(trial(self.reference, self.runtime.empty(like, (1,)).cpu()))
+            for pair in zip(self._arrays(trial(fused, like)), expected, strict=True):
+                compare("results", *pair)
 
-        each = Candidate(f"fused {key[0]}", checked), Candidate("reference", lambda: self.plain)
-        return self.steps.choose(key, each, self.fused.device, self.runtime)
+        fused = Candidate(f"fused {key[0]}", lambda: self.fused, check=check)
+        reference = Candidate("reference", lambda: self.reference)
+        return self.steps.choose(key, (fused, reference), self.fused.device, self.runtime)
 
     def _sample(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self.runtime.tensor(_values(shape), like, dtype)
 
-    def _arrays(self, result: Any) -> Iterator[np.ndarray]:
+    def _arrays(self, result: object) -> Iterator[np.ndarray]:
         if isinstance(result, list | tuple):
             for part in result:
                 yield from self._arrays(part)
         elif result is not None:
-            yield self.runtime.array(result.cpu()).astype(np.float32)
+            yield self.runtime.to_floats(result)
 
 
 def _small(*shape: int) -> tuple[int, ...]:
     """A shape of more than one tile, whose sides and their halves are as aligned as these."""
-    return tuple(96 + side % 32 for side in shape)
+    return tuple(96 + size % 32 for size in shape)
 
 
 def _values(shape: tuple[int, ...]) -> np.ndarray:

@@ -1,13 +1,12 @@
-"""Quantizing a framework's tensors into the operands of its own matrix product."""
+"""Quantizing a framework's tensors into the operands of its own matmul."""
 
-import pkgutil
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from qregistry.base.arrays import Tensor, cast
-from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure
-from qregistry.kernels.matmul.cuda.support import cuda_refusal
+from qregistry.kernels.cuda.support import cuda_refusal
+from qregistry.kernels.dispatch import Candidate, Dispatcher
 from qregistry.kernels.runtime import Device, Runtime
 
 from . import codec
@@ -22,7 +21,7 @@ class Operand(NamedTuple):
     amax: Tensor
 
 
-Form: TypeAlias = Literal["operand", "packed"] | None
+CopyKind: TypeAlias = Literal["operand", "packed"] | None
 Copy: TypeAlias = Operand | PackedOperand | None
 
 
@@ -34,22 +33,23 @@ class Operands:
     """
 
     def __init__(self, runtime: Runtime, carrier: str) -> None:
-        self.runtime, self.carrier = runtime, carrier
+        self.runtime = runtime
+        self.carrier = carrier
 
     def quantize(
-        self, matrix: Tensor, quantizer: Quantizer, forms: Sequence[Form], keys: list[int]
+        self, matrix: Tensor, quantizer: Quantizer, kinds: Sequence[CopyKind], keys: list[int]
     ) -> list[Copy]:
-        """The rowwise and the columnwise copy of a contiguous matrix, each in the form asked."""
+        """The rowwise and the columnwise copy of a contiguous matrix, each of its kind."""
         runtime, copies = self.runtime, list[Copy]()
-        for flipped, (form, key) in enumerate(zip(forms, keys, strict=True)):
-            if form is None:
+        for flipped, (kind, key) in enumerate(zip(kinds, keys, strict=True)):
+            if kind is None:
                 copies.append(None)
                 continue
             values = runtime.array(matrix)
             values = codec.flip(values, quantizer) if flipped else values
             arrays = codec.encode(values, quantizer, key)
             packed = PackedOperand(*(runtime.tensor(array, matrix) for array in arrays))
-            kept = form == "packed"
+            kept = kind == "packed"
             copies.append(packed if kept else self.expand(packed, quantizer, values.shape[1]))
         return copies
 
@@ -83,18 +83,14 @@ def operands_for(runtime: Runtime, device: Device, dtype: str) -> Operands:
     """The fastest way for activations of this type on this device."""
     # Never float16: the sums lack their factor, and would overflow it.
     carrier = "float32" if device.type == "cpu" or dtype == "float32" else "bfloat16"
-    each = (
-        Candidate("triton", partial(_fused, runtime, carrier, device)),
-        Candidate("reference", partial(Operands, runtime, carrier)),
-    )
-    return _operands.choose((runtime, device, carrier), each, device, runtime)
+    candidates = [Candidate("reference", partial(Operands, runtime, carrier))]
+    if device.type != "cpu":
+        fused = partial(_fused, runtime, carrier, device)
+        candidates.insert(0, Candidate("triton", fused, cuda_refusal(device)))
+    return _operands.choose((runtime, device, carrier), candidates, device, runtime)
 
 
-def _fused(runtime: Runtime, carrier: str, device: Device) -> Operands | None:
-    if device.type == "cpu":
-        return None
-    if refusal := cuda_refusal(device):
-        raise KernelFailure(refusal)
-    return pkgutil.resolve_name("qregistry.kernels.training.fused:FusedOperands")(
-        runtime, carrier, device
-    )
+def _fused(runtime: Runtime, carrier: str, device: Device) -> Operands:
+    from .fused import FusedOperands
+
+    return FusedOperands(runtime, carrier, device)

@@ -1,20 +1,13 @@
-"""What a recipe says about a linear layer, under Transformer Engine's names."""
+"""How one operand is quantized, under Transformer Engine's names."""
 
 from dataclasses import replace
-from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, ValidationError, model_validator
 
-from qregistry.base.errors import QuantizationError, error_context
-from qregistry.base.options import Integer, Lower, Options, describe_error
-from qregistry.naming.rules import Rules
+from qregistry.base.errors import QuantizationError
+from qregistry.base.options import Lower, Options, describe_error
 from qregistry.numerics.scheme import MXFP4, NVFP4, Grid
-
-# torch.bfloat16 and paddle.bfloat16 print as their name behind a prefix.
-FloatName = Annotated[
-    Literal["float32", "float16", "bfloat16"], BeforeValidator(lambda t: str(t).rpartition(".")[2])
-]
 
 
 class Params(Options):
@@ -22,7 +15,7 @@ class Params(Options):
 
     model_config = ConfigDict(frozen=True)
 
-    def __init__(self, /, **values: Any) -> None:
+    def __init__(self, /, **values: object) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -71,89 +64,5 @@ class Quantizer(Params):
 
     def __str__(self) -> str:
         words = ["MXFP4" if self.pow_2_scales else "NVFP4", "{}x{}".format(*self.quant_tile_shape)]
-        return " ".join(words + ["RHT"] * self.with_rht + ["stochastic"] * self.stochastic_rounding)
-
-
-class MMParams(Params):
-    """One product's options. Sums are float32, whatever `use_split_accumulator` says."""
-
-    out_dtype: FloatName | None = None
-    use_split_accumulator: bool = True
-
-
-class QLinearParams(Params):
-    """A recipe. An operand without a quantizer stays float.
-
-    Attributes:
-        x_quantizer, w_quantizer, g_quantizer: For the input, the weight and the output's gradient.
-        mm_fprop, mm_dgrad, mm_wgrad: For the output, the input's and the weight's gradient.
-        rules: Patterns of layer names, each with `skip` or another recipe. The first match wins.
-        layers: The same by block number, where no rule matches. -1 is the last block.
-    """
-
-    x_quantizer: Quantizer | None = None
-    w_quantizer: Quantizer | None = None
-    g_quantizer: Quantizer | None = None
-    mm_fprop: MMParams | None = None
-    mm_dgrad: MMParams | None = None
-    mm_wgrad: MMParams | None = None
-    rules: dict[str, Any] = {}
-    layers: dict[Integer, Any] = {}
-
-    @field_validator("rules", "layers")
-    @classmethod
-    def _read_overrides(cls, overrides: dict) -> dict:
-        from qregistry.training.recipes import (
-            read_override,  # overrides name recipes, and recipes build params
-        )
-
-        found = {}
-        for key, spec in overrides.items():
-            with error_context(repr(key)):
-                found[key] = read_override(spec)
-        return found
-
-    @model_validator(mode="after")
-    def _can_train(self) -> Self:
-        x, w, g = self.quantizers
-        x_signs, g_signs = (q.with_random_sign_mask if q and q.with_rht else None for q in (x, g))
-        if x_signs != g_signs:
-            raise ValueError(
-                "x_quantizer and g_quantizer disagree on the Hadamard transform, so it would not "
-                "cancel in the weight gradient; give both the same with_rht and "
-                "with_random_sign_mask"
-            )
-        if w and w.with_rht:
-            raise ValueError("w_quantizer takes no with_rht: nothing would undo the transform")
-        if any(q and q.stochastic_rounding for q in (x, w)):
-            raise ValueError("only g_quantizer takes stochastic_rounding: forward passes repeat")
-        if any(q and not (q.rowwise and q.columnwise) for q in (x, w, g)):
-            raise ValueError("training needs both copies; leave rowwise and columnwise true")
-        _ = self.matcher  # a bad pattern fails now
-        return self
-
-    @property
-    def quantizers(self) -> tuple[Quantizer | None, Quantizer | None, Quantizer | None]:
-        return self.x_quantizer, self.w_quantizer, self.g_quantizer
-
-    @cached_property
-    def matcher(self) -> "Rules[QLinearParams | None]":
-        return Rules(self.rules)
-
-    def for_layer(
-        self, number: int | None, name: str | None, count: int | None = None
-    ) -> "QLinearParams | None":
-        """What applies to a layer in block `number` of `count`; None if it stays float."""
-        found: QLinearParams | None = self
-        if name is not None and (pattern := self.matcher.match(name)):
-            found = self.rules[pattern]
-        elif number is not None and self.layers:
-            if count is None and min(self.layers) < 0:
-                raise QuantizationError("this recipe counts blocks from the end; pass layer_count")
-            found = self.layers.get(number, self.layers.get(number - (count or 0), self))
-        if found is not None and found is not self:
-            return found.for_layer(number, name, count)
-        return found if any(self.quantizers) else None
-
-    def __str__(self) -> str:
-        return ", ".join(f"{a} {q or 'float'}" for a, q in zip("xwg", self.quantizers, strict=True))
+        flags = {"RHT": self.with_rht, "stochastic": self.stochastic_rounding}
+        return " ".join(words + [word for word, is_set in flags.items() if is_set])

@@ -7,14 +7,20 @@ Magnitudes are compared as integers, which puts NaN above infinity on every devi
 import triton
 import triton.language as tl
 
-from qregistry.kernels.cuda.floats import from_bits, to_bits
-from qregistry.numerics.elements import EXPONENT_FIELD
+from qregistry.kernels.cuda.floats import (
+    EXPONENT,
+    binade,
+    copy_sign,
+    decode_e8m0,
+    from_bits,
+    round_magnitude,
+    to_bits,
+)
 
 from . import codec
 
 TILE = tl.constexpr(64)
 TOP, FLOAT_MAX = tl.constexpr(codec.TOP), tl.constexpr(codec.FLOAT_MAX)
-EXPONENT = tl.constexpr(EXPONENT_FIELD)
 MIXER_0, MIXER_1 = map(tl.constexpr, codec.MIXERS)
 FLIPS = tl.constexpr(sum(1 << i for i, sign in enumerate(codec.SIGNS) if sign < 0))
 
@@ -63,7 +69,7 @@ def expand(CODES, SCALES, OUT, R, C, PAIRS, WIDTH: tl.constexpr):
     codes = tl.interleave(pairs & 15, pairs >> 4)
     # A small float's bits, placed in a float32, are its value over a power of two.
     values = from_bits(((codes & 7) << 22) | ((codes & 8) << 28)) * 2.0**126
-    scales = _e8m0(bits) if WIDTH == 32 else from_bits(bits << 20) * 2.0**120
+    scales = decode_e8m0(bits) if WIDTH == 32 else from_bits(bits << 20) * 2.0**120
     values = tl.reshape(values, (TILE, TILE // WIDTH, WIDTH)) * scales[:, :, None]
     _store(OUT, _span(top), _span(left), R, C, tl.reshape(values, (TILE, TILE)))
 
@@ -96,13 +102,13 @@ def _copy(
     scaled = blocks * factors[:, :, None]
     size = tl.minimum(tl.maximum(tl.abs(scaled), 0.0), 6.0)  # this maximum turns NaN into 0
     if STOCHASTIC:  # inverting the exponent's bits of a power of two p gives 2 / p
-        binade = _binade(size, 0)
+        power = binade(size, 0)
         noise = tl.reshape(_noise(rows, columns, KEY), (TILE, BLOCKS, WIDTH))
-        size = tl.floor(size * from_bits(binade ^ EXPONENT) + noise) * (from_bits(binade) * 0.5)
-    nearest, codes = _round(size, 1, 0)
+        size = tl.floor(size * from_bits(power ^ EXPONENT) + noise) * (from_bits(power) * 0.5)
+    nearest, codes = round_magnitude(size, 1, 0)
     if SCALES is None:
         size = size if STOCHASTIC else nearest
-        values = from_bits(to_bits(size) | (to_bits(scaled) & -0x80000000)) * scales[:, :, None]
+        values = copy_sign(size, scaled) * scales[:, :, None]
         _store(OUT, rows, columns, R, C, tl.reshape(values, (TILE, TILE)))
     else:
         codes = tl.where(scaled < 0, codes | 8, codes)
@@ -119,36 +125,21 @@ def _fit(largest, AMAX, MXFP4: tl.constexpr, STOCHASTIC: tl.constexpr):
     if MXFP4:
         bits = (tl.minimum(to_bits(wanted), EXPONENT) + 0x7FFFFF) >> 23
         bits = tl.where(to_bits(wanted) > 1 << 22, bits, 0)
-        scales = _e8m0(bits)
+        scales = decode_e8m0(bits)
         factors = tl.div_rn(1.0, scales)
     else:
         gain = _at_most(tl.div_rn(TOP, tl.load(AMAX)), FLOAT_MAX)
         gain = tl.where(gain == 0, 1.0, gain)
         wanted = _at_most(wanted * gain, 448.0)
         if STOCHASTIC:
-            binade = _binade(wanted, -6)
-            wanted = tl.ceil(wanted * (from_bits(binade ^ EXPONENT) * 4)) * (
-                from_bits(binade) * 0.125
+            power = binade(wanted, -6)
+            wanted = tl.ceil(wanted * (from_bits(power ^ EXPONENT) * 4)) * (
+                from_bits(power) * 0.125
             )
-        scales, bits = _round(wanted, 3, -6)
+        scales, bits = round_magnitude(wanted, 3, -6)
         bits = tl.where(scales != scales, 0x7F, bits)
         factors = _at_most(tl.div_rn(1.0, scales * tl.div_rn(1.0, gain)), FLOAT_MAX)
     return scales, bits, factors
-
-
-@triton.jit
-def _round(size, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr):
-    """`Element.round` and `Element.encode`, for magnitudes within range."""
-    binade = _binade(size, MIN_EXPONENT)
-    magic = binade + ((23 - MANTISSA) << 23)
-    total = size + from_bits(magic)
-    below = (binade >> (23 - MANTISSA)) - ((127 + MIN_EXPONENT) << MANTISSA)
-    return total - from_bits(magic), to_bits(total) - magic + below
-
-
-@triton.jit
-def _binade(size, MIN_EXPONENT: tl.constexpr):
-    return tl.maximum(to_bits(size) & EXPONENT, (127 + MIN_EXPONENT) << 23)
 
 
 @triton.jit
@@ -186,11 +177,6 @@ def _raise(AMAX, tile, POW_2: tl.constexpr):
 
 
 @triton.jit
-def _e8m0(bits):
-    return from_bits(tl.maximum(bits << 23, 1 << 22))
-
-
-@triton.jit
 def _corner(C):
     """This program's place, counted in tiles."""
     return tl.program_id(0) // tl.cdiv(C, TILE), tl.program_id(0) % tl.cdiv(C, TILE)
@@ -198,7 +184,7 @@ def _corner(C):
 
 @triton.jit
 def _span(place, STEP: tl.constexpr = 1):
-    """A tile's indices along an axis that has one entry for every `STEP` values."""
+    """A tile's indices along an axis that has one index for every `STEP` values."""
     return place * (TILE // STEP) + tl.arange(0, TILE // STEP)
 
 

@@ -13,8 +13,11 @@ from support import SMOLLM
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+from qregistry.kernels import dispatch  # noqa: E402
+from qregistry.kernels.decoding import cpu  # noqa: E402
 from qregistry_torch.transformers import decoding  # noqa: E402
-from qregistry_torch.transformers.decoding import check, cpu, step  # noqa: E402
+from qregistry_torch.transformers.decoding import check, step  # noqa: E402
+from qregistry_torch_core.runtime import RUNTIME  # noqa: E402
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -24,6 +27,11 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+
+
+@pytest.fixture(autouse=True)
+def _warn_anew():
+    dispatch._warned.clear()
 
 
 @pytest.mark.parametrize(
@@ -54,16 +62,17 @@ def test_16_bit_logits_are_as_near_to_float32_as_the_models_own(dtype, bound):
     with torch.no_grad():
         exact = model(ids).logits[0, 5:]
         own = model.to(getattr(torch, dtype))(ids).logits[0, 5:]
-        one = step.Step(decoding.recognize(model, 80), step.prefill(model, ids[:, :5])[1], 80)
+        one = step.TorchStep(decoding.recognize(model, 80), step.prefill(model, ids[:, :5])[1], 80)
         found = torch.cat([one(ids[:, i : i + 1]).clone() for i in range(5, 80)])
     assert (found - exact).norm() < min(1.1 * (own - exact).norm(), bound * exact.norm())
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 130])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_the_cpus_float_product_is_exact_on_small_integers(n, dtype):
+def test_the_cpus_float_matmul_is_exact_on_small_integers(n, dtype):
     x, weight, bias = (torch.randint(-2, 3, shape) for shape in ((1, 37), (n, 37), (n,)))
-    found = cpu.linear(*(each.to(getattr(torch, dtype)) for each in (x, weight, bias)))
+    operands = (each.to(getattr(torch, dtype)) for each in (x, weight, bias))
+    found = cpu.CpuStepKernels.linear(RUNTIME, *operands)
     assert found.tolist() == (x @ weight.T + bias).tolist()
 
 
@@ -72,6 +81,11 @@ def test_the_cache_grows_with_the_text(fast, monkeypatch):
     model = lively()
     assert ours(model, 45, [7]) == theirs(model, 45, [7])
     assert ours(model, 1) == theirs(model, 1) and len(fast) == 2
+
+
+def test_a_text_of_several_spans(fast):
+    model, prompt = lively(), [3 + i * 37 % 150 for i in range(2 * cpu.SPAN - 3)]
+    assert ours(model, 8, prompt) == theirs(model, 8, prompt) and fast
 
 
 def test_a_huge_limit_reserves_no_huge_cache(fast):
@@ -190,7 +204,9 @@ def test_a_step_that_fails_its_check_falls_back_with_one_warning(fast):
 
 
 def test_a_step_that_gives_nan_is_not_taken_for_an_empty_model(fast, monkeypatch):
-    monkeypatch.setattr(cpu, "linear", lambda x, weight, bias: x @ weight.T * torch.nan)
+    monkeypatch.setattr(
+        cpu.CpuStepKernels, "linear", lambda _, x, weight, bias: x @ weight.T * torch.nan
+    )
     model = lively()
     with pytest.warns(qr.QuantizationWarning, match="by nan"):
         assert ours(model) == theirs(model) and not fast
@@ -199,7 +215,8 @@ def test_a_step_that_gives_nan_is_not_taken_for_an_empty_model(fast, monkeypatch
 def test_an_empty_model_gets_the_step_once_it_is_filled(fast, tmp_path):
     lively().save_pretrained(tmp_path)
     model = qr.load(tmp_path, "wint4", dynamic_load_weight=True)
-    ours(model)
+    with pytest.warns(qr.QuantizationWarning, match="cannot be checked"):
+        ours(model)
     qr.update_weights(model, lively().state_dict())
     assert ours(model) == theirs(model) and len(fast) == 1
 
@@ -207,7 +224,7 @@ def test_an_empty_model_gets_the_step_once_it_is_filled(fast, tmp_path):
 def test_lack_of_memory_for_the_check_is_not_remembered(fast, monkeypatch):
     model = lively()
     with monkeypatch.context() as patch:
-        patch.setattr(check, "Step", Mock(side_effect=MemoryError))
+        patch.setattr(check, "TorchStep", Mock(side_effect=MemoryError))
         with pytest.warns(qr.QuantizationWarning, match="no memory for its check"):
             assert ours(model) == theirs(model) and not fast
     assert ours(model) == theirs(model) and fast
@@ -247,7 +264,7 @@ def test_the_reason_for_a_quantized_moe_is_its_architecture():
 def test_a_step_that_cannot_run_falls_back_with_one_warning(fast, monkeypatch):
     monkeypatch.setattr(cpu, "_gate", lambda *arguments: 1 / 0)
     model = lively()
-    with pytest.warns(qr.QuantizationWarning, match="ZeroDivisionError"):
+    with pytest.warns(qr.QuantizationWarning, match="division by zero"):
         assert ours(model) == theirs(model)
     assert ours(model) == theirs(model) and not fast
 
@@ -268,7 +285,7 @@ def test_loading_fuses_and_updates_and_saving_see_ordinary_layers(fast, tmp_path
     )
     before = ours(model)
     qr.update_weights(model, trained.state_dict().items())
-    assert len(decoding.recognize(model, 20).products()) == 2 * 4
+    assert len(decoding.recognize(model, 20).matmuls()) == 2 * 4
     assert ours(model) == theirs(qr.quantize(trained, "wint4")) != before
     qr.save(model, tmp_path / "saved")
     assert ours(qr.load(tmp_path / "saved", device="cpu")) == ours(model) and len(fast) == 4

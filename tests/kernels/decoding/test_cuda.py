@@ -9,9 +9,10 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("triton")
 
+from qregistry.kernels.decoding import cuda  # noqa: E402
+from qregistry.kernels.decoding.decoder import Sizes  # noqa: E402
 from qregistry_torch.transformers import decoding  # noqa: E402
-from qregistry_torch.transformers.decoding import cuda, step  # noqa: E402
-from qregistry_torch.transformers.decoding.blocks import Sizes  # noqa: E402
+from qregistry_torch.transformers.decoding import step  # noqa: E402
 from qregistry_torch_core import fusion  # noqa: E402
 
 
@@ -56,7 +57,8 @@ def test_a_step_matches_the_model(monkeypatch, gpu, launches, kind, settings, dt
     ids = torch.randint(160, (1, length + 2)).cuda()
     monkeypatch.setattr(cuda, "SPLITS", 2)
     monkeypatch.setattr(cuda, "_launchers", cuda._launchers.__wrapped__)
-    one = step.Step(decoding.recognize(model, 0), step.prefill(model, ids[:, :-2])[1], length + 2)
+    _, past = step.prefill(model, ids[:, :-2])
+    one = step.TorchStep(decoding.recognize(model, 0), past, length + 2)
     one.cache[:, :, :, length:] = torch.nan
     found = torch.cat([one(ids[:, i : i + 1]).clone() for i in (length, length + 1)])
     assert error(found, model(ids).logits[0, -2:]) < bound

@@ -115,7 +115,7 @@ def run(place, recipe, dtype="float32"):
     y = layer(x)
     y.backward(place.tensor(g, dtype))
     dw = to_numpy(layer.weight.grad)
-    return to_numpy(y) - w[:, 0], to_numpy(x.grad), dw.T if layer.products.transposed else dw
+    return to_numpy(y) - w[:, 0], to_numpy(x.grad), dw.T if layer.matmuls.transposed else dw
 
 
 def test_a_layer_passes_its_checks_and_matches_the_reference(framework, gpu, request, monkeypatch):

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
 
 from qregistry.base.errors import QuantizationError
 from qregistry.base.performance import warn_once
 
-from .blocks import Decoder, NotCovered, recognize
-from .check import check_step, passes
-from .step import Step, prefill
+from .blocks import NotCovered, TorchDecoder, recognize
+from .check import Modes, check_step, usable_modes
+from .step import TorchStep, prefill
 
 __all__ = ["check_step", "generate"]
 
@@ -20,31 +25,33 @@ ROOM = 1024  # the fewest tokens by which the cache grows
 
 
 def generate(
-    model: Any, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+    model: PreTrainedModel, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
 ) -> None:
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise QuantizationError(f"a {type(model).__name__} does not generate text")
     device = "cpu" if model.device.type == "meta" else model.device  # offloaded: hooks move it
     ids = torch.tensor([prompt], device=device)
     with torch.inference_mode():
-        way: dict[str, Any] = {"streamer": _Streamer(emit)}
-        if decoder := _usable_decoder(model, len(prompt) + max_new_tokens):
-            # transformers still turns the generation config into processors and stopping rules.
-            way = {"custom_generate": partial(_decode, decoder, emit)}
+        # transformers still turns the generation config into processors and stopping rules.
+        loop = _fused_loop(model, len(prompt) + max_new_tokens, emit)
+        options = {"custom_generate": loop} if loop else {"streamer": _Streamer(emit)}
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=max_new_tokens,
             do_sample=False,
             num_beams=1,
-            **way,
+            **options,
         )
 
 
-def _usable_decoder(model: Any, length: int) -> Decoder | None:
+def _fused_loop(
+    model: PreTrainedModel, length: int, emit: Callable[[int], None]
+) -> Callable | None:
     try:
         decoder = recognize(model, length)
-        return decoder if passes(model, decoder) else None
+        modes = usable_modes(model, decoder)
+        return partial(_decode, decoder, modes, emit) if modes else None
     except NotCovered as reason:
         name = type(model).__name__
         warn_once(f"this {name} decodes through transformers, not the faster fused step: {reason}")
@@ -53,7 +60,8 @@ def _usable_decoder(model: Any, length: int) -> Decoder | None:
 
 class _Streamer:
     def __init__(self, emit: Callable[[int], None]) -> None:
-        self.emit, self.past_prompt = emit, False
+        self.emit = emit
+        self.past_prompt = False
 
     def put(self, tokens: Tensor) -> None:
         if self.past_prompt:
@@ -66,16 +74,19 @@ class _Streamer:
 
 
 def _decode(
-    decoder: Decoder,
+    decoder: TorchDecoder,
+    modes: Modes,
     emit: Callable[[int], None],
-    model: Any,
+    model: PreTrainedModel,
     input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    **_: Any,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
+    **_: object,
 ) -> None:
-    on_gpu, text, limit = input_ids.is_cuda, input_ids.cpu(), generation_config.max_length
+    on_gpu = input_ids.is_cuda
+    text = input_ids.cpu()
+    limit = generation_config.max_length
     arrived = torch.empty(1, 1, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
     logits, past = prefill(model, input_ids)
     step = None
@@ -85,7 +96,7 @@ def _decode(
         length = text.shape[1]
         if step is None or length == step.capacity:
             capacity = min(limit, length + max(length, ROOM))
-            step = Step(decoder, step.cache if step else past, capacity)
+            step = TorchStep(decoder, step.cache if step else past, capacity, modes)
             past.clear()
         return step(token)
 

@@ -1,95 +1,52 @@
 """Recognizing a Llama-style decoder by what its code does, whatever its name."""
 
-import importlib
 import inspect
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
+from transformers import PreTrainedModel
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mistral import modeling_mistral as mistral
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from qregistry.base.arrays import FLOATS
+from qregistry.kernels.decoding.decoder import Decoder, DecoderBlock, Norm, Sizes
+from qregistry.kernels.decoding.step import kernels_for
+from qregistry.kernels.dispatch import KernelFailure
 from qregistry.kernels.matmul.reference import MatmulKernel
 from qregistry.naming.names import FUSED
 from qregistry_torch_core.fusion import Projections, is_plain
 from qregistry_torch_core.memory import has_memory
 from qregistry_torch_core.runtime import RUNTIME
 
-from .graphs import GraphCapture
-
 FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")  # others change with the text's length
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 
 
-class Norm(NamedTuple):
-    weight: Tensor
-    epsilon: float
-
-
-class Block(NamedTuple):
-    attention_norm: Norm
-    qkv: Projections
-    head_norms: tuple[Norm, ...]  # of queries and keys, or none
-    scaling: float
-    out: Projections
-    mlp_norm: Norm
-    gate_up: Projections
-    down: Projections
-
-
-class Sizes(NamedTuple):
-    hidden: int
-    inner: int
-    heads: int
-    key_heads: int
-    head: int
-    vocabulary: int
-    head_norms: bool
-    dtype: str
-
-
 @dataclass
-class Decoder:
-    """A model's weights as they are now. It is made anew for each text, so it is never stale."""
+class TorchDecoder(Decoder):
+    """With the parts of the model that torch still runs."""
 
-    sizes: Sizes
-    device: torch.device
-    kernels: Any  # the module named after the device's type
-    code: frozenset[Callable]  # every module's forward pass
     embedding: nn.Embedding
     rotary: nn.Module
     rotate: Callable  # the model's `apply_rotary_pos_emb`
-    blocks: list[Block]
-    norm: Norm
-    head: Projections
-    capture: GraphCapture = field(default_factory=GraphCapture)
-
-    def products(self) -> list[MatmulKernel]:
-        parts = [part for block in self.blocks for part in block if isinstance(part, Projections)]
-        return [product for part in (*parts, self.head) for product in part.products]
+    code: frozenset[Callable]  # every module's forward pass
 
     def signature(self) -> Hashable:
         """What decides the code that a step runs."""
-        return self.sizes, self.device, self.code, self.rotate, frozenset(self.products())
-
-    def tolerances(self) -> tuple[float, float]:
-        """The relative error that rounding alone can cause in the first block, and after it."""
-        if any(product.spec.quantize_inputs for product in self.products()):
-            return 0.05, 0.35  # inputs that differ at all soon round to other codes
-        return (1e-4, 1e-3) if self.sizes.dtype == "float32" else (0.02, 0.1)
+        device = self.norm.weight.device
+        return self.sizes, device, self.code, self.rotate, frozenset(self.matmuls())
 
 
 class NotCovered(Exception):
     """Why the fused step cannot do all that the model's own code would."""
 
 
-def recognize(model: Any, length: int) -> Decoder:
+def recognize(model: PreTrainedModel, length: int) -> TorchDecoder:
     """The model's parts, for a text of this length."""
     try:
         _require_llama_like(model)
@@ -98,11 +55,11 @@ def recognize(model: Any, length: int) -> Decoder:
         return _decoder(model)
     except AttributeError as error:
         raise NotCovered(f"it is not built like Llama ({error})") from error
-    except ModuleNotFoundError as error:
-        raise NotCovered(f"{error.name} is not installed") from error
+    except KernelFailure as error:
+        raise NotCovered(str(error)) from error
 
 
-def layers_of(model: Any) -> list[nn.Module]:
+def layers_of(model: PreTrainedModel) -> list[nn.Module]:
     """The decoder layers that run, in their order."""
     return list(model.model.layers)[: model.config.num_hidden_layers]
 
@@ -112,7 +69,7 @@ def _require(condition: object, otherwise: str) -> None:
         raise NotCovered(otherwise)
 
 
-def _require_llama_like(model: Any) -> None:
+def _require_llama_like(model: PreTrainedModel) -> None:
     _like(_like(model, "ForCausalLM").model, "Model")
     for layer in layers_of(model):
         _like(layer, "DecoderLayer")
@@ -120,7 +77,7 @@ def _require_llama_like(model: Any) -> None:
         _like(layer.mlp, "MLP")
 
 
-def _require_undisturbed(model: Any) -> None:
+def _require_undisturbed(model: PreTrainedModel) -> None:
     """No hook, offloading, dropout or autocast would be skipped."""
     hooks = [*nn.modules.module._global_forward_hooks.values()]
     hooks += nn.modules.module._global_forward_pre_hooks.values()
@@ -137,7 +94,7 @@ def _require_undisturbed(model: Any) -> None:
     _require(not torch._C._is_any_autocast_enabled(), "autocast is on")
 
 
-def _has_usual_forward(module: nn.Module, model: Any) -> bool:
+def _has_usual_forward(module: nn.Module, model: PreTrainedModel) -> bool:
     """Its class's own, or a kernel from the Hub, which computes the same."""
     if "forward" not in vars(module):
         return True
@@ -148,7 +105,7 @@ def _has_usual_forward(module: nn.Module, model: Any) -> bool:
     return is_kernel or module.forward.__func__ is inspect.getattr_static(type(module), "forward")
 
 
-def _require_plain_generation(model: Any, length: int) -> None:
+def _require_plain_generation(model: PreTrainedModel, length: int) -> None:
     config, settings = model.config, model.generation_config
     usual = getattr(model.generate, "__func__", None) is transformers.GenerationMixin.generate
     _require(usual, "it has a `generate` of its own")
@@ -163,7 +120,7 @@ def _require_plain_generation(model: Any, length: int) -> None:
         _require(span is None or length < span, f"the text may outgrow its {key} of {span}")
 
 
-def _like(module: Any, role: str) -> Any:
+def _like(module: nn.Module, role: str) -> nn.Module:
     """The module, if its forward pass uses no attribute or function that Llama's kin do not.
 
     This finds what a numerical check could miss, such as a clamp, or a scale that starts far into
@@ -186,20 +143,18 @@ def _familiar(role: str) -> frozenset[str]:
     return frozenset().union(*(_names(cls.forward) for cls in classes))
 
 
-def _decoder(model: Any) -> Decoder:
+def _decoder(model: PreTrainedModel) -> TorchDecoder:
     body = model.model
     like, layers = body.norm.weight, layers_of(model)
     device, dtype = RUNTIME.device(like), RUNTIME.dtype(like)
     rotation = body.rotary_emb.rope_type
     _require(dtype in FLOATS, f"its dtype is {dtype}")
     _require(rotation in FIXED_ROTATIONS, f"its rotary embedding is {rotation!r}")
-    supported = device.type == "cpu" or (device.type == "cuda" and device.capability >= 80)
-    _require(supported, f"it is on {device}, and the step needs a CPU, or sm_80 or later")
     # transformers takes the text's length from slot 0, and layers that share a slot both fill it.
     slots = [layer.self_attn.layer_idx for layer in layers]
     distinct = 0 in slots and len(set(slots)) == len(slots)
     _require(distinct, "its layers' `layer_idx` repeat, or leave out 0")
-    kernels = importlib.import_module(f"{__package__}.{device.type}")
+    linear = partial(kernels_for(device).linear, RUNTIME)
     for tensor in model.parameters():
         plain = type(tensor) is nn.Parameter  # not sharded, nor another library's quantized one
         _require(plain and tensor.is_contiguous(), "a parameter is not a plain, dense tensor")
@@ -207,13 +162,13 @@ def _decoder(model: Any) -> Decoder:
         alike = (tensor.device, tensor.dtype) == (like.device, like.dtype)
         _require(alike, "its parameters differ in device or dtype")
 
-    def norm(module: Any, width: int) -> Norm:
+    def norm(module: nn.Module, width: int) -> Norm:
         weight = _like(module, "RMSNorm").weight
         _require(weight.shape == (width,), "a norm is not as wide as in Llama")
         return Norm(weight, float(module.variance_epsilon))
 
     def project(
-        parent: Any, names: tuple[str, ...], outputs: list[int], inputs: int
+        parent: nn.Module, names: tuple[str, ...], outputs: list[int], inputs: int
     ) -> Projections:
         linears = [getattr(parent, name) for name in names]
         for name, layer, width in zip(names, linears, outputs, strict=True):
@@ -221,7 +176,7 @@ def _decoder(model: Any) -> Decoder:
             _require(plain, f"{name} is more than one matmul, as with an adapter")
             _require(layer.weight.shape == (width, inputs), f"{name} has an unusual shape")
             _require(layer.weight.device == like.device, f"{name} is on another device")
-        return Projections(linears, like, kernels.linear)
+        return Projections(linears, like, linear)
 
     first = layers[0].self_attn
     hidden, inner, head = len(like), layers[0].mlp.up_proj.out_features, first.head_dim
@@ -230,13 +185,13 @@ def _decoder(model: Any) -> Decoder:
     regular = head % 8 == 0 and queries % keys == 0 and keys % head == 0
     _require(regular, "its heads have unusual sizes")
 
-    def block(layer: Any) -> Block:
+    def block(layer: nn.Module) -> DecoderBlock:
         attention, mlp = layer.self_attn, layer.mlp
         activation = type(mlp.act_fn).__name__
         _require(activation in ("SiLU", "SiLUActivation"), f"its activation is {activation}")
         alike = hasattr(attention, "q_norm") == bool(head_norms)
         _require(alike, "only some of its layers normalize their heads")
-        return Block(
+        return DecoderBlock(
             norm(layer.input_layernorm, hidden),
             project(attention, FUSED["qkv_proj"], [queries, keys, keys], hidden),
             tuple(norm(getattr(attention, name), head) for name in head_norms),
@@ -247,20 +202,18 @@ def _decoder(model: Any) -> Decoder:
             project(mlp, ("down_proj",), [hidden], inner),
         )
 
-    heads, words = (queries // head, keys // head, head), model.lm_head.out_features
-    decoder = Decoder(
-        Sizes(hidden, inner, *heads, words, bool(head_norms), dtype),
-        like.device,
-        kernels,
-        frozenset(module.forward.__func__ for module in model.modules()),
-        body.embed_tokens,
-        body.rotary_emb,
-        inspect.getmodule(type(first)).apply_rotary_pos_emb,  # type: ignore[union-attr]
+    words = model.lm_head.out_features
+    decoder = TorchDecoder(
+        Sizes(hidden, inner, queries // head, keys // head, head, words, bool(head_norms), dtype),
         [block(layer) for layer in layers],
         norm(body.norm, hidden),
         project(model, ("lm_head",), [words], hidden),
+        body.embed_tokens,
+        body.rotary_emb,
+        inspect.getmodule(type(first)).apply_rotary_pos_emb,  # type: ignore[union-attr]
+        frozenset(module.forward.__func__ for module in model.modules()),
     )
-    # The reference product waits for the device, which a graph cannot.
-    fast = device.type == "cpu" or MatmulKernel not in map(type, decoder.products())
+    # The reference matmul waits for the device, which a graph cannot.
+    fast = device.type == "cpu" or MatmulKernel not in map(type, decoder.matmuls())
     _require(fast, "a layer runs on the reference kernel")
     return decoder

@@ -1,87 +1,69 @@
-"""What sits between a step's products on a GPU: five small launches for a block."""
-
+"""The step's GPU kernels: five small launches for a block."""
 # mypy: allow-untyped-defs
 
-import threading
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cuda import launch
-from qregistry.kernels.matmul.cuda.routing import admit_next, await_inputs
+from qregistry.kernels.cuda.attention import LOWEST, merge_parts, online_softmax, store_parts
+from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.runtime import Device, Runtime
 
-from .blocks import Sizes
+from .decoder import Sizes
 
 SPLITS = 32  # programs that share one head's cached positions, so that a long text fills the GPU
 GATE_BLOCK = 512
 
-linear = torch.nn.functional.linear
-_recording = threading.Lock()
 
-
-class Kernels:
-    """As `cpu.Kernels`. No launch depends on the position, so one graph serves every token."""
-
+class CudaStepKernels:
     def __init__(self, sizes: Sizes, like: Tensor, runtime: Runtime) -> None:
-        self.sizes, self.runtime, self.device = sizes, runtime, runtime.device(like)
+        self.sizes = sizes
+        self.runtime = runtime
+        self.device = runtime.device(like)
         self.launchers = _launchers(sizes, self.device)
         self.sums = runtime.empty(like, (sizes.heads, SPLITS, sizes.head), "float32")
-        self.weights = runtime.empty(like, (sizes.heads, SPLITS), "float32")
+        self.stats = runtime.empty(like, (sizes.heads, SPLITS, 2), "float32")
 
-    def norm(self, *arguments: Any) -> None:
-        self._launch("norm", 1, 1, *arguments)
+    @staticmethod
+    def linear(runtime: Runtime, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = runtime.empty(x, (1, weight.shape[0]))
+        runtime.matmul(x, weight, bias, out)
+        return out
 
-    def gate(self, *arguments: Any) -> None:
-        self._launch("gate", triton.cdiv(self.sizes.inner, GATE_BLOCK), 1, *arguments)
+    def norm(self, *arguments: float) -> None:
+        self._launch("norm", (1, 1, 1), *arguments)
 
-    def attend(self, *arguments: Any) -> None:
-        parts = self.sums.data_ptr(), self.weights.data_ptr()
-        self._launch("attend", self.sizes.key_heads, SPLITS, *arguments[:-1], *parts)
-        self._launch("merge", self.sizes.heads, 1, *parts, arguments[-1])
+    def gate(self, *arguments: int) -> None:
+        self._launch("gate", (triton.cdiv(self.sizes.inner, GATE_BLOCK), 1, 1), *arguments)
 
-    def _launch(self, name: str, x: int, y: int, *arguments: Any) -> None:
-        self.launchers[name]((x, y, 1), self.runtime.stream(self.device), *arguments)
+    def attend(
+        self, qkv: tuple, cache: tuple, rotation: tuple, norms: tuple, scaling: float, out: int
+    ) -> None:
+        parts = self.sums.data_ptr(), self.stats.data_ptr()
+        grid = self.sizes.key_heads, SPLITS, 1
+        self._launch("attend", grid, *qkv, *cache, *rotation, *norms, scaling, *parts)
+        self._launch("merge", (self.sizes.heads, 1, 1), *parts, out)
 
-
-def run_and_record(step: Callable[[], None], device: torch.device) -> Any:
-    """Run a step, which compiles and sets up all that it needs, then capture it as a graph."""
-    graph = torch.cuda.CUDAGraph()
-    with _recording, torch.cuda.device(device):
-        current, aside = torch.cuda.current_stream(), _capture_stream(device)
-        aside.wait_stream(current)
-        with torch.cuda.stream(aside):
-            step()
-            current.wait_stream(aside)
-            with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
-                step()
-    return graph
-
-
-@cache
-def _capture_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
+    def _launch(self, name: str, grid: launch.Grid, *arguments: float) -> None:
+        self.launchers[name](grid, self.runtime.stream(self.device), *arguments)
 
 
 def programs(sizes: Sizes, capability: int) -> dict[str, launch.Program]:
-    overlap, group = capability >= 90, sizes.heads // sizes.key_heads
-    width, hidden = (
-        max(16, triton.next_power_of_2(sizes.head)),
-        triton.next_power_of_2(sizes.hidden),
-    )
+    overlap = capability >= 90
+    group = sizes.heads // sizes.key_heads
+    width = max(16, triton.next_power_of_2(sizes.head))
+    hidden = triton.next_power_of_2(sizes.hidden)
     vectors = "Residual Delta Out Gate Up Q K V Keys Values Cos Sin"
     types = dict.fromkeys(vectors.split(), launch.pointer(sizes.dtype))
     types |= dict.fromkeys(("Weight", "QWeight", "KWeight"), launch.pointer(sizes.dtype, False))
     types |= dict.fromkeys(("epsilon", "q_epsilon", "k_epsilon", "scaling"), "fp32")
-    types |= dict.fromkeys(("Sums", "Weights"), launch.pointer("float32"))
+    types |= dict.fromkeys(("Sums", "Stats"), launch.pointer("float32"))
     types |= dict.fromkeys(("Position", "Partner"), launch.pointer("int32")) | {"capacity": "i32"}
 
-    def program(function: Any, warps: int, **constants: Any) -> launch.Program:
+    def program(function: triton.JITFunction, warps: int, **constants: int) -> launch.Program:
         options = {"num_warps": warps, "num_stages": 2, "launch_pdl": overlap}
         return launch.Program(function, types, constants | {"OVERLAP": overlap}, **options)
 
@@ -110,7 +92,7 @@ def _launchers(sizes: Sizes, device: Device) -> dict[str, launch.Launcher]:
 
 @triton.jit
 def _take_turn(OVERLAP: tl.constexpr):
-    """Lets the next product start fetching its weights, and waits for the previous one."""
+    """Lets the next matmul start fetching its weights, and waits for the previous one."""
     admit_next(OVERLAP)
     await_inputs(OVERLAP)
 
@@ -163,14 +145,11 @@ def _rotated(
 @triton.jit
 def _attend(
     Q, K, V, Keys, Values, capacity, Position, Cos, Sin, Partner,
-    QWeight, q_epsilon, KWeight, k_epsilon, scaling, Sums, Weights,
+    QWeight, q_epsilon, KWeight, k_epsilon, scaling, Sums, Stats,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, SPLITS: tl.constexpr, NORMS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A key head's queries over every SPLITS-th block of positions.
-
-    It leaves each query's weighted mean of the values, and the logarithm of their total weight.
-    """
+    """A key head's queries over every SPLITS-th block of positions."""
     head, split = tl.program_id(0), tl.program_id(1)
     d, row = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)
     query, real = head * GROUP + row, (row < GROUP)[:, None] & (d < SIZE)
@@ -178,7 +157,7 @@ def _attend(
     Values += head.to(tl.int64) * capacity * SIZE
     _take_turn(OVERLAP)
     now = tl.load(Position)
-    best = tl.full([ROWS], float("-inf"), tl.float32)
+    top = tl.full([ROWS], LOWEST, tl.float32)
     total, sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
     if split * BLOCK <= now:
         partner = tl.load(Partner + d, d < SIZE, 0)
@@ -196,28 +175,19 @@ def _attend(
             t = start + tl.arange(0, BLOCK)
             at, cached = t[:, None] * SIZE + d, (t <= now)[:, None] & (d < SIZE)
             keys, values = tl.load(Keys + at, cached, 0.0), tl.load(Values + at, cached, 0.0)
-            scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scaling
-            scores = tl.where((t <= now)[None, :], scores, float("-inf"))
-            higher = tl.maximum(best, tl.max(scores, 1))
-            shares, fade = tl.exp(scores - higher[:, None]), tl.exp(best - higher)
-            sums = tl.dot(shares.to(values.dtype), values, sums * fade[:, None], "ieee")
-            best, total = higher, total * fade + tl.sum(shares, 1)
-        sums /= total[:, None]
-        best += tl.log(total)
-    tl.store(Sums + (query[:, None] * SPLITS + split) * SIZE + d, sums, real)
-    tl.store(Weights + query * SPLITS + split, best, row < GROUP)
+            logits = tl.dot(q, tl.trans(keys), input_precision="ieee") * scaling
+            logits = tl.where((t <= now)[None, :], logits, float("-inf"))
+            weights, decay, top, total = online_softmax(logits, top, total)
+            sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], "ieee")
+    store_parts(Sums, Stats, query * SPLITS + split, row < GROUP, sums, top, total, SIZE)
 
 
 @triton.jit
 def _merge(
-    Sums, Weights, Out,
+    Sums, Stats, Out,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    head, d = tl.program_id(0), tl.arange(0, WIDTH)
-    part = head * SPLITS + tl.arange(0, SPLITS)
+    head, d = tl.program_id(0), tl.arange(0, WIDTH)[None, :]
     _take_turn(OVERLAP)
-    weights = tl.load(Weights + part)
-    sums = tl.load(Sums + part[:, None] * SIZE + d[None, :], (d < SIZE)[None, :], 0.0)
-    shares = tl.exp(weights - tl.max(weights))
-    out = tl.sum(sums * shares[:, None], 0) / tl.sum(shares)
+    out = merge_parts(Sums, Stats, head, SPLITS, SIZE, WIDTH, SPLITS)
     tl.store(Out + head * SIZE + d, out.to(Out.dtype.element_ty), d < SIZE)
