@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from qregistry.kernels import matmul_for, problem_for
 from qregistry.kernels.cache import reference as cache_kernels
 from qregistry.kernels.cache.codec import CacheCodec, dynamic_table
 from qregistry.kernels.cache.store import Tokens
-from qregistry.kernels.dispatch import rechecking
+from qregistry.kernels.dispatch import KernelFailure, compare, rechecking
 from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layers.stacking import pack_stack
@@ -26,10 +25,8 @@ from qregistry.numerics.scheme import CacheScheme, CacheType, Scheme
 from qregistry.training import read_recipe
 from qregistry.training.products import Products
 
+from .checks import Found, Unavailable
 from .setup import random_model, refusal
-from .verdicts import Failure, Unavailable
-
-Found = dict[str, Any]
 
 SHAPE = 1024, 1024
 EXPERTS, EXPERTS_PER_TOKEN = 8, 2
@@ -48,7 +45,7 @@ FALLBACKS = "plain", "dequantize", "reference"
 
 
 def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:
-    problem, buffers = _weight(stage, method, experts)
+    spec, buffers = _weight(stage, method, experts)
     n, k = SHAPE
     x = stage.tensor(stage.random(rows, k))
     bias = stage.tensor(stage.random(experts, n) if experts else stage.random(n))
@@ -57,21 +54,21 @@ def matmul(stage: Stage, method: str, rows: int, experts: int = 0) -> Found:
         numbers = np.random.default_rng(0).integers(0, experts, rows * EXPERTS_PER_TOKEN, np.int32)
         owners = stage.backend.tensor(numbers, stage.like)
     host_owners = None if owners is None else owners.cpu()
-    expected = MatmulKernel(problem, stage.backend)(
+    expected = MatmulKernel(spec, stage.backend)(
         x.cpu(), _on_host(buffers), bias.cpu(), host_owners
     )
     with _fast_kernels(stage) as found:
-        y = matmul_for(problem, stage.backend, stage.like)(x, buffers, bias, owners)
+        y = matmul_for(spec, stage.backend, stage.like)(x, buffers, bias, owners)
         _compare(stage, [y], [expected])
     return found
 
 
 def input_gradient(stage: Stage, method: str) -> Found:
-    problem, buffers = _weight(stage, method, 0)
+    spec, buffers = _weight(stage, method, 0)
     dy = stage.tensor(stage.random(TRAINING_ROWS, SHAPE[0]))
-    expected = MatmulKernel(problem, stage.backend).input_gradient(dy.cpu(), _on_host(buffers))
+    expected = MatmulKernel(spec, stage.backend).input_gradient(dy.cpu(), _on_host(buffers))
     with _fast_kernels(stage) as found:
-        dx = matmul_for(problem, stage.backend, stage.like).input_gradient(dy, buffers)
+        dx = matmul_for(spec, stage.backend, stage.like).input_gradient(dy, buffers)
         _compare(stage, [dx], [expected])
     return found
 
@@ -80,7 +77,7 @@ def kv_cache(stage: Stage, kind: CacheType) -> Found:
     """Appending, reading and attending."""
     scheme = CacheScheme(kind)
     codec = CacheCodec(scheme, HEAD_SIZE, 1 + scheme.zero_point)
-    problem = cache_kernels.CacheSpec((codec, codec), QUERIES_PER_HEAD, stage.device, stage.dtype)
+    spec = cache_kernels.CacheSpec((codec, codec), QUERIES_PER_HEAD, stage.device, stage.dtype)
     floats = np.random.default_rng(0).normal(size=(2, 1, HEADS, CACHED_TOKENS, HEAD_SIZE))
     tables = tuple(dynamic_table(side[0]) for side in floats)
     keys, values = (stage.tensor(side.astype(np.float32)) for side in floats)
@@ -92,10 +89,10 @@ def kv_cache(stage: Stage, kind: CacheType) -> Found:
         read = kernel.read(tokens, tokens.keys).reshape([HEADS, -1])
         return [read, kernel.attend(tokens, query, None, HEAD_SIZE**-0.5)]
 
-    plain = cache_kernels.CacheKernel(problem, stage.backend, keys.cpu())
+    plain = cache_kernels.CacheKernel(spec, stage.backend, keys.cpu())
     expected = run(plain, keys.cpu(), values.cpu(), query.cpu())
     with _fast_kernels(stage) as found:
-        kernel = cache_kernels.kernel_for(problem, stage.backend, keys)
+        kernel = cache_kernels.kernel_for(spec, stage.backend, keys)
         _compare(stage, run(kernel, keys, values, query), expected)
     return found
 
@@ -139,7 +136,7 @@ def scale_search(stage: Stage, method: str) -> Found:
     expected = quantize_weight(to_numpy(weight), scheme).values()
     with _fast_kernels(stage) as found:
         values = quantize_weight(weight, scheme, loops=loops_for(weight)).values()
-        _compare_arrays(to_numpy(values), expected)
+        compare("weights", to_numpy(values), expected, TOLERANCE)
     return found
 
 
@@ -155,10 +152,8 @@ def gptq(stage: Stage, method: str) -> Found:
 
     expected = error(Compensator(moments)(to_numpy(weight), scheme).values())
     with _fast_kernels(stage) as found:
-        values = Compensator(asarray_like(weight, moments), loops_for(weight))(
-            weight, scheme
-        ).values()
-        _compare_arrays(error(values), expected)
+        compensate = Compensator(asarray_like(weight, moments), loops_for(weight))
+        compare("errors", error(compensate(weight, scheme).values()), expected, TOLERANCE)
     return found
 
 
@@ -172,7 +167,7 @@ def _fast_kernels(stage: Stage) -> Iterator[Found]:
         raise Unavailable(reason)
     for verdict in verdicts:
         if verdict.reason:
-            raise Failure(f"the {verdict.kernel} kernel failed: {verdict.reason}")
+            raise KernelFailure(f"the {verdict.kernel} kernel failed: {verdict.reason}")
     found["kernels"] = list(dict.fromkeys(verdict.kernel for verdict in verdicts))
     if not verdicts or any(name in FALLBACKS for name in found["kernels"]):
         raise Unavailable("no fast kernel takes this case")
@@ -206,12 +201,6 @@ def _on_host(buffers: Buffers) -> Buffers:
 
 
 def _compare(stage: Stage, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    for pair in zip(found, expected, strict=True):
-        _compare_arrays(*(np.array(stage.backend.array(each.cpu()), np.float32) for each in pair))
-
-
-def _compare_arrays(found: np.ndarray, expected: np.ndarray) -> None:
-    errors, sizes = (np.linalg.norm(rows, axis=-1) for rows in (found - expected, expected))
-    worst = np.max(errors / sizes)
-    if not worst <= TOLERANCE:
-        raise Failure(f"its results differ from the reference (by {worst:.2g})")
+    floats = stage.backend.to_floats
+    for ours, plain in zip(found, expected, strict=True):
+        compare("results", floats(ours), floats(plain), TOLERANCE)

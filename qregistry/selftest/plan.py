@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qregistry.base.errors import QuantizationError, unknown_choice
 from qregistry.base.threads import thread_count
 
 from . import kernels, speeds
+from .checks import Check, Found, Result
 from .processes import run_checks
 from .setup import Setup, describe, versions
-from .verdicts import Check, Verdict
 
 PARTS = "decoding", "matmul", "experts", "cache", "training", "quantizing", "speed"
 METHODS = "wint4", "wint8", "wfp8afp8", "block_wise_fp8", "w4a8", "nvfp4", "mxfp4"
@@ -20,7 +20,7 @@ EXPERT_METHODS, TOKENS = ("wint4", "block_wise_fp8"), (1, 40, 400)
 CACHE_TYPES = "int8", "int4_zp", "float8_e4m3fn"
 RECIPES = "nvfp4", "mxfp4"
 
-# Seconds from the start, by which each stage ends.
+# Seconds from the start, by which each round ends.
 DEVICE_DEADLINE, KERNEL_DEADLINE, SPEED_DEADLINE = 60, 200, 280
 CHECK_SECONDS, SPEED_SECONDS = 100, 60
 MAX_JOBS = 6  # each holds a framework, and on a GPU a context of about 0.5 GB
@@ -31,18 +31,18 @@ class Report(NamedTuple):
 
     versions: dict[str, str]
     machine: dict[str, str]
-    verdicts: list[Verdict]
+    results: list[Result]
 
     @property
     def passed(self) -> bool:
-        return all(verdict.status != "failed" for verdict in self.verdicts)
+        return all(result.status != "failed" for result in self.results)
 
 
 def run(
     setup: Setup,
     parts: Sequence[str] = PARTS,
     jobs: int | None = None,
-    on_verdict: Callable[[Verdict], None] = lambda verdict: None,
+    on_result: Callable[[Result], None] = lambda result: None,
 ) -> Report:
     """Kernels are checked side by side, and then speeds are measured one at a time."""
     start = time.monotonic()
@@ -56,29 +56,26 @@ def run(
     if opened.status == "failed":
         return Report(versions(), {}, [opened])
 
-    verdicts = []
-    for checks, width, deadline, each in (
-        (
-            kernel_checks(setup),
-            jobs or min(thread_count(), MAX_JOBS),
-            KERNEL_DEADLINE,
-            CHECK_SECONDS,
-        ),
+    jobs = jobs or min(thread_count(), MAX_JOBS)
+    rounds = (
+        (kernel_checks(setup), jobs, KERNEL_DEADLINE, CHECK_SECONDS),
         (speed_checks(setup), 1, SPEED_DEADLINE, SPEED_SECONDS),
-    ):
+    )
+    results = []
+    for checks, width, deadline, each in rounds:
         asked = [check for check in checks if check.part.split()[0] in parts]
         arrived = {}
-        for verdict in run_checks(asked, width, start + deadline - time.monotonic(), each):
-            on_verdict(verdict)
-            arrived[verdict.part, verdict.name] = verdict
-        verdicts += [arrived[check.part, check.name] for check in asked]
-    return Report(versions(), opened.found, verdicts)
+        for result in run_checks(asked, width, start + deadline - time.monotonic(), each):
+            on_result(result)
+            arrived[result.part, result.name] = result
+        results += [arrived[check.part, check.name] for check in asked]
+    return Report(versions(), opened.found, results)
 
 
 def kernel_checks(setup: Setup) -> Iterator[Check]:
     """The longest part comes first."""
 
-    def check(part: str, name: str, function: Callable[..., Any], *arguments: object) -> Check:
+    def check(part: str, name: str, function: Callable[..., Found], *arguments: object) -> Check:
         return Check(part, name, partial(setup.call, function, *arguments))
 
     yield check("decoding", "fused step", kernels.decoding)

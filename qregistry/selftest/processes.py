@@ -1,4 +1,4 @@
-"""Running checks in processes of their own, so that a hang or a crash is only a verdict."""
+"""Running checks in processes of their own, so that a hang or a crash is only a result."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
-from .verdicts import Check, Verdict
+from .checks import Check, Result
 
 POLL_SECONDS = 0.05
 EXIT_SECONDS = 1.0  # a process that is stuck in the driver outlives even SIGKILL
@@ -23,8 +23,8 @@ EXIT_SECONDS = 1.0  # a process that is stuck in the driver outlives even SIGKIL
 
 def run_checks(
     checks: Sequence[Check], jobs: int, seconds: float, check_seconds: float
-) -> Iterator[Verdict]:
-    """A verdict for each check, as they come in.
+) -> Iterator[Result]:
+    """A result for each check, as they come in.
 
     Each part has a process, and `jobs` of them run at once. When a check fails, crashes or hangs,
     the rest of its part goes on in a new process.
@@ -55,19 +55,20 @@ def run_checks(
 
 
 class _Process:
-    """`checks` are those without a verdict yet. The first of them has run since `since`."""
+    """`checks` are those without a result yet. The first of them has run since `since`."""
 
     def __init__(self, checks: deque[Check], seconds: float) -> None:
-        self.checks, self.since = checks, time.monotonic()
+        self.checks = checks
+        self.since = time.monotonic()
         self.ended = False
         self._folder = tempfile.TemporaryDirectory(prefix="qregistry-", ignore_cleanup_errors=True)
-        job, self._verdicts, self._log = (
-            Path(self._folder.name, name) for name in ("checks", "verdicts", "log")
+        job, self._results, self._log = (
+            Path(self._folder.name, name) for name in ("checks", "results", "log")
         )
         self._taken = 0
         job.write_bytes(pickle.dumps(list(checks)))
-        self._verdicts.touch()
-        worker = [sys.executable, "-P", "-m", f"{__package__}.worker", job, self._verdicts]
+        self._results.touch()
+        worker = [sys.executable, "-P", "-m", f"{__package__}.worker", job, self._results]
         with self._log.open("wb") as log:
             self._child = subprocess.Popen(
                 [*map(str, worker), str(math.ceil(seconds) + 5)],
@@ -78,24 +79,24 @@ class _Process:
                 start_new_session=True,  # so that its compilers can be ended with it
             )
 
-    def poll(self, limit: float) -> list[Verdict]:
-        """The new verdicts. The process is ended if its present check has taken `limit` seconds."""
-        status = self._child.poll()  # first, so that its last verdicts are not missed
-        lines = self._verdicts.read_text().split("\n")[self._taken : -1]
-        verdicts = [Verdict(**json.loads(line)) for line in lines]
-        self._taken += len(verdicts)
-        for _ in verdicts:
+    def poll(self, limit: float) -> list[Result]:
+        """The new results. The process is ended if its present check has taken `limit` seconds."""
+        status = self._child.poll()  # first, so that its last results are not missed
+        lines = self._results.read_text().split("\n")[self._taken : -1]
+        results = [Result(**json.loads(line)) for line in lines]
+        self._taken += len(results)
+        for _ in results:
             self.checks.popleft()
             self.since = time.monotonic()
-        if not self.checks or any(verdict.status == "failed" for verdict in verdicts):
+        if not self.checks or any(result.status == "failed" for result in results):
             self.end()
         elif status is not None:
-            verdicts.append(self.checks.popleft().failed(self._last_words(status)))
+            results.append(self.checks.popleft().failed(self._last_words(status)))
             self.end()
-        elif not verdicts and time.monotonic() - self.since >= limit:
-            verdicts.append(self.checks.popleft().failed(f"it did not finish in {limit:.0f} s"))
+        elif not results and time.monotonic() - self.since >= limit:
+            results.append(self.checks.popleft().failed(f"it did not finish in {limit:.0f} s"))
             self.end()
-        return verdicts
+        return results
 
     def end(self) -> None:
         with suppress(ProcessLookupError):

@@ -9,23 +9,24 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from qregistry.api.models import load
+from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError
 from qregistry.bench import Stage, open_stage
+from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.dispatch import missing_package
-from qregistry.kernels.matmul.cuda.support import cuda_refusal
 
-from .verdicts import Unavailable
+from .checks import Found, Unavailable
 
 PACKAGES = (
-    *("qregistry", "numpy", "numba", "triton", "cuda-bindings", "torch", "transformers"),
-    *("paddlepaddle", "paddlepaddle-gpu", "paddleformers", "cupy-cuda12x", "cupy-cuda13x"),
-    *("humming-kernels", "onnxruntime"),
-)
+    "qregistry", "numpy", "numba", "triton", "cuda-bindings", "torch", "transformers",
+    "paddlepaddle", "paddlepaddle-gpu", "paddleformers", "cupy-cuda12x", "cupy-cuda13x",
+    "humming-kernels", "onnxruntime",
+)  # fmt: skip
 LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -42,7 +43,7 @@ class Setup(NamedTuple):
     device: str | None = None
     dtype: str | None = None
 
-    def call(self, function: Callable[..., dict[str, Any]], *arguments: object) -> dict[str, Any]:
+    def call(self, function: Callable[..., Found], *arguments: object) -> Found:
         """`function(stage, *arguments)`."""
         stage = _stage(self)
         if refusal(stage):  # here a fallback is no fault
@@ -64,7 +65,7 @@ def refusal(stage: Stage) -> str | None:
     return missing_package("numba") if stage.device.type == "cpu" else cuda_refusal(stage.device)
 
 
-def describe(stage: Stage) -> dict[str, Any]:
+def describe(stage: Stage) -> Found:
     found = stage.describe()
     if stage.device.type == "cuda" and not refusal(stage):
         from qregistry.kernels.cuda.driver import open_gpu  # imports the bindings
@@ -81,7 +82,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def random_model(stage: Stage, sizes: Mapping[str, int]) -> Any:
+def random_model(stage: Stage, sizes: Mapping[str, int]) -> Module:
     """A float Llama, built by the backend's model library."""
     device = f"cuda:{stage.device.index}" if stage.device.type == "cuda" else "cpu"
     with tempfile.TemporaryDirectory() as folder:

@@ -4,16 +4,16 @@ import statistics
 import time
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 from qregistry.api.quantizing import quantize
 from qregistry.bench import Stage, cases_for, measure
 from qregistry.bench.layers import FLOAT
 from qregistry.bench.timing import Generate
+from qregistry.kernels import KernelFailure
 from qregistry.loading.library import language_library
 
+from .checks import Found, Unavailable
 from .setup import random_model, refusal
-from .verdicts import Failure, Unavailable
 
 METHOD = "wint4"
 SHAPES = {"cpu": (4096, 4096), "cuda": (14336, 4096)}
@@ -39,7 +39,7 @@ MODELS = {
 PROMPT, TOKENS = [3, 4, 5, 6], 32
 
 
-def layer(stage: Stage, peers: bool) -> dict[str, Any]:
+def layer(stage: Stage, peers: bool) -> Found:
     """Our layer and the float one, or else the peers."""
     (case,) = cases_for(None, [METHOD], [SHAPES[stage.device.type]], stage.device.type)
     records = measure(stage, case, ROWS, peers=("",) if peers else ())
@@ -48,7 +48,7 @@ def layer(stage: Stage, peers: bool) -> dict[str, Any]:
         if record["peer"] != peers:
             continue
         if "problem" in record and not peers:
-            raise Failure(f"{record['name']} at {record['rows']} rows is {record['problem']}")
+            raise KernelFailure(f"{record['name']} at {record['rows']} rows is {record['problem']}")
         what = "layer {}x{}, M={}".format(*case.shape, record["rows"])
         result = {key: record[key] for key in ("us", "problem") if key in record}
         times.append({"what": what, "name": _label(stage, record["name"])} | result)
@@ -57,7 +57,7 @@ def layer(stage: Stage, peers: bool) -> dict[str, Any]:
     return {"times": times}
 
 
-def decoding(stage: Stage, peers: bool) -> dict[str, Any]:
+def decoding(stage: Stage, peers: bool) -> Found:
     """`qregistry.generate` on the float model and the quantized one, or else the peers."""
     sizes = MODELS[stage.device.type]
     model = random_model(stage, sizes)

@@ -1,4 +1,4 @@
-"""A part's process: `python -m qregistry.selftest.worker CHECKS VERDICTS SECONDS`."""
+"""A part's process: `python -m qregistry.selftest.worker CHECKS RESULTS SECONDS`."""
 
 import json
 import os
@@ -10,15 +10,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 
-def work(checks: str, verdicts: str, seconds: str) -> None:
+def work(checks: str, results: str, seconds: str) -> None:
     """Append a line of JSON for each check."""
     signal.alarm(int(seconds))  # ends a hang even if the command itself has been killed
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with open(verdicts, "a") as out:
+    with open(results, "a") as out:
         for check in pickle.loads(Path(checks).read_bytes()):
-            verdict = check.judge()
-            print(json.dumps(asdict(verdict)), file=out, flush=True)
-            if verdict.status == "failed":  # after a device fault, all else would fail too
+            result = check.judge()
+            print(json.dumps(asdict(result)), file=out, flush=True)
+            if result.status == "failed":  # after a device fault, all else would fail too
                 return
 
 

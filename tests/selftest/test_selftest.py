@@ -1,4 +1,4 @@
-"""`qregistry selftest`: its processes, its verdicts and its report."""
+"""`qregistry selftest`: its processes, its results and its report."""
 
 import ctypes
 import importlib.util
@@ -17,8 +17,8 @@ import qregistry as qr
 from qregistry.bench import timing
 from qregistry.kernels import dispatch, quantizing
 from qregistry.selftest import Setup, kernels, plan, setup, speeds
+from qregistry.selftest.checks import Check
 from qregistry.selftest.processes import run_checks
-from qregistry.selftest.verdicts import Check
 from simulator.machine import machine
 from simulator.process import is_simulated
 from support import TINY_SIZES
@@ -62,20 +62,20 @@ def outcomes(report):
     return {(check["part"], check["name"]): check for check in json.loads(report)["checks"]}
 
 
-def test_a_crash_an_exit_and_an_error_are_verdicts_and_the_rest_goes_on():
+def test_a_crash_an_exit_and_an_error_are_results_and_the_rest_goes_on():
     runs = {"before": PASS, "segfault": SEGFAULT, "exit": partial(sys.exit, "no device")}
     checks = [Check("first", name, run) for name, run in (runs | {"after": PASS}).items()]
     checks += [Check("second", "error", partial(int, "x")), Check("peer", "crash", SEGFAULT, True)]
-    verdicts = {verdict.name: verdict for verdict in run_checks(checks, 3, 120, 60)}
-    assert {name: verdict.status for name, verdict in verdicts.items()} == {
+    results = {result.name: result for result in run_checks(checks, 3, 120, 60)}
+    assert {name: result.status for name, result in results.items()} == {
         **dict.fromkeys(("before", "after"), "passed"),
         **dict.fromkeys(("segfault", "exit", "error"), "failed"),
         "crash": "unavailable",
     }
-    assert verdicts["after"].found == {"answer": 42}
-    assert "Segmentation fault" in verdicts["segfault"].reason
-    assert "exit status 1): no device" in verdicts["exit"].reason
-    assert verdicts["error"].reason.startswith("ValueError")
+    assert results["after"].found == {"answer": 42}
+    assert "Segmentation fault" in results["segfault"].reason
+    assert "exit status 1): no device" in results["exit"].reason
+    assert results["error"].reason.startswith("ValueError")
 
 
 def test_a_hang_is_ended_with_the_processes_that_it_started(tmp_path):
@@ -90,15 +90,15 @@ def test_a_hang_is_ended_with_the_processes_that_it_started(tmp_path):
 
 def test_what_the_deadline_leaves_undone_has_failed():
     checks = [Check("a", "hang", HANG), Check("a", "next", PASS), Check("b", "waiting", PASS)]
-    verdicts = list(run_checks(checks, 1, 0.3, 600))
-    assert sorted(verdict.name for verdict in verdicts) == ["hang", "next", "waiting"]
-    assert {verdict.status for verdict in verdicts} == {"failed"}
+    results = list(run_checks(checks, 1, 0.3, 600))
+    assert sorted(result.name for result in results) == ["hang", "next", "waiting"]
+    assert {result.status for result in results} == {"failed"}
 
 
 def test_a_warning_of_a_fallback_is_no_pass():
     warn = partial(warnings.warn, "falling back", qr.QuantizationWarning)
-    verdict = Check("part", "name", warn).judge()
-    assert (verdict.status, verdict.reason) == ("failed", "falling back")
+    result = Check("part", "name", warn).judge()
+    assert (result.status, result.reason) == ("failed", "falling back")
 
 
 def test_the_command_runs_its_parts_in_processes(cli):
@@ -198,8 +198,8 @@ def test_a_kernel_that_passed_before_is_checked_afresh_and_its_fallback_is_no_pa
     assert first.judge().status == "passed"
     run = check.run
     monkeypatch.setattr(check, "run", lambda *arguments: run(*arguments) * 2)
-    verdict = first.judge()
-    assert verdict.status == "failed" and "the few_rows kernel failed" in verdict.reason
+    result = first.judge()
+    assert result.status == "failed" and "the few_rows kernel failed" in result.reason
     monkeypatch.setattr(check, "run", run)
     assert first.judge().status == "passed"
 

@@ -8,7 +8,7 @@ from qregistry.cli import options
 from qregistry.cli.output import note, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from qregistry.selftest import Report, Verdict
+    from qregistry.selftest import Report, Result
 
 WORDS = {"passed": "passed", "failed": "FAILED", "unavailable": "not available"}
 
@@ -36,15 +36,15 @@ def selftest(
 
     started: set[str] = set()
 
-    def progress(verdict: "Verdict") -> None:
-        if verdict.part not in started:
-            started.add(verdict.part)
-            note(f"checking {verdict.part}")
+    def progress(result: "Result") -> None:
+        if result.part not in started:
+            started.add(result.part)
+            note(f"checking {result.part}")
 
     report = run(Setup(backend, device, dtype), only or PARTS, jobs, progress)
     if json:
         head = {"passed": report.passed, "versions": report.versions}
-        print_json(head | report.machine | {"checks": list(map(asdict, report.verdicts))})
+        print_json(head | report.machine | {"checks": list(map(asdict, report.results))})
     else:
         _print(report)
     if not report.passed:
@@ -56,25 +56,25 @@ def _print(report: "Report") -> None:
     if report.machine:
         say("{backend} on {device} ({hardware}), {dtype}".format(**report.machine))
     say()
-    _print_verdicts(report.verdicts)
-    if times := [each for verdict in report.verdicts for each in verdict.found.get("times", ())]:
+    _print_results(report.results)
+    if times := [each for result in report.results for each in result.found.get("times", ())]:
         say()
         _print_times(times, report.machine["dtype"])
-    counts = Counter[str](verdict.status for verdict in report.verdicts)
+    counts = Counter[str](result.status for result in report.results)
     say("\n" + ", ".join(f"{counts[status]} {word.lower()}" for status, word in WORDS.items()))
 
 
-def _print_verdicts(verdicts: list["Verdict"]) -> None:
+def _print_results(results: list["Result"]) -> None:
     """A part's checks share a line where they came out alike."""
-    alike: dict[tuple[str, str, str], list[Verdict]] = defaultdict(list)
-    for verdict in verdicts:
-        alike[verdict.part, WORDS[verdict.status], verdict.reason].append(verdict)
+    alike: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        alike[result.part, WORDS[result.status], result.reason].append(result)
     lines = []
     for (part, word, reason), each in alike.items():
         kernels = dict.fromkeys(name for one in each for name in one.found.get("kernels", ()))
         names = ", ".join(one.name for one in each).replace(", M=", ",")
         lines.append((part, names, word, reason or ", ".join(kernels)))
-    print_table(("part", "checks", "verdict", "kernels, or the reason"), lines)
+    print_table(("part", "checks", "result", "kernels, or the reason"), lines)
 
 
 def _print_times(times: list[dict], dtype: str) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qregistry.base.arrays import FLOATS, Array, Tensor
-from qregistry.kernels.dispatch import compare
+from qregistry.kernels.dispatch import Mismatch, compare
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import TILE, Layout
 from qregistry.numerics.elements import SmallFloat, encode_scale, round_scale
@@ -32,13 +32,10 @@ def check_on_sample(
     kernel: Kernel, spec: MatmulSpec, runtime: Runtime, like: Tensor, rows: tuple[int, ...] = ROWS
 ) -> None:
     """Raise `Mismatch` if a kernel's results or input gradients are wrong on `like`'s device."""
-    small = shrunk(spec)
-    if not kernel.applies(small) or kernel.refusal(small):
-        small = spec
-    matmul = kernel.build(small, runtime)
+    matmul = kernel.build(spec, runtime)
     host = runtime.empty(like, (1,)).cpu()
     for count in rows:
-        case = sample(small, count)
+        case = sample(spec, count)
         found = _results(matmul, case, like)
         expected = _results(MatmulKernel(case.spec, runtime), case, host)
         for what in expected:
@@ -56,6 +53,9 @@ def _results(matmul: MatmulKernel, case: Sample, like: Tensor) -> dict[str, np.n
         "results without a bias": matmul(x, buffers, None, experts),
         "input gradients": matmul.input_gradient(dy, buffers, experts),
     }
+    for what, tensor in results.items():
+        if runtime.dtype(tensor) != case.spec.dtype:
+            raise Mismatch(f"its {what} are {runtime.dtype(tensor)}, not {case.spec.dtype}")
     return {what: runtime.to_floats(tensor) for what, tensor in results.items()}
 
 

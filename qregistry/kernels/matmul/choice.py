@@ -12,7 +12,7 @@ from qregistry.kernels.dispatch import Candidate, Dispatcher, reason_of, warn_of
 from qregistry.kernels.runtime import Device, Runtime
 from qregistry.layout import Layout
 
-from .check import check_on_sample
+from .check import check_on_sample, shrunk
 from .kernel import Kernel
 from .reference import MatmulKernel, MatmulSpec
 
@@ -76,7 +76,10 @@ def _to_try(spec: MatmulSpec, runtime: Runtime, like: Tensor) -> Iterator[Candid
 
 
 def _check(kernel: Kernel, like: Tensor, matmul: MatmulKernel) -> None:
-    check_on_sample(kernel, matmul.spec, matmul.runtime, like)
+    """On a small layer of the same kind, if the kernel takes one."""
+    small = shrunk(matmul.spec)
+    takes_small = kernel.applies(small) and not kernel.refusal(small)
+    check_on_sample(kernel, small if takes_small else matmul.spec, matmul.runtime, like)
 
 
 def _offers(spec: MatmulSpec) -> list[_Offer]:
