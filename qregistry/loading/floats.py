@@ -24,7 +24,8 @@ class FloatTensor(NamedTuple):
 def float_tensors(matcher: Matcher) -> dict[str, FloatTensor]:
     """The values for each tensor of the matched model that is not being quantized."""
     slots = [placement.slot for placement in matcher.targets]
-    replaced = {each.name for slot in slots for each in (slot, *slot.layers())}
+    replaced = {layer.name for slot in slots for layer in slot.layers()}
+    replaced |= {slot.name for slot in slots}
     replaced |= {f"{name}.weight".lstrip(".") for name in replaced}
     state = matcher.backend.state(matcher.model)
     # By identity, as tied tensors may be stored under any of their names.

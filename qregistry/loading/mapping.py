@@ -12,6 +12,7 @@ import numpy as np
 
 from qregistry.base.arrays import Array, cast, namespace, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.checkpoint import Checkpoint
 from qregistry.layers.shard import Shard
 from qregistry.naming.names import as_stored, canonical, expert_names, fused_name, parts_of
 from qregistry.numerics.folds import Fold, joined
@@ -159,6 +160,21 @@ class Arrangement:
 
     def _turned_shape(self, shape: Dims) -> Dims:
         return shape[::-1] if self.transposed and len(shape) == 2 else shape
+
+
+def part_heights(name: str, height: int, checkpoint: Checkpoint) -> list[int]:
+    """The rows of q, k and v, or of gate and up, in a fused layer."""
+    shares = [1, 1]
+    if canonical(name).endswith("qkv_proj"):
+        heads = checkpoint.setting("num_attention_heads") or 0
+        key_heads = checkpoint.setting("num_key_value_heads") or heads
+        shares = [heads, key_heads, key_heads]
+    if not all(shares) or height % sum(shares):
+        raise QuantizationError(
+            f"{name}: its {height} rows do not fit the sizes in config.json, such as "
+            "num_attention_heads and num_key_value_heads"
+        )
+    return [share * height // sum(shares) for share in shares]
 
 
 def _in_numpy(array: Array) -> np.ndarray:

@@ -104,9 +104,9 @@ class Plan:
         tensors = module.tensors
         decision = self.config and self.config.decide(layer)
         if not decision or not decision.scheme or not decision.owner:
-            found = abbreviate(f"{suffix} ({header.dtype})" for suffix, header in tensors.items())
+            held = abbreviate(f"{suffix} ({header.dtype})" for suffix, header in tensors.items())
             raise QuantizationError(
-                f"it holds {found}, but config.json's quantization_config does not cover it"
+                f"it holds {held}, but config.json's quantization_config does not cover it"
             )
         # Thousands of experts look alike, and need checking only once.
         headers = tuple((suffix, header.dtype, header.shape) for suffix, header in tensors.items())

@@ -9,6 +9,7 @@ from qregistry.base.errors import QuantizationError
 from qregistry.layers.shard import STYLES, Shard
 from qregistry.naming.names import Layer
 
+from .mapping import part_heights
 from .matching import Matcher
 
 
@@ -36,14 +37,9 @@ def _qkv_sections(matcher: Matcher, name: str, shard: Shard) -> tuple[int, ...]:
     is_divided_qkv = Layer(name).leaf == "qkv_proj" and shard.style == STYLES["colwise"]
     if not is_divided_qkv or matcher.row_order(name) is not None:  # or it is arranged by head
         return ()
-    rows, setting = matcher.slots[name].shape[0], matcher.plan.checkpoint.setting
     sections = [part.shape[0] for part in matcher.planned(name)]
-    if len(sections) != 3 and (queries := setting("num_attention_heads")):
-        keys = setting("num_key_value_heads") or queries
-        sections = [rows * heads // (queries + 2 * keys) for heads in (queries, keys, keys)]
-    if len(sections) != 3 or sum(sections) != rows or any(n % shard.size for n in sections):
-        raise QuantizationError(
-            f"{name} cannot be divided by head over {shard.size} ranks; check "
-            "num_attention_heads and num_key_value_heads in config.json"
-        )
+    if len(sections) != 3:
+        sections = part_heights(name, matcher.slots[name].shape[0], matcher.plan.checkpoint)
+    if any(rows % shard.size for rows in sections):
+        raise QuantizationError(f"{name} cannot be divided by head over {shard.size} ranks")
     return tuple(sections)

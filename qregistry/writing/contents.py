@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,10 @@ from qregistry.naming.names import Layer
 from qregistry.numerics.folds import Fold
 from qregistry.numerics.scheme import CacheScheme, Scheme
 from qregistry.numerics.weight import QuantizedWeight
+
+# Keys of config.json that describe the source's files, and not the model.
+_OF_THE_SOURCE = {"quantization_config", "compression_config", "is_quantized", "expert_dtype"}
+_OF_THE_SOURCE |= {"transformers_weights"}
 
 
 class LazyTensor(NamedTuple):
@@ -66,7 +70,7 @@ class Contents:
     cache: CacheScheme | None = None
     cache_scales: Mapping[str, CacheScales] = field(default_factory=dict)
     folds: dict[str, Fold] = field(default_factory=dict)
-    runtime: Any = None
+    runtime: object = None
     preferred: str | None = None
     tied: Sequence[str] = ()
     stacked: bool = False
@@ -110,7 +114,11 @@ class Contents:
 
     def is_transposed(self, name: str) -> bool:
         """Whether a layer's float weight is [in, out] in a torch checkpoint."""
-        return name.rpartition(".")[2] in self.family.transposed_layers
+        return name.rpartition(".")[2] in self._transposed_layers
+
+    @cached_property
+    def _transposed_layers(self) -> tuple[str, ...]:
+        return self.family.transposed_layers
 
     is_gpt_oss = has_interleaved_experts
 
@@ -141,10 +149,8 @@ def virtual_checkpoint(settings: Mapping[str, Any], headers: Iterable[Header]) -
 
 
 def _without_block(settings: Mapping[str, Any]) -> dict[str, Any]:
-    stale = {"quantization_config", "compression_config", "is_quantized", "expert_dtype"}
-    stale.add("transformers_weights")  # it names the source's file
     return {
         key: _without_block(value) if key == "text_config" and value else value
         for key, value in settings.items()
-        if key.strip().lower() not in stale
+        if key.strip().lower() not in _OF_THE_SOURCE
     }

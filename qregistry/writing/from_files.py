@@ -2,18 +2,20 @@
 
 import json
 import os
-import pkgutil
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 
+from qregistry.backend import get_backend
 from qregistry.base.errors import QuantizationError, error_context, require
 from qregistry.checkpoint import Header
 from qregistry.kernels.devices import find_device
 from qregistry.kernels.quantizing import loops_for
+from qregistry.layers.packed import array_on
 from qregistry.loading import Plan
 from qregistry.loading.folds import read_folds
 from qregistry.loading.weights import Place, PlannedWeight
@@ -31,9 +33,8 @@ def placer(device: str | None) -> Place:
     if found.type != "cuda":
         return np.asarray
     index = found.index if ":" in (device or "") else int(os.environ.get("LOCAL_RANK", 0))
-    if find_spec("torch") and require("torch", "torch").cuda.is_available():
-        from_array = pkgutil.resolve_name("qregistry_torch_core.runtime:from_array")
-        return lambda array: from_array(array).to(f"cuda:{index}")
+    if find_spec("torch") and (backend := get_backend("torch")).has_gpu():
+        return partial(array_on, backend.on_device(f"cuda:{index}"), backend=backend)
     if not find_spec("cupy"):
         if device in (None, "auto"):
             return np.asarray
@@ -66,11 +67,12 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
     _add_floats(contents, plan, entries)
     _share_amax(contents, entries, place)
     _untie(contents, plan, entries)
-    for name, entry in () if contents.has_interleaved_experts() else entries.items():
-        from_stack = not any(h.name.startswith(f"{name}.") for h in entry.module.tensors.values())
-        if from_stack and parts_of(name):
-            unfuse(contents, name)
-            contents.stacked = True
+    if not contents.has_interleaved_experts():
+        for name in filter(parts_of, entries):
+            headers = entries[name].module.tensors.values()
+            if not any(header.name.startswith(f"{name}.") for header in headers):  # from a stack
+                unfuse(contents, name)
+                contents.stacked = True
     return contents
 
 
@@ -140,9 +142,11 @@ def _share_amax(contents: Contents, entries: dict[str, PlannedWeight], place: Pl
     def part(read: Callable[[], QuantizedWeight], rows: slice) -> QuantizedWeight:
         return contents.once(read).rows(rows)
 
-    for members in (members for members in sets.values() if len(members) > 1):
-        read, start = partial(together, members), 0
-        for entry in members:
-            rows = slice(start, start := start + entry.shape[0])
-            matrix = contents.matrices[entry.name]
-            contents.matrices[entry.name] = matrix._replace(read=partial(part, read, rows))
+    for members in sets.values():
+        if len(members) < 2:
+            continue
+        read = partial(together, members)
+        ends = accumulate((member.shape[0] for member in members), initial=0)
+        for member, (start, stop) in zip(members, pairwise(ends), strict=True):
+            own = partial(part, read, slice(start, stop))
+            contents.matrices[member.name] = contents.matrices[member.name]._replace(read=own)

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint import Checkpoint
 from qregistry.formats.target import shape_of
-from qregistry.loading.mapping import Source
+from qregistry.loading.mapping import Source, part_heights
 from qregistry.naming.families import PADDLE_ROOTS
-from qregistry.naming.names import FUSED, as_stored, parts_of
+from qregistry.naming.names import as_stored, parts_of
 from qregistry.numerics.folds import Fold
 from qregistry.numerics.weight import Index
 
@@ -27,7 +27,8 @@ def layer_names(contents: Contents) -> list[str]:
 
 def arranged(contents: Contents, for_paddle: bool) -> Contents:
     """Under the names of the framework that is to read it, if its family has two sets."""
-    contents, family = contents.copy(), contents.family
+    contents = contents.copy()
+    family = contents.family
     names = layer_names(contents)
     in_paddle_names = [name for name in names if name.partition(".")[0] in PADDLE_ROOTS]
     if in_paddle_names and not for_paddle:
@@ -49,14 +50,7 @@ def unfuse(
     """Split q, k and v, or gate and up. `order` is that of its rows, if they are rearranged."""
     parts = parts or parts_of(name)
     height = _height(contents, name)
-    shares = [1, 1]
-    if len(parts) == len(FUSED["qkv_proj"]):
-        heads = contents.setting("num_attention_heads") or 0
-        key_heads = contents.setting("num_key_value_heads") or heads
-        shares = [heads, key_heads, key_heads]
-    if not all(shares) or height % sum(shares):
-        raise QuantizationError(f"{name}: its {height} rows do not fit the sizes in config.json")
-    ends = np.cumsum(shares) * (height // sum(shares))
+    ends = np.cumsum(part_heights(name, height, Checkpoint(contents.settings)))
     rows = np.split(np.arange(height) if order is None else np.argsort(order), ends[:-1])
     _replace(contents, (name,), dict(zip(parts, rows, strict=True)))
 

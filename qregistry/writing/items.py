@@ -88,10 +88,8 @@ def dequantized_items(contents: Contents, dtype: str) -> list[Item]:
             del rest[matrix.layer.name]
     tensors = {}
     for name, matrix in rest.items():
-        tensor = decoded(matrix)
-        tensors[f"{_prefix(matrix)}weight"] = (
-            tensor.transposed() if contents.is_transposed(name) else tensor
-        )
+        tensor = decoded(matrix).transposed() if contents.is_transposed(name) else decoded(matrix)
+        tensors[f"{_prefix(matrix)}weight"] = tensor
     return items + float_items(tensors)
 
 
@@ -100,11 +98,10 @@ def _prefix(matrix: Matrix) -> str:
 
 
 def _stacks(contents: Contents) -> dict[str, list[Matrix]]:
-    """Interleaved experts stay stacked. These are they, in order, by the name of their stack."""
+    """The experts that stay stacked, as interleaved ones do: in order, by their stack's name."""
     stacks: dict[str, list[Matrix]] = {}
-    for name in (
-        sorted(contents.matrices, key=natural_order) if contents.has_interleaved_experts() else ()
-    ):
+    names = contents.matrices if contents.has_interleaved_experts() else ()
+    for name in sorted(names, key=natural_order):
         if match := _EXPERT.fullmatch(name):
             stacks.setdefault(f"{match[1]}.{match[2]}", []).append(contents.matrices[name])
     return stacks
