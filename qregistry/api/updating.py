@@ -49,7 +49,7 @@ class _Update:
     def __init__(self, model: Module, given: dict[str, Array], backend: Backend) -> None:
         self.model = model
         self.backend = backend
-        self.state = getattr(model, "qregistry", None) or QuantizationState(None)
+        self.state = QuantizationState.of(model)
         self.modules = dict(backend.modules(model))
         self.given = given
         self.unused = dict(given)

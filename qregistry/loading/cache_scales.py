@@ -73,13 +73,14 @@ def take_cache_scales(
         scheme = scheme or FP8
         if scheme.type == "block_wise_fp8":
             raise QuantizationError(f"{name} has KV scales, but {scheme.type} computes its own")
-        needed = ["k_scale", "v_scale"] + ["k_zero_point", "v_zero_point"] * scheme.zero_point
+        needed = ["k_scale", "v_scale"]
+        if scheme.zero_point:
+            needed += ["k_zero_point", "v_zero_point"]
         if missing := [key for key in needed if key not in own.headers]:
             raise QuantizationError(f"{name}: its {missing[0]} is missing")
         for owner in (name, *(f"{name}.{letter}_proj" for letter in "qkv")):
-            if unused := [
-                s for s in _UNSUPPORTED if owner in modules and s in modules[owner].tensors
-            ]:
+            tensors = modules[owner].tensors if owner in modules else {}
+            if unused := [suffix for suffix in _UNSUPPORTED if suffix in tensors]:
                 raise QuantizationError(
                     f"{owner}: nothing uses its {unused[0]}; of attention, only scaled keys and "
                     "values are supported"
@@ -93,9 +94,10 @@ def _take(modules: dict[str, StoredModule]) -> dict[str, CacheHeaders]:
         for suffix in [s for s in module.tensors if s.startswith(_SUFFIXES)]:
             matches = (spelling.fullmatch(f"{name}.{suffix}") for spelling in _SPELLINGS)
             if match := next(filter(None, matches), None):
-                (attention, sides, what), fastdeploy = match.groups(), match.re is _SPELLINGS[0]
+                attention, letters, what = match.groups()
+                fastdeploy = match.re is _SPELLINGS[0]
                 own = found.setdefault(attention, CacheHeaders(fastdeploy=fastdeploy))
-                new = dict.fromkeys([f"{s}_{what}" for s in sides], module.tensors.pop(suffix))
+                new = dict.fromkeys([f"{s}_{what}" for s in letters], module.tensors.pop(suffix))
                 if own.fastdeploy != fastdeploy or new.keys() & own.headers.keys():
                     raise QuantizationError(f"{attention} has KV scales in two spellings; keep one")
                 own.headers |= new

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import regex
 
@@ -31,7 +31,7 @@ class Rules(Generic[T]):
         self._rank = {pattern: rank for rank, pattern in enumerate(values)}
         self._plain: dict[str, str] = {}
         self._globs: list[tuple[str, str, str]] = []  # a part that must occur, the glob, pattern
-        self._expressions: list[tuple[Any, str]] = []
+        self._expressions: list[tuple[regex.Pattern[str], str]] = []
         for pattern in values:
             self._add(pattern)
         if len(self._globs) + len(self._expressions) > MAX_WILDCARDS:
@@ -39,8 +39,10 @@ class Rules(Generic[T]):
 
     def match(self, name: str) -> str | None:
         """The pattern that decides a layer. A fused layer follows its parts, if they agree."""
+        if not self.values:
+            return None
         own = self._first(name)
-        parts = {part: self._first(part, own) for part in parts_of(name)} if self.values else {}
+        parts = {part: self._first(part, own) for part in parts_of(name)}
         if not parts:
             return own
         first, *others = ([] if p is None else [self.values[p]] for p in parts.values())
@@ -79,17 +81,18 @@ class Rules(Generic[T]):
             self._expressions.append((_compile(text[3:]), pattern))
             return
         text = text.removesuffix(".weight")
-        forms = [text]
+        variants = [text]
         if text.partition(".")[0] in WRAPPERS and canonical(text)[:1].isalpha():
-            forms.append(f"model.{canonical(text)}")
-        for form in dict.fromkeys(forms):
-            if regex.search(r"[*?\[]", form):
-                self._globs.append((regex.split(r"[*?\[]", form)[0], f"*.{form}.*", pattern))
+            variants.append(f"model.{canonical(text)}")
+        for each in dict.fromkeys(variants):
+            if regex.search(r"[*?\[]", each):
+                self._globs.append((regex.split(r"[*?\[]", each)[0], f"*.{each}.*", pattern))
             else:
-                self._plain.setdefault(form, pattern)
+                self._plain.setdefault(each, pattern)
 
-    def _first(self, name: str, rival: str | None = None) -> str | None:
-        found = [*self._matches(name), *filter(None, [rival])] if self.values else []
+    def _first(self, name: str, fallback: str | None = None) -> str | None:
+        """The earliest of the patterns that match, and `fallback`."""
+        found = [*self._matches(name), fallback] if fallback else self._matches(name)
         return min(found, key=self._rank.__getitem__, default=None)
 
     def _matches(self, name: str) -> Iterator[str]:
@@ -112,7 +115,7 @@ class Rules(Generic[T]):
                 ) from None
 
 
-def _compile(expression: str) -> Any:
+def _compile(expression: str) -> regex.Pattern[str]:
     repeats = 1
     for count in regex.findall(r"\{(\d{1,9})", expression):  # compiling writes these out
         repeats *= max(int(count), 1)
