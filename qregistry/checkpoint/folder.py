@@ -1,6 +1,7 @@
 """A checkpoint: config.json, its side files, and the headers of its tensors."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -37,25 +38,18 @@ class StoredBlock(NamedTuple):
     nested: bool = False
 
 
+@dataclass(eq=False, repr=False)
 class Checkpoint:
     """Built by `of`. Tensor headers are read on first use, and data only through them."""
 
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        folder: Path | None = None,
-        remote: tuple[str, dict[str, Any]] | None = None,
-        variant: str | None = None,
-        use_safetensors: bool | None = None,
-    ) -> None:
-        self.config = config
-        self.folder = folder
-        self.remote = remote
-        self.variant = variant
-        self.use_safetensors = use_safetensors
+    config: Mapping[str, Any]
+    folder: Path | None = None
+    remote: tuple[str, dict[str, Any]] | None = None  # a hub id and options, if not downloaded
+    variant: str | None = None
+    use_safetensors: bool | None = None
 
     @classmethod
-    def of(cls, model: Any, weights: bool = False, **options: Any) -> "Checkpoint":
+    def of(cls, model: object, weights: bool = False, **options: Any) -> "Checkpoint":
         """From a folder, a hub id, config.json as a dict, or None.
 
         With `weights`, a hub model's tensors are downloaded too. `options` are those in
@@ -67,7 +61,8 @@ class Checkpoint:
             return cls(model or {})
         if not isinstance(model, str | PathLike):
             raise QuantizationError(f"a model is a folder, a hub id or a dict, not {model!r:.60}")
-        folder, remote = Path(model).expanduser(), None
+        folder = Path(model).expanduser()
+        remote = None
         if folder.is_file():
             raise QuantizationError(f"{folder} is a file; pass the folder that holds the model")
         if folder.is_dir():
@@ -80,8 +75,8 @@ class Checkpoint:
             remote = None if weights else (model, options)
         config = folder / "config.json"
         settings = read_document(config) if config.exists() else {}
-        choice = options.get("variant"), options.get("use_safetensors")
-        checkpoint = cls(settings, folder, remote, *choice)
+        variant, use_safetensors = options.get("variant"), options.get("use_safetensors")
+        checkpoint = cls(settings, folder, remote, variant, use_safetensors)
         if (generation := folder / "generation_config.json").exists():
             read_document(generation)  # model libraries pass over a damaged one in silence
         known = config.exists() or checkpoint.is_pipeline
@@ -112,10 +107,6 @@ class Checkpoint:
         """A value of config.json, or of its `text_config`."""
         value = self.config.get(key)
         return self._text_config.get(key) if value is None else value
-
-    def is_ernie(self) -> bool:
-        names = self.config.get("architectures")
-        return isinstance(names, list) and any(str(name).startswith("Ernie4") for name in names)
 
     def quantization_block(self) -> StoredBlock | None:
         origin = str(self.folder / "config.json") if self.folder else "config.json"

@@ -7,9 +7,8 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from qregistry.base.errors import QuantizationError
-
 from .headers import ITEM_SIZES, Header
+from .pickles import Restricted, expecting
 
 
 class _Span(NamedTuple):
@@ -20,14 +19,14 @@ class _Span(NamedTuple):
 class _Record:
     """Stands in for an array or a dtype, and only remembers what the pickle gives it."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.arguments = arguments
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple) -> None:
         self.state = state
 
 
-_ALLOWED = {
+_STAND_INS = {
     ("numpy", "dtype"): _Record,
     ("numpy", "ndarray"): _Record,
     ("numpy.core.multiarray", "_reconstruct"): _Record,
@@ -36,19 +35,15 @@ _ALLOWED = {
 }
 
 
-class _Unpickler(pickle._Unpickler):
+class _Unpickler(Restricted, pickle._Unpickler):
     """The pure-Python unpickler, because only it lets large byte strings be skipped."""
 
+    stand_ins = _STAND_INS
     dispatch: ClassVar[Any] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.file = file
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
-        return _ALLOWED[module, name]
 
     def _skip_bytes(self: Any, length_format: str) -> None:
         (size,) = struct.unpack(length_format, self.read(struct.calcsize(length_format)))
@@ -63,15 +58,10 @@ class _Unpickler(pickle._Unpickler):
 
 
 def read_pdparams(path: Path) -> dict[str, Header]:
-    try:
-        with path.open("rb") as file:
-            saved = _Unpickler(file).load()
+    with expecting("a dict of arrays saved with pickle protocol 4"), path.open("rb") as file:
+        saved = _Unpickler(file).load()
         saved.pop("StructuredToParameterName@@", None)
         return {name: _header(str(name), array, path) for name, array in saved.items()}
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise QuantizationError(
-            f"truncated, or not a dict of arrays saved with pickle protocol 4 ({error!r:.200})"
-        ) from error
 
 
 def _header(name: str, array: _Record, path: Path) -> Header:

@@ -9,9 +9,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from qregistry.base.errors import QuantizationError
-
 from .headers import ITEM_SIZES, Header, check_not_a_pointer
+from .pickles import Restricted, expecting
 
 _STORAGE_TYPES = {
     "DoubleStorage": "float64",
@@ -60,13 +59,12 @@ def _rebuild(
     *metadata: object,
 ) -> _Tensor:
     """Only version 3 of torch's function has a `dtype`; version 2 may have metadata there."""
-    return _Tensor(
-        storage, start, shape, strides, dtype if isinstance(dtype, str) else storage.dtype
-    )
+    dtype = dtype if isinstance(dtype, str) else storage.dtype
+    return _Tensor(storage, start, shape, strides, dtype)
 
 
 # Stand-ins for torch's functions. The tensors that they return only say where the data lies.
-_ALLOWED = {
+_STAND_INS = {
     ("collections", "OrderedDict"): _StateDict,
     ("torch._utils", "_rebuild_tensor_v2"): _rebuild,
     ("torch._utils", "_rebuild_tensor_v3"): _rebuild,
@@ -78,15 +76,12 @@ _ALLOWED = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(Restricted, pickle.Unpickler):
+    stand_ins = _STAND_INS
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.storages: dict[str, _Storage] = {}
-
-    def find_class(self, module: str, name: str) -> object:
-        if (module, name) not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
-        return _ALLOWED[module, name]
 
     def persistent_load(self, reference: tuple) -> _Storage:
         _, dtype, key, _, count = reference[:5]
@@ -98,16 +93,12 @@ def read_pytorch_bin(path: Path) -> dict[str, Header]:
         start = file.read(8)
         check_not_a_pointer(start)
         file.seek(0)
-        try:
+        with expecting("a dict of tensors written by torch.save"):
             tensors, offsets = (_read_zip if start.startswith(b"PK") else _read_sequence)(file)
             return {
                 str(name): _header(str(name), tensor, path, offsets[tensor.storage.key])
                 for name, tensor in tensors.items()
             }
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise QuantizationError(
-                f"truncated, or not a dict of tensors written by torch.save ({error!r:.200})"
-            ) from error
 
 
 def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, int]]:
@@ -143,7 +134,8 @@ def _read_sequence(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, int]]
 
 
 def _header(name: str, tensor: _Tensor, path: Path, offset: int) -> Header:
-    shape, strides, size = tuple(tensor.shape), tensor.strides, ITEM_SIZES[tensor.dtype]
+    shape, strides = tuple(tensor.shape), tensor.strides
+    size = ITEM_SIZES[tensor.dtype]
     header = Header(name, tensor.dtype, shape, path, offset + tensor.start * size)
     if 0 in shape:
         return header
@@ -154,8 +146,6 @@ def _header(name: str, tensor: _Tensor, path: Path, offset: int) -> Header:
         raise ValueError(f"{name} lies outside its data")
     if all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape)):
         return header
-    flat = header._replace(shape=(span,)).read()
-    view = np.lib.stride_tricks.as_strided(
-        flat.view(f"u{size}"), shape, [s * size for s in strides]
-    )
+    flat = header._replace(shape=(span,)).read().view(f"u{size}")
+    view = np.lib.stride_tricks.as_strided(flat, shape, [stride * size for stride in strides])
     return header._replace(source=view.tobytes(), offset=0)

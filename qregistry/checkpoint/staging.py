@@ -77,7 +77,7 @@ class Staging:
         if self.root.parent == self.beside and not is_empty(self.beside):
             raise QuantizationError(f"{self.beside} is in the way; rename it")
 
-    def publish(self, stale: Iterable[str] = (), order: Callable[[str], object] = str) -> None:
+    def publish(self, stale: Iterable[str] = (), order: Callable[[str], tuple] = tuple) -> None:
         """Put the files of `new` in the folder, and take the `stale` ones out.
 
         Files arrive sorted by `order` and leave in reverse. If those that readers start from sort
@@ -92,8 +92,8 @@ class Staging:
         for path in (*self.new.rglob("*"), self.new):
             _sync(path)
         if self.folder.exists():
-            leaving = sorted(stale, key=order, reverse=True)  # type: ignore[arg-type]
-            self._replace(leaving, sorted(files_in(self.new), key=order))  # type: ignore[arg-type]
+            leaving = sorted(stale, key=order, reverse=True)
+            self._replace(leaving, sorted(files_in(self.new), key=order))
         else:
             self.new.rename(self.folder)
             _sync(self.folder.parent)
@@ -103,10 +103,10 @@ class Staging:
         for name in arriving:
             if name not in leaving and os.path.lexists(self.folder / name):
                 raise in_the_way(self.folder / name)
-        draft = self._journal.with_suffix(".part")
-        draft.write_text(json.dumps({"leaving": leaving, "arriving": arriving}))
-        _sync(draft)
-        draft.rename(self._journal)
+        part = self._journal.with_suffix(".part")
+        part.write_text(json.dumps({"leaving": leaving, "arriving": arriving}))
+        _sync(part)
+        part.rename(self._journal)
         _sync(self.root)
         _sync(self.folder)
         _move(leaving, self.folder, self._old)
@@ -234,13 +234,13 @@ def _folders(names: Iterable[str]) -> set[Path]:
     return {parent for name in names for parent in Path(name).parents}
 
 
-def _move(names: list[str], source: Path, target: Path) -> None:
+def _move(names: list[str], source: Path, destination: Path) -> None:
     """Returns once the renames would survive a power cut, so that later ones cannot pass them."""
     for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).rename(target / name)
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).rename(destination / name)
     for parent in _folders(names):
-        _sync(target / parent)
+        _sync(destination / parent)
         _sync(source / parent)
 
 

@@ -54,11 +54,9 @@ def weight_names(
     if named := config.get("transformers_weights"):
         _check_inside("config.json's transformers_weights", [str(named)])
         return [str(named)]
-    is_diffusers = "_diffusers_version" in config
-    names = [
-        *(_DIFFUSERS + _TRANSFORMERS if is_diffusers else _TRANSFORMERS + _DIFFUSERS),
-        *_PADDLE,
-    ]
+    names = [*_TRANSFORMERS, *_DIFFUSERS, *_PADDLE]
+    if "_diffusers_version" in config:
+        names = [*_DIFFUSERS, *_TRANSFORMERS, *_PADDLE]
     if use_safetensors is not None:
         names = [name for name in names if (".safetensors" in name) == use_safetensors]
     if variant:

@@ -20,11 +20,11 @@ from .blocks import (
     Block,
     bare_name,
     flatten,
-    method_name,
     producer,
 )
 from .components import expand_policy
 from .flags import Flag, Spec, read_flag
+from .methods.by_format import stored_class
 from .methods.mixed import no_experts_message
 
 Model: TypeAlias = str | PathLike | Block | Checkpoint | None
@@ -80,7 +80,7 @@ def _stored_config(checkpoint: Checkpoint, resolution: Resolution) -> QuantConfi
     asked = resolution.asked or {}
     with error_context(found.origin):
         block = flatten(found.block) | {key: asked[key] for key in asked.keys() & READING_KEYS}
-        config = METHODS.get(method_name(block, METHODS)).from_config(block)
+        config = stored_class(block).from_config(block)
     resolution = replace(
         resolution, source="checkpoint", stored=found.block, language_model_only=found.nested
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qregistry.base.arrays import numpy_dtype
 from qregistry.base.errors import QuantizationError
@@ -27,30 +28,40 @@ class StoredTensor:
     """One tensor of a layer.
 
     Attributes:
-        names: Its suffix, then other spellings.
+        suffix: The last part of its name; or that, and then other spellings that are read.
         field: The `QuantizedWeight` array that it decodes to; or, for a tensor that adds nothing,
             the function that computes it when writing.
-        dtypes: The type that is written, then others that are read.
+        dtype: The type that is written; or that, and then others that are read.
         shape: As written. When reading, axes of length 1 do not count.
     """
 
-    names: tuple[str, ...]
-    field: str | Callable[[QuantizedWeight], Any]
-    dtypes: tuple[str, ...]
+    suffix: str | tuple[str, ...]
+    field: str | Callable[[QuantizedWeight], ArrayLike]
+    dtype: str | tuple[str, ...]
     shape: tuple[int, ...]
     codec: Codec = AS_IS
     optional: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.suffix,) if isinstance(self.suffix, str) else self.suffix
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,) if isinstance(self.dtype, str) else self.dtype
 
     def find(self, headers: Headers) -> str | None:
         return next((name for name in self.names if name in headers), None)
 
 
 class WeightFormat(ABC):
-    name: str
+    """One way to store a layer."""
 
-    @abstractmethod
+    name = ""  # of the format in which such a layer is saved again, if not its method's
+
     def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
         """Whether a quantized layer is in this format, even if some tensor is missing."""
+        return True
 
     @abstractmethod
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
@@ -70,9 +81,8 @@ class WeightFormat(ABC):
                 raise QuantizationError(f"its {stored.names[0]} is missing, which {scheme} needs")
             unused.discard(name)
             found = headers[name]
-            if found.dtype not in stored.dtypes or _squeezed(found.shape) != _squeezed(
-                stored.shape
-            ):
+            fits = _squeezed(found.shape) == _squeezed(stored.shape)
+            if not fits or found.dtype not in stored.dtypes:
                 raise QuantizationError(
                     f"{name} is {found.dtype} {list(found.shape)}, but the config ({scheme}) "
                     f"implies {stored.dtypes[0]} {list(stored.shape)}"
@@ -108,10 +118,9 @@ class WeightFormat(ABC):
                     )
             else:
                 array = getattr(weight, stored.field)
-            array = stored.codec.encode(np.asarray(array)).astype(
-                numpy_dtype(stored.dtypes[0]), copy=False
-            )
-            out[stored.names[0]] = np.ascontiguousarray(array).reshape(stored.shape)
+            encoded = stored.codec.encode(np.asarray(array))
+            dtype = numpy_dtype(stored.dtypes[0])
+            out[stored.names[0]] = np.ascontiguousarray(encoded, dtype).reshape(stored.shape)
         return out
 
 
@@ -158,18 +167,18 @@ def with_column_order(scheme: Scheme, shape: Shape, has_index: bool) -> Scheme:
 
 
 def scale_tensor(
-    names: tuple[str, ...], scheme: Scheme, shape: tuple[int, ...], codec: Codec = AS_IS
+    name: str, scheme: Scheme, shape: tuple[int, ...], codec: Codec = AS_IS
 ) -> StoredTensor:
     """The group scales, in the scheme's scale type."""
     kind = scheme.weight.scale
     if kind == "e8m0":
         exponents = viewed("uint8", "float8_e8m0fnu")
-        return StoredTensor(names, "scales", ("uint8", "float8_e8m0fnu"), shape, codec | exponents)
-    return StoredTensor(names, "scales", (FP8,) if kind == "e4m3" else (kind, *FLOAT), shape, codec)
+        return StoredTensor(name, "scales", ("uint8", "float8_e8m0fnu"), shape, codec | exponents)
+    return StoredTensor(name, "scales", FP8 if kind == "e4m3" else (kind, *FLOAT), shape, codec)
 
 
 def byte_codes(name: str, scheme: Scheme, shape: Shape) -> StoredTensor:
     """One code per byte, row-major."""
     if scheme.weight.element == "e4m3":
-        return StoredTensor((name,), "codes", (FP8,), shape, viewed(FP8, "uint8"))
-    return StoredTensor((name,), "codes", ("int8",), shape)
+        return StoredTensor(name, "codes", FP8, shape, viewed(FP8, "uint8"))
+    return StoredTensor(name, "codes", "int8", shape)

@@ -21,13 +21,14 @@ class Codec:
         return Codec(lambda a: other.decode(self.decode(a)), lambda a: self.encode(other.encode(a)))
 
 
-def _involution(step: Step) -> Codec:
+def involution(step: Step) -> Codec:
+    """A step that undoes itself."""
     return Codec(step, step)
 
 
-AS_IS = _involution(lambda a: a)
-TRANSPOSED = _involution(lambda a: np.ascontiguousarray(a.T))
-RECIPROCAL = _involution(lambda a: 1 / a.astype(np.float32))
+AS_IS = involution(lambda a: a)
+TRANSPOSED = involution(lambda a: np.ascontiguousarray(a.T))
+RECIPROCAL = involution(lambda a: 1 / a.astype(np.float32))
 
 
 def viewed(stored: str, meant: str) -> Codec:
@@ -76,6 +77,11 @@ def fields(bits: int, word: type, count: int) -> Codec:
         return octets.view(word)
 
     return Codec(decode, encode)
+
+
+def signed_words(bits: int, count: int) -> Codec:
+    """int32 words to `count` signed codes, each stored plus half of their range."""
+    return fields(bits, np.int32, count) | offset(1 << bits - 1)
 
 
 def shuffled(dims: Sequence[int], axes: Sequence[int], shape: Sequence[int]) -> Codec:

@@ -24,7 +24,7 @@ from .base import (
     with_column_order,
     with_scale_type,
 )
-from .codecs import RECIPROCAL, TRANSPOSED, fields, offset
+from .codecs import RECIPROCAL, TRANSPOSED, fields, signed_words
 from .target import (
     Block,
     CacheArrays,
@@ -40,7 +40,7 @@ from .target import (
 
 @dataclass(frozen=True)
 class CompressedTensors(WeightFormat):
-    """`packed` is the `*pack-quantized` family; the others hold one code per byte."""
+    """`packed` is the `*pack-quantized` kind; the others hold one code per byte."""
 
     packed: bool
     name = "compressed-tensors"
@@ -59,48 +59,39 @@ class CompressedTensors(WeightFormat):
         return with_scale_type(scheme, headers, "weight_scale"), (n, k)
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
-        (n, k), grid = shape, scheme.weight
-        scales = (1,) if grid.group == TENSOR else grid.scale_shape(shape)
-        out = [scale_tensor(("weight_scale",), scheme, scales)]
-        zeros = StoredTensor(("weight_zero_point",), "zeros", ("int8",), scales)
+        n, k = shape
+        grid = scheme.weight
+        groups = (1,) if grid.group == TENSOR else grid.scale_shape(shape)
+        out = [scale_tensor("weight_scale", scheme, groups)]
+        zeros = StoredTensor("weight_zero_point", "zeros", "int8", groups)
         if not self.packed:
             out.append(byte_codes("weight", scheme, shape))
         elif grid.number.is_float:
             codec = fields(4, np.uint8, k)
-            out.append(StoredTensor(("weight_packed",), "codes", ("uint8",), (n, k // 2), codec))
+            out.append(StoredTensor("weight_packed", "codes", "uint8", (n, k // 2), codec))
         else:
             bits = grid.number.bits
-            signed, words = offset(1 << bits - 1), (n, ceil_div(k * bits, 32))
-            out += [
-                StoredTensor(
-                    ("weight_packed",),
-                    "codes",
-                    ("int32",),
-                    words,
-                    fields(bits, np.int32, k) | signed,
-                ),
-                StoredTensor(("weight_shape",), lambda w: w.shape, ("int64", "int32"), (2,)),
-            ]
+            codec = signed_words(bits, k)
+            words = n, ceil_div(k * bits, 32)
+            out.append(StoredTensor("weight_packed", "codes", "int32", words, codec))
+            out.append(StoredTensor("weight_shape", lambda w: w.shape, ("int64", "int32"), (2,)))
             if grid.group != TENSOR:
-                codec = TRANSPOSED | fields(bits, np.int32, n) | signed | TRANSPOSED
-                words = (ceil_div(n * bits, 32), scales[-1])
-                zeros = replace(zeros, dtypes=("int32",), shape=words, codec=codec)
-        out += [zeros] * grid.zero_point
+                codec = TRANSPOSED | signed_words(bits, n) | TRANSPOSED
+                words = ceil_div(n * bits, 32), groups[-1]
+                zeros = replace(zeros, dtype="int32", shape=words, codec=codec)
+        if grid.zero_point:
+            out.append(zeros)
         if scheme.permuted:
-            out.append(StoredTensor(("weight_g_idx",), "group_index", ("int32",), (k,)))
+            out.append(StoredTensor("weight_g_idx", "group_index", "int32", (k,)))
         if grid.second_scale:
-            out.append(
-                StoredTensor(("weight_global_scale",), "second_scale", FLOAT, (1,), RECIPROCAL)
-            )
-        if scheme.input and scheme.input.static:
-            if scheme.input.second_scale:
-                out.append(
-                    StoredTensor(("input_global_scale",), "input_scale", FLOAT, (1,), RECIPROCAL)
-                )
-            else:
-                out.append(StoredTensor(("input_scale",), "input_scale", FLOAT, (1,)))
-            if scheme.input.zero_point:
-                out.append(StoredTensor(("input_zero_point",), "input_zero", ("int8",), (1,)))
+            out.append(StoredTensor("weight_global_scale", "second_scale", FLOAT, (1,), RECIPROCAL))
+        inputs = scheme.input
+        if inputs and inputs.static and inputs.second_scale:
+            out.append(StoredTensor("input_global_scale", "input_scale", FLOAT, (1,), RECIPROCAL))
+        elif inputs and inputs.static:
+            out.append(StoredTensor("input_scale", "input_scale", FLOAT, (1,)))
+        if inputs and inputs.static and inputs.zero_point:
+            out.append(StoredTensor("input_zero_point", "input_zero", "int8", (1,)))
         return out
 
     def check(self, headers: Headers, scheme: Scheme, shape: Shape) -> None:
@@ -150,7 +141,8 @@ class CompressedTensorsFormat(CheckpointFormat):
             )
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
-        grid, k = scheme.weight, shape_of(layer)[1]
+        grid = scheme.weight
+        k = shape_of(layer)[1]
         if grid.element == "e2m1":
             fits = replace(grid, fit="amax") in (NVFP4, MXFP4) and k % grid.group[1] == 0
             require_fit(fits, layer, scheme, "NVFP4 or MXFP4 in whole blocks")
@@ -163,10 +155,8 @@ class CompressedTensorsFormat(CheckpointFormat):
             scheme = scheme.with_weight(group=ROW)
         rows, columns = scheme.weight.group
         require_fit(rows != 1 or k % columns == 0, layer, scheme, "whole groups")
-        if "pack" in _storage(scheme):
-            require_fit(
-                k * grid.number.bits % 32 == 0, layer, scheme, "rows that fill 32-bit words"
-            )
+        whole = "pack" not in _storage(scheme) or k * grid.number.bits % 32 == 0
+        require_fit(whole, layer, scheme, "rows that fill 32-bit words")
         return scheme
 
     def block(self, inventory: Inventory) -> Block:
@@ -187,7 +177,7 @@ class CompressedTensorsFormat(CheckpointFormat):
             grid = Grid(inventory.cache.number.name, TENSOR, static=True)
             cache = _arguments(grid, for_input=True)
             cache["strategy"] = "attn_head" if inventory.cache_size > 1 else "tensor"
-        return {
+        block: Block = {
             "quant_method": self.name,
             "quantization_status": "compressed",
             "format": "mixed-precision" if len(storage) > 1 else storage.pop(),
@@ -195,6 +185,8 @@ class CompressedTensorsFormat(CheckpointFormat):
             "ignore": inventory.ignored + _renamed(inventory),
             "kv_cache_scheme": cache,
         }
+        # transformers would decompress in a hook, which sentence-transformers' calls go past.
+        return block | {"dequantize": True} if inventory.embeds_text else block
 
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         if cache.type not in ("int8", "float8_e4m3fn") or cache.per_channel:
@@ -244,8 +236,8 @@ def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
         scheme = scheme.with_weight(scale=scale, fit="amax")
         return replace(without_dynamic_fp4(scheme), algorithm="search")
 
-    forms = {scheme: said(scheme) for scheme in set(inventory.schemes.values())}
-    schemes = {layer: forms[scheme] for layer, scheme in inventory.schemes.items()}
+    as_said = {scheme: said(scheme) for scheme in set(inventory.schemes.values())}
+    schemes = {layer: as_said[scheme] for layer, scheme in inventory.schemes.items()}
     found: dict[str, set[Scheme]] = {}
     for layer, scheme in schemes.items():
         for ending in _endings(layer):
@@ -264,10 +256,11 @@ def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
 def _renamed(inventory: Inventory) -> list[str]:
     """`Linear` would also catch float layers that have another name in memory, or no tensor."""
     leaves = {layer.name.rpartition(".")[2] for layer in inventory.schemes}
-    names = [layer.name for layer in inventory.floats]
-    others = ["router"] * any(layer.kind == "router" for layer in inventory.floats)
-    others += ["decoder"] * any(name.startswith(("cls.", "lm_head.")) for name in names)  # BERT's
-    return [rf"re:.*\.{leaf}$" for leaf in others if leaf not in leaves]
+    present = {
+        "router": any(layer.kind == "router" for layer in inventory.floats),
+        "decoder": any(name.startswith(("cls.", "lm_head.")) for name in inventory.ignored),
+    }
+    return [rf"re:.*\.{leaf}$" for leaf in present if present[leaf] and leaf not in leaves]
 
 
 def _endings(layer: Layer) -> list[str]:

@@ -21,7 +21,7 @@ from .base import (
     scale_tensor,
     with_scale_type,
 )
-from .codecs import TRANSPOSED, Codec, fields, offset, reshaped, shuffled, times, viewed
+from .codecs import TRANSPOSED, Codec, fields, involution, offset, reshaped, shuffled, times, viewed
 from .target import (
     Block,
     CacheArrays,
@@ -34,7 +34,9 @@ from .target import (
 )
 
 BYTES = ("int8", "uint8")
-CODES, SCALE, INPUT_SCALE = "quant_weight", "weight_scale", "activation_scale"
+CODES = "quant_weight"
+SCALE = "weight_scale"
+INPUT_SCALE = "activation_scale"
 
 
 class Conventions(Options):
@@ -67,11 +69,8 @@ class PaddleWeightOnly(WeightFormat):
     name = "fastdeploy"
 
     def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
-        return (
-            "weight" not in headers
-            and scheme.weight.element in ("int4", "int8")
-            and not scheme.input
-        )
+        is_weight_only = scheme.weight.element in ("int4", "int8") and not scheme.input
+        return is_weight_only and "weight" not in headers
 
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
         rows, k = matrix(headers, CODES)
@@ -84,19 +83,20 @@ class PaddleWeightOnly(WeightFormat):
         return with_scale_type(scheme, headers, SCALE), (n, k)
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
-        (n, k), bits = shape, scheme.weight.number.bits
-        ways, label = 16 // bits, (n * bits // 8, k)
+        n, k = shape
+        bits = scheme.weight.number.bits
+        ways = 16 // bits
+        label = n * bits // 8, k
         if self.arch == 70:
             order = shuffled((k, -1, 2, ways), (1, 3, 2, 0), shape)
         else:
             order = shuffled((-1, k // 64, ways, 8 // ways, 8, ways), (0, 2, 1, 3, 5, 4), shape)
         groups = scheme.weight.scale_shape(shape)[1]
         scales = (n,) if scheme.weight.group[1] == -1 else (groups, n)
+        codec = stream(bits, label) | order | offset(1 << bits - 1)
         return [
-            StoredTensor(
-                (CODES,), "codes", BYTES, label, stream(bits, label) | order | offset(1 << bits - 1)
-            ),
-            scale_tensor((SCALE,), scheme, scales, TRANSPOSED),
+            StoredTensor(CODES, "codes", BYTES, label, codec),
+            scale_tensor(SCALE, scheme, scales, TRANSPOSED),
         ]
 
 
@@ -113,19 +113,15 @@ class PaddleFP8(WeightFormat):
         return scheme, (n, k)
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
-        gain, scales = (scheme.hadamard or 1) ** 0.5, scheme.weight.scale_shape(shape)[::-1]
+        gain = (scheme.hadamard or 1) ** 0.5
+        scales = scheme.weight.scale_shape(shape)[::-1]
+        codec = viewed("int8", "uint8") | TRANSPOSED
         out = [
-            StoredTensor(
-                (CODES,),
-                "codes",
-                (*BYTES, FP8),
-                shape[::-1],
-                viewed("int8", "uint8") | TRANSPOSED,
-            ),
-            StoredTensor((SCALE,), "scales", FLOAT, scales, TRANSPOSED | times(gain)),
+            StoredTensor(CODES, "codes", (*BYTES, FP8), shape[::-1], codec),
+            StoredTensor(SCALE, "scales", FLOAT, scales, TRANSPOSED | times(gain)),
         ]
         if scheme.input and scheme.input.static:
-            out.append(StoredTensor((INPUT_SCALE,), "input_scale", FLOAT, (1,), times(1 / gain)))
+            out.append(StoredTensor(INPUT_SCALE, "input_scale", FLOAT, (1,), times(1 / gain)))
         return out
 
 
@@ -145,15 +141,15 @@ class PaddleCCQ(WeightFormat):
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         n, k = shape
-        swapped = Codec(lambda a: a << 4 | a >> 4, lambda a: a << 4 | a >> 4)
+        swapped = involution(lambda a: a << 4 | a >> 4)
         whole = Codec(lambda a: a, lambda a: a.astype(np.uint8))
         scales = TRANSPOSED | swapped | fields(4, np.uint8, k // 64) | whole
         return [
-            StoredTensor((CODES,), "codes", ("uint8",), (k // 4, n), TRANSPOSED),
-            StoredTensor((SCALE,), "scales", ("uint8",), (k // 128, n), scales),
-            StoredTensor(("super_scales",), "second_scale", FLOAT, (n,)),
-            StoredTensor(("code_scale",), lambda w: w.arrays()["code_map"][:, 0], FLOAT, (n,)),
-            StoredTensor(("code_zp",), lambda w: w.arrays()["code_map"][:, 1], FLOAT, (n,)),
+            StoredTensor(CODES, "codes", "uint8", (k // 4, n), TRANSPOSED),
+            StoredTensor(SCALE, "scales", "uint8", (k // 128, n), scales),
+            StoredTensor("super_scales", "second_scale", FLOAT, (n,)),
+            StoredTensor("code_scale", lambda w: w.arrays()["code_map"][:, 0], FLOAT, (n,)),
+            StoredTensor("code_zp", lambda w: w.arrays()["code_map"][:, 1], FLOAT, (n,)),
         ]
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
@@ -179,22 +175,18 @@ class FastDeployFormat(CheckpointFormat):
         return {"group_size": -1, "symmetric": True, "algorithm": "rtn"}
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
-        grid, (n, k) = scheme.weight, shape_of(layer)
+        grid = scheme.weight
+        n, k = shape_of(layer)
         if grid.element == "e4m3":
-            fits = grid.group != TENSOR or (
-                scheme.hadamard == 32 and scheme.input and scheme.input.static
-            )
-            require_fit(
-                fits, layer, scheme, "FP8 per tensor only when calibrated and rotated by 32"
-            )
+            is_calibrated = scheme.input and scheme.input.static
+            fits = grid.group != TENSOR or (is_calibrated and scheme.hadamard == 32)
+            require_fit(fits, layer, scheme, "FP8 per tensor only if calibrated and rotated by 32")
             return scheme if grid.scale == "e8m0" else scheme.with_weight(scale="float32")
         if grid.element == "ccq":
             require_fit(k % 128 == 0, layer, scheme, "2-bit weights with a multiple of 128 inputs")
             return scheme
         plain = grid.element in ("int4", "int8") and not (grid.zero_point or scheme.input)
-        require_fit(
-            plain, layer, scheme, "FP8, 2-bit codes, or symmetric int4 or int8 weights alone"
-        )
+        require_fit(plain, layer, scheme, "FP8, 2-bit, or symmetric int4 or int8 weights alone")
         require_fit(n % 16 == k % 64 == 0, layer, scheme, "multiples of 16 x 64")
         if grid.scale_shape((n, k))[1] == 1:
             return scheme.with_weight(group=ROW)
@@ -225,11 +217,10 @@ class FastDeployFormat(CheckpointFormat):
         for scheme in set(inventory.schemes.values()):
             if _method(scheme) == "block_wise_fp8":
                 block["weight_block_size"] = list(scheme.weight.group)
+        block["is_quantized"] = bool(methods)
         # This dialect quantizes on load whatever it is not told to leave.
         floats = [layer.name for layer in inventory.floats if layer.kind in self.kinds]
-        return (
-            block | {"is_quantized": bool(methods)} | ({"ignored_layers": floats} if floats else {})
-        )
+        return block | {"ignored_layers": floats} if floats else block
 
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         factor = 1 if cache.zero_point else cache.number.max

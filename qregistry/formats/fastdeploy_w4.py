@@ -9,7 +9,7 @@ from qregistry.numerics.scheme import TENSOR, Grid, Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
 from .base import FLOAT, Headers, StoredTensor, WeightFormat, matrix
-from .codecs import AS_IS, SIGNED_NIBBLES, TRANSPOSED, Codec, fields, shuffled, viewed
+from .codecs import AS_IS, SIGNED_NIBBLES, TRANSPOSED, Codec, fields, involution, shuffled, viewed
 from .fastdeploy import BYTES, CODES, INPUT_SCALE, SCALE, Conventions, stream
 
 _SIGN_MAGNITUDE = Codec(
@@ -28,7 +28,8 @@ class PaddleW4(WeightFormat):
 
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
         rows, n = matrix(headers, CODES)
-        k, inputs = 2 * rows, _inputs(scheme)
+        k = 2 * rows
+        inputs = _inputs(scheme)
         self._need("expert_layout", '"plain" or "kernel"')
         if scheme.hadamard:
             self._need("hadamard_normalized", "true or false")
@@ -36,16 +37,16 @@ class PaddleW4(WeightFormat):
             inputs = replace(inputs, group=TENSOR, static=True)
         elif self._for_kernel:
             self._need("activation_bound", "448 or 440")
-        groups = (
-            headers[SCALE].shape[-1] if SCALE in headers and len(headers[SCALE].shape) > 1 else 1
-        )
+        scales = headers[SCALE].shape if SCALE in headers else ()
+        groups = scales[-1] if len(scales) > 1 else 1
         if self._for_kernel and (groups > 1 or k % 64 or n % 16):
             raise QuantizationError("kernel form is read per channel, in multiples of 16 x 64")
         grid = Grid("int4", (1, max(k // groups, 1) if groups > 1 else -1))
         return replace(scheme, weight=grid, input=inputs), (n, k)
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
-        (n, k), scales = shape, AS_IS
+        n, k = shape
+        scales = AS_IS
         label = (k // 2, n)
         if not self._for_kernel:
             codes = viewed("int8", "uint8") | TRANSPOSED | fields(4, np.uint8, k) | SIGNED_NIBBLES
@@ -53,29 +54,31 @@ class PaddleW4(WeightFormat):
             order = shuffled((-1, k // 64, 4, 2, 16, 2), (0, 2, 1, 3, 5, 4), shape)
             codes = stream(4, label) | order | SIGNED_NIBBLES
         else:
-            high_first = Codec(*[lambda a: a.reshape(-1, 2)[:, ::-1].reshape(-1)] * 2)
+            high_first = involution(lambda a: a.reshape(-1, 2)[:, ::-1].reshape(-1))
             order = shuffled((-1, 32, 2), (0, 2, 1), shape)
             codes = stream(4, label) | high_first | order | _SIGN_MAGNITUDE
             scales = shuffled((-1, 8, 2), (0, 2, 1), (n, 1))
         out = [
-            StoredTensor((CODES,), "codes", BYTES, label, codes),
-            StoredTensor((SCALE,), "scales", FLOAT, scheme.weight.scale_shape(shape), scales),
+            StoredTensor(CODES, "codes", BYTES, label, codes),
+            StoredTensor(SCALE, "scales", FLOAT, scheme.weight.scale_shape(shape), scales),
         ]
-        return (
-            out
-            + [StoredTensor((INPUT_SCALE,), "input_scale", FLOAT, (1,))] * _inputs(scheme).static
-        )
+        if _inputs(scheme).static:
+            out.append(StoredTensor(INPUT_SCALE, "input_scale", FLOAT, (1,)))
+        return out
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         """The file holds largest magnitudes, or in kernel form products of them, not steps."""
-        weight, number = super().read(headers, scheme, shape), _inputs(scheme).number
-        amax, steps = weight.input_scale, weight.scales / 7
+        weight = super().read(headers, scheme, shape)
+        number = _inputs(scheme).number
+        amax = weight.input_scale
+        steps = weight.scales / 7
         if self._for_kernel:
             bound = number.max if amax is not None else self.said.activation_bound or 0
             steps = weight.scales * (bound / 512 if number.is_float else bound * 16)
             if amax is not None:
+                steps = steps * amax
                 with np.errstate(divide="ignore"):
-                    steps, amax = steps * amax, 1 / amax
+                    amax = 1 / amax
         gain = 1 if self.said.hadamard_normalized else (scheme.hadamard or 1) ** 0.5
         input_scale = None if amax is None else amax / (number.max * gain)
         return replace(weight, scales=steps * gain, input_scale=input_scale)

@@ -38,7 +38,7 @@ class BlockFP8(WeightFormat):
         dtypes = (*FLOAT, E8M0, "uint8") if grid.scale == "e8m0" else FLOAT
         scales = StoredTensor(SCALES, "scales", dtypes, grid.scale_shape(shape))
         if grid.group == TENSOR:
-            scales = replace(scales, names=("weight_scale", *SCALES), shape=())
+            scales = replace(scales, suffix=("weight_scale", *SCALES), shape=())
         out = [byte_codes("weight", scheme, shape), scales]
         if scheme.input and scheme.input.static:
             out.append(StoredTensor(("input_scale", "activation_scale"), "input_scale", FLOAT, ()))

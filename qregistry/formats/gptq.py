@@ -21,7 +21,17 @@ from .base import (
     with_column_order,
     with_scale_type,
 )
-from .codecs import AS_IS, RECIPROCAL, TRANSPOSED, Codec, fields, offset, shuffled
+from .codecs import (
+    AS_IS,
+    RECIPROCAL,
+    TRANSPOSED,
+    Codec,
+    fields,
+    offset,
+    reshaped,
+    shuffled,
+    signed_words,
+)
 from .target import Block, CheckpointFormat, Inventory, Schemes, commonest, require_fit, shape_of
 
 # AWQ cannot fold a scale through a GELU, so it stores a divisor for the GELU's output. The plan
@@ -29,11 +39,8 @@ from .target import Block, CheckpointFormat, Inventory, Schemes, commonest, requ
 ACTIVATION_SCALES = "act.scales"
 
 
-class _Words(WeightFormat):
+class _WordsLayer(WeightFormat):
     """Zero points are stored even for a symmetric grid, where they must be the middle code."""
-
-    def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
-        return True
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         weight = super().read(headers, scheme, shape)
@@ -58,16 +65,17 @@ class _Words(WeightFormat):
 
     def _group_tensors(self, scheme: Scheme, shape: Shape, words: Codec) -> list[StoredTensor]:
         """`words` turns packed zero points into unsigned [groups, outputs]."""
-        bits, (n, groups) = scheme.weight.number.bits, scheme.weight.scale_shape(shape)
+        n, groups = scheme.weight.scale_shape(shape)
+        bits = scheme.weight.number.bits
         zeros = words | offset(1 << bits - 1) | TRANSPOSED
         return [
-            StoredTensor(("scales",), "scales", ("float16", *FLOAT), (groups, n), TRANSPOSED),
-            StoredTensor(("qzeros",), "zeros", ("int32",), (groups, ceil_div(n * bits, 32)), zeros),
+            StoredTensor("scales", "scales", ("float16", *FLOAT), (groups, n), TRANSPOSED),
+            StoredTensor("qzeros", "zeros", "int32", (groups, ceil_div(n * bits, 32)), zeros),
         ]
 
 
 @dataclass(frozen=True)
-class GPTQ(_Words):
+class GPTQ(_WordsLayer):
     version: int = 1
     name = "gptq"
 
@@ -78,24 +86,24 @@ class GPTQ(_Words):
         return with_scale_type(scheme, headers, "scales"), shape
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
-        (n, k), bits = shape, scheme.weight.number.bits
-        codes = TRANSPOSED | fields(bits, np.int32, k) | offset(1 << bits - 1)
+        n, k = shape
+        bits = scheme.weight.number.bits
+        codes = TRANSPOSED | signed_words(bits, k)
         # Version 1 subtracts one from each field of the whole word, borrows and all.
         ones = np.int32(0xFFFFFFFF // ((1 << bits) - 1))
         shift = Codec(lambda a: a + ones, lambda a: a - ones) if self.version == 1 else AS_IS
+        index = StoredTensor("g_idx", "group_index", ("int32", "int64"), (k,))
         return [
-            StoredTensor(("qweight",), "codes", ("int32",), (ceil_div(k * bits, 32), n), codes),
-            StoredTensor(
-                ("g_idx",), "group_index", ("int32", "int64"), (k,), optional=not scheme.permuted
-            ),
+            StoredTensor("qweight", "codes", "int32", (ceil_div(k * bits, 32), n), codes),
+            replace(index, optional=not scheme.permuted),
             *self._group_tensors(scheme, shape, shift | fields(bits, np.int32, n)),
         ]
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         weight = super().read(headers, scheme, shape)
-        in_order = replace(weight, group_index=None)
         if scheme.permuted:
             return weight
+        in_order = replace(weight, group_index=None)
         if np.array_equal(weight.column_groups(), in_order.column_groups()):
             return in_order
         return replace(weight, scheme=replace(scheme, permuted=True))  # whatever desc_act says
@@ -110,7 +118,7 @@ class GPTQ(_Words):
         return super().write(weight)
 
 
-class AWQ(_Words):
+class AWQ(_WordsLayer):
     name = "awq"
 
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
@@ -122,17 +130,12 @@ class AWQ(_Words):
         n, k = shape
         # A word holds its even outputs, then its odd ones.
         order = shuffled((-1, 2, 4), (0, 2, 1), (-1, n))
-        words = fields(4, np.int32, n) | Codec(
-            order.decode, lambda a: order.encode(a).reshape(-1, n)
-        )
-        out = [
-            StoredTensor(
-                ("qweight",), "codes", ("int32",), (k, n // 8), words | offset(8) | TRANSPOSED
-            ),
-            *self._group_tensors(scheme, shape, words),
-        ]
+        words = fields(4, np.int32, n) | reshaped((-1, n), (-1,)) | order
+        codec = words | offset(8) | TRANSPOSED
+        out = [StoredTensor("qweight", "codes", "int32", (k, n // 8), codec)]
+        out += self._group_tensors(scheme, shape, words)
         if scheme.column_scale:
-            out.append(StoredTensor((ACTIVATION_SCALES,), "column_scale", FLOAT, (k,), RECIPROCAL))
+            out.append(StoredTensor(ACTIVATION_SCALES, "column_scale", FLOAT, (k,), RECIPROCAL))
         return out
 
 
@@ -149,23 +152,17 @@ class _WordsFormat(CheckpointFormat):
         return {"group_size": size} if size and len(sizes) > 1 else {}
 
     def adapt(self, schemes: Schemes) -> Schemes:
-        for layer, scheme in schemes.items():
-            grid, sizes = scheme.weight, " or ".join(map(str, self.bits))
-            known = grid.element in [f"int{bits}" for bits in self.bits] and not scheme.input
-            require_fit(
-                known and not grid.second_scale, layer, scheme, f"{sizes}-bit integer weights alone"
-            )
-            whole = all(size * grid.number.bits % 32 == 0 for size in shape_of(layer))
-            require_fit(whole, layer, scheme, "rows and columns that fill 32-bit words")
         grids = {scheme.weight for scheme in schemes.values()}
         size = math.gcd(*(grid.group[1] for grid in grids if grid.group[1] > 0)) or -1
+        integers = f"{' or '.join(map(str, self.bits))}-bit integer weights alone"
         for layer, scheme in schemes.items():
-            require_fit(
-                scheme.weight.group[1] == size or not scheme.permuted,
-                layer,
-                scheme,
-                "one group size",
-            )
+            grid = scheme.weight
+            known = grid.number.is_integer and grid.number.bits in self.bits
+            require_fit(known and not (scheme.input or grid.second_scale), layer, scheme, integers)
+            whole = all(length * grid.number.bits % 32 == 0 for length in shape_of(layer))
+            require_fit(whole, layer, scheme, "rows and columns that fill 32-bit words")
+            same_groups = grid.group[1] == size or not scheme.permuted
+            require_fit(same_groups, layer, scheme, "one group size")
         zero_point = any(grid.zero_point for grid in grids)
         common = {"group": (1, size), "zero_point": zero_point, "scale": "float16"}
         return super().adapt({layer: s.with_weight(**common) for layer, s in schemes.items()})
@@ -214,9 +211,7 @@ class AWQFormat(_WordsFormat):
     def block(self, inventory: Inventory) -> Block:
         names = "\n".join(layer.name for layer in inventory.schemes)
         if clash := next((name for name in inventory.ignored if name in names), None):
-            raise QuantizationError(
-                f"it skips by substring, so cannot leave {clash} alone in float"
-            )
+            raise QuantizationError(f"it skips by substring, so cannot leave only {clash} in float")
         return {
             "quant_method": self.name,
             "version": "gemm",

@@ -10,6 +10,7 @@ from qregistry.base.errors import QuantizationError
 from qregistry.naming.names import Layer, without_numbers
 from qregistry.numerics.elements import E4M3
 from qregistry.numerics.scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
+from qregistry.numerics.weight import QuantizedWeight
 
 from .base import (
     FLOAT,
@@ -53,31 +54,28 @@ class ModelOpt(WeightFormat):
         return scheme, shapes.get(scheme.weight.element, (rows, columns))
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
-        (n, k), grid = shape, scheme.weight
+        n, k = shape
+        grid = scheme.weight
         rows, columns = grid.scale_shape(shape)
         if grid.element == "e2m1":
             codec = fields(4, np.uint8, k)
-            codes = StoredTensor(("weight",), "codes", ("uint8",), (n, ceil_div(k, 2)), codec)
+            codes = StoredTensor("weight", "codes", "uint8", (n, ceil_div(k, 2)), codec)
         elif grid.element == "int4":
             codec = TRANSPOSED | fields(4, np.uint8, n) | SIGNED_NIBBLES | TRANSPOSED
-            codes = StoredTensor(("weight",), "codes", ("uint8",), (ceil_div(n, 2), k), codec)
+            codes = StoredTensor("weight", "codes", "uint8", (ceil_div(n, 2), k), codec)
         else:
             codes = byte_codes("weight", scheme, shape)
         spread = (rows, columns) if grid.group[0] == 1 else (rows, 1, columns, 1)
         scales = {TENSOR: (), ROW: (n,)}.get(grid.group, spread)
-        out = [codes, scale_tensor(("weight_scale",), scheme, scales)]
+        out = [codes, scale_tensor("weight_scale", scheme, scales)]
         if grid.second_scale:
-            out.append(StoredTensor(("weight_scale_2",), "second_scale", FLOAT, ()))
+            out.append(StoredTensor("weight_scale_2", "second_scale", FLOAT, ()))
         elif grid.element == "int4" and scheme.input:  # for kernels that pass through FP8
-            out.append(
-                StoredTensor(
-                    ("weight_scale_2",), lambda w: abs(w.values()).max() / E4M3.max, FLOAT, ()
-                )
-            )
+            out.append(StoredTensor("weight_scale_2", _fp8_scale, FLOAT, ()))
         if scheme.input and scheme.input.static:
-            out.append(StoredTensor(("input_scale",), "input_scale", FLOAT, ()))
+            out.append(StoredTensor("input_scale", "input_scale", FLOAT, ()))
         if scheme.column_scale:
-            out.append(StoredTensor(("pre_quant_scale",), "column_scale", FLOAT, (k,)))
+            out.append(StoredTensor("pre_quant_scale", "column_scale", FLOAT, (k,)))
         return out
 
     def check_together(self, schemes: Mapping[Layer, Scheme], block: Block) -> None:
@@ -89,29 +87,29 @@ class ModelOpt(WeightFormat):
                 )
 
 
+def _fp8_scale(weight: QuantizedWeight) -> float:
+    return abs(weight.values()).max() / E4M3.max
+
+
 def _smoothed_layers(schemes: Mapping[Layer, Scheme], block: Block) -> list[Layer]:
     """The layers that must have a `pre_quant_scale`. The others' were folded into a neighbour."""
     if isinstance(listed := block.get(_SMOOTHED), list):
         names = set(map(str, listed))
         return [layer for layer in schemes if layer.name in names]
-    families = {
-        without_numbers(layer.name) for layer, scheme in schemes.items() if scheme.column_scale
-    }
+    scaled = {without_numbers(layer.name) for layer in schemes if schemes[layer].column_scale}
     if block.get("producer") == _PRODUCER:  # without the list, it promises only that some have one
-        return list(schemes) if block.get("pre_quant_scale") and not families else []
+        return list(schemes) if block.get("pre_quant_scale") and not scaled else []
     table = block.get("quantized_layers")
-    mixed = (
-        {k: v for k, v in table.items() if isinstance(v, dict)} if isinstance(table, dict) else {}
-    )
     found = []
     for layer, scheme in schemes.items():
-        own = mixed.get(layer.name, block)
+        listed = table.get(layer.name) if isinstance(table, dict) else None
+        own = listed if isinstance(listed, dict) else block
         is_awq = str(own.get("quant_algo")).upper().endswith("AWQ")
-        if layer.is_expert or not is_awq or not own.get("pre_quant_scale", bool(families)):
+        if layer.is_expert or not is_awq or not own.get("pre_quant_scale", bool(scaled)):
             continue
         # For INT4, ModelOpt folds only into norms; for NVFP4, also into linear layers.
         unfolded = scheme.weight.element == "int4" and layer.leaf in _AFTER_NO_NORM
-        if unfolded or without_numbers(layer.name) in families:
+        if unfolded or without_numbers(layer.name) in scaled:
             found.append(layer)
     return found
 
@@ -127,17 +125,14 @@ class ModelOptFormat(CheckpointFormat):
         return {"symmetric": True}
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
-        grid, shape = scheme.weight, shape_of(layer)
+        grid = scheme.weight
+        shape = shape_of(layer)
         known = grid.element in ("e4m3", "int4") or (grid.element == "e2m1" and grid.second_scale)
         require_fit(known and not grid.zero_point, layer, scheme, "NVFP4, FP8 or symmetric int4")
         spans = zip(shape, grid.group_shape(shape), strict=True)
-        whole = all(size % side == 0 for size, side in spans)
-        require_fit(
-            whole and shape[0] % (2 if grid.element == "int4" else 1) == 0,
-            layer,
-            scheme,
-            "whole blocks",
-        )
+        whole = all(size % span == 0 for size, span in spans)
+        paired = grid.element != "int4" or shape[0] % 2 == 0
+        require_fit(whole and paired, layer, scheme, "whole blocks")
         smoothed = not scheme.column_scale or _algorithm(scheme, True).endswith("AWQ")
         require_fit(smoothed, layer, scheme, "column scales only with int4 or calibrated NVFP4")
         if grid.group == TENSOR and scheme.input and not scheme.input.static:
@@ -161,12 +156,8 @@ class ModelOptFormat(CheckpointFormat):
             block["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
         if smoothed:
             block[_SMOOTHED] = [k.name for k, s in inventory.schemes.items() if s.column_scale]
-        return {
-            "quant_method": self.name,
-            **block,
-            "ignore": inventory.ignored,
-            "producer": dict(_PRODUCER),
-        }
+        block |= {"ignore": inventory.ignored, "producer": dict(_PRODUCER)}
+        return {"quant_method": self.name, **block}
 
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         return scalar_cache(arrays, cache)
@@ -179,7 +170,8 @@ class ModelOptFormat(CheckpointFormat):
 
 
 def _algorithm(scheme: Scheme, smoothed: bool) -> str:
-    grid, inputs = scheme.weight, without_dynamic_fp4(scheme).input
+    grid = scheme.weight
+    inputs = without_dynamic_fp4(scheme).input
     if grid.element == "e2m1":
         return "W4A16_NVFP4" if not inputs else "NVFP4_AWQ" if smoothed else "NVFP4"
     if grid.element == "int4":

@@ -24,8 +24,8 @@ class GptOssMXFP4(WeightFormat):
         n, k = shape
         codec = reshaped((n, -1, 16), (n, -1)) | fields(4, np.uint8, k)
         return [
-            StoredTensor(("blocks",), "codes", ("uint8",), (n, k // 32, 16), codec),
-            scale_tensor(("scales",), scheme, (n, k // 32)),
+            StoredTensor("blocks", "codes", "uint8", (n, k // 32, 16), codec),
+            scale_tensor("scales", scheme, (n, k // 32)),
         ]
 
 

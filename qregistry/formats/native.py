@@ -23,42 +23,40 @@ def _field_bits(scheme: Scheme) -> int:
 class Native(WeightFormat):
     name = "qregistry"
 
-    def recognizes(self, headers: Headers, scheme: Scheme) -> bool:
-        return True
-
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
         n, octets = matrix(headers, BYTES if BYTES in headers else PACKED)
         return scheme, (n, octets if BYTES in headers else octets * 8 // _field_bits(scheme))
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
-        (n, k), grid, bits = shape, scheme.weight, _field_bits(scheme)
-        name, bits = (BYTES, 8) if k * bits % 8 else (PACKED, bits)
-        codec = AS_IS if grid.element == "ccq" or bits == 8 else fields(bits, np.uint8, k)
-        if grid.element.startswith("int"):
+        n, k = shape
+        grid = scheme.weight
+        name, bits = PACKED, _field_bits(scheme)
+        if k * bits % 8:
+            name, bits = BYTES, 8
+        codec = AS_IS if grid.number.values_per_code > 1 or bits == 8 else fields(bits, np.uint8, k)
+        if grid.number.is_integer:
             codec |= offset(1 << grid.number.bits - 1)
-        groups, inputs = grid.scale_shape(shape), scheme.input
-        static = inputs and inputs.static
-        extras = {
-            "weight_zero_point": grid.zero_point and ("zeros", "int8", groups),
-            "weight_scale_2": grid.second_scale and ("second_scale", "float32", (n,)),
-            "weight_code_map": grid.element == "ccq" and ("code_map", "float32", (n, 2)),
-            "weight_g_idx": scheme.permuted and ("group_index", "int32", (k,)),
-            "pre_quant_scale": scheme.column_scale and ("column_scale", "float32", (k,)),
-            "input_scale": static and ("input_scale", "float32", (1,)),
-            "input_zero_point": static
-            and (inputs and inputs.zero_point)
-            and ("input_zero", "float32", (1,)),
-        }
-        scales = scale_tensor(("weight_scale",), scheme, groups)
-        return [
-            StoredTensor((name,), "codes", ("uint8",), (n, k * bits // 8), codec),
-            replace(scales, dtypes=scales.dtypes[:1]),
-            *(
-                StoredTensor((s,), e[0], (e[1],), e[2])
-                for s, e in extras.items()
-                if isinstance(e, tuple)
-            ),
+        groups = grid.scale_shape(shape)
+        scales = scale_tensor("weight_scale", scheme, groups)
+        out = [
+            StoredTensor(name, "codes", "uint8", (n, k * bits // 8), codec),
+            replace(scales, dtype=scales.dtypes[0]),
         ]
+        if grid.zero_point:
+            out.append(StoredTensor("weight_zero_point", "zeros", "int8", groups))
+        if grid.second_scale:
+            out.append(StoredTensor("weight_scale_2", "second_scale", "float32", (n,)))
+        if grid.number.has_code_map:
+            out.append(StoredTensor("weight_code_map", "code_map", "float32", (n, 2)))
+        if scheme.permuted:
+            out.append(StoredTensor("weight_g_idx", "group_index", "int32", (k,)))
+        if scheme.column_scale:
+            out.append(StoredTensor("pre_quant_scale", "column_scale", "float32", (k,)))
+        if scheme.input and scheme.input.static:
+            out.append(StoredTensor("input_scale", "input_scale", "float32", (1,)))
+            if scheme.input.zero_point:
+                out.append(StoredTensor("input_zero_point", "input_zero", "float32", (1,)))
+        return out
 
 
 class NativeFormat(CheckpointFormat):

@@ -15,7 +15,7 @@ from qregistry.numerics.scheme import NVFP4, CacheScheme, Scheme, Shape
 from .base import WeightFormat
 
 T = TypeVar("T", bound=Hashable)
-Block = dict[str, Any]
+Block = dict[str, Any]  # a quantization block, or a part of one
 Schemes = dict[Layer, Scheme]
 CacheArrays = Mapping[str, np.ndarray]  # one attention module's `k_scale`, `v_zero_point`...
 
@@ -29,12 +29,14 @@ class Inventory:
     Attributes:
         floats: The matrices that stay float, embeddings aside.
         cache_size: The length of the longest stored KV scale; 0 if there are none.
+        embeds_text: The model is of a kind that sentence-transformers runs.
     """
 
     schemes: Schemes
     floats: list[Layer]
     cache: CacheScheme | None = None
     cache_size: int = 0
+    embeds_text: bool = False
 
     @property
     def ignored(self) -> list[str]:
@@ -53,8 +55,8 @@ class CheckpointFormat(Signature):
         kinds: The kinds of layer that it holds.
         for_engines: Other programs read it, so their assumptions must hold.
         cache_alone: It can describe a KV cache over float weights.
-        conv1d: Whether its readers know GPT-2's transposed layers.
-        stacks: It is for gpt-oss's interleaved experts, which it keeps stacked.
+        conv1d: Its readers know layers whose float weight is [in, out].
+        stacks: It is for experts whose gate and up rows take turns, and keeps them stacked.
         transposes: Float weights are [in, out].
     """
 
@@ -68,15 +70,14 @@ class CheckpointFormat(Signature):
     def name(self) -> str:
         return FORMATS.name_of(type(self)) or type(self).__name__
 
-    @property
-    def is_writable(self) -> bool:
-        return type(self).block is not CheckpointFormat.block
+    def defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(CheckpointFormat, method)
 
     # Reading
 
     def scheme(self, block: Mapping[str, Any], layer: Layer) -> Scheme | None:
         """What a stored block says of a layer. A method of the format's name replaces this."""
-        raise QuantizationError(f"{self.name} is not a quant_method")
+        raise NotImplementedError
 
     # Writing
 
@@ -99,6 +100,7 @@ class CheckpointFormat(Signature):
         return {layer: self.stored(layer, scheme) for layer, scheme in schemes.items()}
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
+        """`adapt` for one layer. It refuses with `require_fit`."""
         return scheme
 
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
@@ -131,6 +133,7 @@ def shape_of(layer: Layer) -> Shape:
 
 
 def require_fit(condition: object, layer: Layer, scheme: Scheme, what: str) -> None:
+    """Refuse a layer. `what` is what the format takes instead."""
     if not condition:
         n, k = shape_of(layer)
         raise QuantizationError(f"it takes {what}, and {layer.name} is {n} x {k}, {scheme}")

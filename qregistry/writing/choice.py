@@ -22,7 +22,7 @@ def format_named(name: str) -> str:
     if name not in FORMATS:
         raise unknown_choice("format", name, [*FORMATS.names(), FLOAT])
     format = get_format(name)
-    if not format.is_writable:
+    if not format.defines("block"):
         raise QuantizationError(f"the format {format.name} is read-only; name another, or none")
     return format.name
 
@@ -31,7 +31,7 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
     """In this format, or by default in the one that serving engines read. `dtype` is for float."""
     format = format and format_named(format)
     is_float = not (contents.matrices or contents.cache)
-    unstacks = contents.stacked and not contents.is_gpt_oss()
+    unstacks = contents.stacked and not contents.has_interleaved_experts()
     if format == FLOAT and unstacks:
         raise QuantizationError(
             "the format float would hold these experts one by one, and the model class loads them "
@@ -62,7 +62,7 @@ def draft_or_raise(contents: Contents, name: str) -> Draft:
 
 def _writable() -> Iterator[CheckpointFormat]:
     for cls in FORMATS.values():
-        if issubclass(cls, CheckpointFormat) and (format := cls()).is_writable:
+        if issubclass(cls, CheckpointFormat) and (format := cls()).defines("block"):
             yield format
 
 

@@ -19,11 +19,12 @@ SHARD_BYTES = 10**9
 def parse_size(size: int | str) -> int:
     """Bytes, from a number or from text such as 500MB or 2GiB."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)(ib|b?)", str(size).strip().lower())
-    base = 1024 if match and match[3] == "ib" else 1000
-    count = match and int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
-    if not count:
-        raise QuantizationError(f"a size such as 500MB or 5GB is expected, not {size!r:.40}")
-    return count
+    if match:
+        number, prefix, unit = match.groups()
+        base = 1024 if unit == "ib" else 1000
+        if count := int(float(number) * base ** ["", "k", "m", "g", "t"].index(prefix)):
+            return count
+    raise QuantizationError(f"a size such as 500MB or 5GB is expected, not {size!r:.40}")
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,12 @@ class Destination:
     def protect(self, source: Path) -> None:
         """Refuse to replace the source's files, be they in this folder or links that lead here."""
         with self.reporting():
-            replaced = {_entry(self.folder / name) for name in replacement.model_files(self.folder)}
+            replaced = {
+                _place(self.folder / name) for name in replacement.model_files(self.folder)
+            }
             paths = [source / name for name in replacement.model_files(source)]
             hops = (hop for path in paths for hop in _hops(path))
-            if source == self.folder or any(_entry(hop) in replaced for hop in hops):
+            if source == self.folder or any(_place(hop) in replaced for hop in hops):
                 raise QuantizationError(
                     f"{source} is the source, which is never changed, and its files lie in "
                     f"{self.folder}; name another folder"
@@ -104,7 +107,7 @@ def _hops(path: Path) -> Iterator[Path]:
         path = path.parent / os.readlink(path)
 
 
-def _entry(path: Path) -> tuple[int, int, str]:
+def _place(path: Path) -> tuple[int, int, str]:
     """A folder's entry, the same by whatever link or mount the folder is reached."""
     folder = path.parent.stat()
     return folder.st_dev, folder.st_ino, path.name

@@ -4,6 +4,7 @@ A draft is read back like any checkpoint before anything is written. A format ho
 our own reader then finds each layer to be what it was.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,53 +34,52 @@ class Draft:
 def draft_float(contents: Contents, dtype: str | None) -> Draft:
     """In `dtype`, or else the model's own. What a model keeps in a wider type stays so."""
     contents = arranged(contents, for_paddle=False)
-    own, tensors = contents.dtype(), contents.tensors
+    own = contents.dtype()
     dtype = dtype or own
     for key in {"dtype", "torch_dtype"} & contents.settings.keys():
         contents.change(key, dtype)
+    tensors = contents.tensors
     tensors |= {name: t._replace(dtype=dtype) for name, t in tensors.items() if t.dtype == own}
     items = unfolded(float_items(tensors) + dequantized_items(contents, dtype), contents)
     return Draft("float", replace(contents, folds={}), {"config.json": contents.settings}, items)
 
 
-def draft(contents: Contents, target: CheckpointFormat) -> Draft:
+def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     """Raises the reason why the format cannot hold the model, if there is one."""
-    contents = arranged(contents, target.transposes)
-    _check_layers(contents, target)
-    schemes = target.adapt({m.layer: m.scheme for m in contents.matrices.values()})
-    floats, cache = _float_layers(contents), _cache_tensors(contents, target)
-    cache_size = max((int(np.prod(tensor.shape)) for tensor in cache.values()), default=0)
-    block = target.block(Inventory(schemes, floats, contents.cache, cache_size))
-    block |= _our_keys(contents, block, schemes, target)
-    if target.name == "compressed-tensors" and _embeds_text(contents):
-        # transformers would decompress in a hook, which sentence-transformers' calls go past.
-        block["dequantize"] = True
-    settings, tensors = contents.settings | {"quantization_config": block}, contents.tensors
-    if target.transposes:
+    contents = arranged(contents, format.transposes)
+    _check_layers(contents, format)
+    schemes = format.adapt({m.layer: m.scheme for m in contents.matrices.values()})
+    floats = _float_layers(contents)
+    cache = _cache_tensors(contents, format)
+    cache_size = max((math.prod(tensor.shape) for tensor in cache.values()), default=0)
+    inventory = Inventory(schemes, floats, contents.cache, cache_size, _embeds_text(contents))
+    block = format.block(inventory)
+    block |= _our_keys(contents, block, schemes, format)
+    settings = contents.settings | {"quantization_config": block}
+    tensors = contents.tensors
+    if format.transposes:
         tensors = _for_paddle(contents, floats)
         if "torch_dtype" in settings:  # FastDeploy tells the layout by this key
             settings["dtype"] = settings.pop("torch_dtype")
-    items = float_items(tensors | cache) + quantized_items(contents, target, schemes)
+    items = float_items(tensors | cache) + quantized_items(contents, format, schemes)
     checkpoint = virtual_checkpoint(settings, (header for item in items for header in item.headers))
-    _compare(Plan(checkpoint, resolve(None, checkpoint)), contents, schemes, target)
-    return Draft(
-        target.name, contents, {"config.json": settings, **target.side_documents(block)}, items
-    )
+    _compare(Plan(checkpoint, resolve(None, checkpoint)), contents, schemes, format)
+    documents = {"config.json": settings, **format.side_documents(block)}
+    return Draft(format.name, contents, documents, items)
 
 
-def _check_layers(contents: Contents, target: CheckpointFormat) -> None:
-    if not (contents.matrices or target.cache_alone):
+def _check_layers(contents: Contents, format: CheckpointFormat) -> None:
+    if not (contents.matrices or format.cache_alone):
         raise QuantizationError("it describes weights, and only the KV cache is quantized")
-    conv1d = set() if target.conv1d else contents.conv1d(contents.matrices)
-    is_gpt_oss = contents.is_gpt_oss()
+    interleaved = contents.has_interleaved_experts()
     for name, (layer, _, _) in contents.matrices.items():
-        if layer.kind not in target.kinds:
+        if layer.kind not in format.kinds:
             raise QuantizationError(f"it has no quantized {layer.kind}, such as {name}")
-        if name in conv1d:
+        if not format.conv1d and contents.is_transposed(name):
             raise QuantizationError(f"its readers know no quantized Conv1D, such as {name}")
-        if target.for_engines and target.stacks != (is_gpt_oss and layer.is_expert):
-            what = "only" if target.stacks else "no"
-            raise QuantizationError(f"it holds {what} gpt-oss experts, and so not {name}")
+        if format.for_engines and format.stacks != (interleaved and layer.is_expert):
+            what = "only" if format.stacks else "no"
+            raise QuantizationError(f"it holds {what} interleaved experts, and so not {name}")
 
 
 def _embeds_text(contents: Contents) -> bool:
@@ -98,42 +98,44 @@ def _float_layers(contents: Contents) -> list[Layer]:
         if (len(tensor.shape) == 2 and name.endswith(".weight"))
         or (len(tensor.shape) == 3 and classify(name) == "expert")
     }
-    tied = {*contents.tied, *["lm_head"] * bool(contents.setting("vocab_size"))}
+    tied = {*contents.tied, "lm_head"} if contents.setting("vocab_size") else set(contents.tied)
     names |= tied - contents.matrices.keys()
     layers = [Layer(name, classify(name)) for name in sorted(names, key=natural_order)]
     return [layer for layer in layers if layer.kind != "embedding"]
 
 
-def _cache_tensors(contents: Contents, target: CheckpointFormat) -> dict[str, LazyTensor]:
+def _cache_tensors(contents: Contents, format: CheckpointFormat) -> dict[str, LazyTensor]:
     if contents.cache is None:
         return {}
-    tensors, heads = {}, contents.setting("num_key_value_heads")
+    tensors = {}
+    heads = contents.setting("num_key_value_heads") or 1
     for name, scales in contents.cache_scales.items():
         arrays = {k: np.asarray(a, np.float32) for k, a in vars(scales).items() if a is not None}
-        for key, array in target.cache_tensors(arrays, contents.cache, heads or 1).items():
+        for key, array in format.cache_tensors(arrays, contents.cache, heads).items():
             tensors[f"{name}.{key}"] = LazyTensor("float32", array.shape, array.copy)
     return tensors
 
 
 def _our_keys(
-    contents: Contents, block: Block, schemes: Schemes, target: CheckpointFormat
+    contents: Contents, block: Block, schemes: Schemes, format: CheckpointFormat
 ) -> Block:
     """What qregistry reads in any block, and other programs pass over."""
     keys: Block = {"runtime": contents.runtime}
     if (cache := contents.cache) and not block.get("kv_cache_scheme"):
         keys["kv_cache_quant_type"] = cache.type
         keys |= {"is_channel_wise": cache.per_channel, "has_zero_point": cache.zero_point}
-    if target.for_engines:
+    if format.for_engines:
         keys["dynamic_fp4_inputs"] = any(scheme.input == NVFP4 for scheme in schemes.values())
     return {key: value for key, value in keys.items() if value}
 
 
 def _for_paddle(contents: Contents, floats: list[Layer]) -> dict[str, LazyTensor]:
-    tensors, done = dict(contents.tensors), contents.conv1d(layer.name for layer in floats)
+    tensors = dict(contents.tensors)
     for layer in floats:
         if layer.name in tensors:
             raise QuantizationError(f"it has no stack of float experts, such as {layer.name}")
-        if layer.name not in done and (tensor := tensors.get(f"{layer.name}.weight")):
+        tensor = tensors.get(f"{layer.name}.weight")
+        if tensor and not contents.is_transposed(layer.name):
             # A head whose first axis is as long as the vocabulary is taken to be a table.
             is_table = layer.kind == "head" and tensor.shape[1] == contents.setting("vocab_size")
             tensors[f"{layer.name}.weight"] = tensor if is_table else tensor.transposed()
@@ -149,17 +151,17 @@ def _meaning(scheme: Scheme, shape: Shape) -> tuple:
     return weight, inputs, scheme.column_scale, scheme.permuted, scheme.hadamard
 
 
-def _compare(plan: Plan, contents: Contents, schemes: Schemes, target: CheckpointFormat) -> None:
+def _compare(plan: Plan, contents: Contents, schemes: Schemes, format: CheckpointFormat) -> None:
     for layer, scheme in schemes.items():
-        entry, shape = plan.entries.get(layer.name), shape_of(layer)
-        found = entry and entry.scheme
+        shape = shape_of(layer)
+        found = plan.entries[layer.name].scheme if layer.name in plan.entries else None
         if not found or _meaning(found, shape) != _meaning(scheme, shape):
             read_as = "another rounding of it" if str(found) == str(scheme) else found
             raise QuantizationError(f"{layer.name} is {scheme}, and would be read as {read_as}")
-    for name, entry in plan.entries.items():
-        if entry.scheme and name not in contents.matrices:
+    for name, planned in plan.entries.items():
+        if planned.scheme and name not in contents.matrices:
             raise QuantizationError(f"{name} is float, and would be quantized when it is read")
     if plan.cache != contents.cache:
         raise QuantizationError(f"the KV cache is {contents.cache}, and would be {plan.cache}")
-    if plan.paddle_layout != target.transposes:
+    if plan.paddle_layout != format.transposes:
         raise QuantizationError("the float weights would be read transposed")

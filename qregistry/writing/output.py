@@ -38,12 +38,14 @@ def write(
     progress: Progress | None = None,
     notify: Callable[[str], None] = lambda message: None,
 ) -> None:
-    contents, shards = draft.contents, _shards(draft.items, to.shard_bytes)
+    contents = draft.contents
+    shards = _shards(draft.items, to.shard_bytes)
     job = Job(to, _digest(draft, shards))
     staging = job.staging
     paths = [staging.scratch / f"{job.digest}-{number}.shard" for number in range(len(shards))]
     own = list(zip(paths, shards, strict=True))[to.rank :: to.ranks]
-    total, done = sum(_size(items) for _, items in own), 0
+    total = sum(_size(items) for _, items in own)
+    done = 0
 
     def advance(count: int) -> None:
         nonlocal done
@@ -78,7 +80,8 @@ def _shards(items: list[Item], limit: int) -> list[list[Item]]:
     filled = 0
     for item in sorted(items, key=lambda item: natural_order(item.headers[0].name)):
         if filled and filled + _size([item]) > limit:
-            shards, filled = [*shards, []], 0
+            shards.append([])
+            filled = 0
         shards[-1].append(item)
         filled += _size([item])
     return shards
@@ -98,9 +101,11 @@ def _write_shard(path: Path, items: list[Item], advance: Callable[[int], None]) 
     """A safetensors file. Its header is known in advance, so no tensor waits in memory."""
     headers = {header.name: header for item in items for header in item.headers}
     table: dict[str, dict] = {"__metadata__": {"format": "pt"}}
-    cursors, end = {}, 0
+    cursors = {}  # where each tensor's next bytes go
+    end = 0
     for header in sorted(headers.values(), key=lambda h: -ITEM_SIZES[h.dtype]):  # aligned
-        cursors[header.name], end = end, end + header.nbytes
+        cursors[header.name] = end
+        end += header.nbytes
         table[header.name] = {
             "dtype": _CODES[header.dtype],
             "shape": header.shape,
@@ -120,10 +125,9 @@ def _write_shard(path: Path, items: list[Item], advance: Callable[[int], None]) 
                 cursors[name] += file.write(data.data)
                 advance(len(data))
                 del array, data  # before the next one is made
-            if odd := [
-                name for name, at in cursors.items() if at != table[name]["data_offsets"][1]
-            ]:
-                raise QuantizationError(f"{odd[0]} does not have the size that its scheme implies")
+            for name, cursor in cursors.items():
+                if cursor != table[name]["data_offsets"][1]:
+                    raise QuantizationError(f"{name} lacks the size that its scheme implies")
             file.flush()
             os.fsync(file.fileno())
         part.rename(path)
@@ -149,9 +153,8 @@ def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[Item]]) -> Non
                 "itself with save_pretrained, and unload it to save the model"
             )
     documents = draft.contents.documents | draft.documents
-    stem = (
-        "diffusion_pytorch_model" if "_diffusers_version" in documents["config.json"] else "model"
-    )
+    is_diffusers = "_diffusers_version" in documents["config.json"]
+    stem = "diffusion_pytorch_model" if is_diffusers else "model"
     names = [f"{stem}.safetensors"]
     if len(shards) > 1:
         names = [f"{stem}-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]

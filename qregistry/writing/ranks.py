@@ -37,7 +37,8 @@ class Job:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Rank 0 owns the staging folder, and clears it of other jobs' files."""
-        rank, scratch = self.to.rank, self.staging.scratch
+        rank = self.to.rank
+        scratch = self.staging.scratch
         with self._rank_lock() if rank else self.staging:
             scratch.mkdir(exist_ok=True)
             self._mark(rank, "failed").unlink(missing_ok=True)
@@ -58,7 +59,9 @@ class Job:
 
         Rank 0 first clears the marks, and living ranks put theirs back.
         """
-        rank, since, notice = self.to.rank, time.monotonic(), FIRST_NOTICE
+        rank = self.to.rank
+        since = time.monotonic()
+        notice = FIRST_NOTICE
         marks = {peer: self._mark(peer, "done") for peer in range(1, self.to.ranks)}
         for mark in marks.values() if rank == 0 else ():
             mark.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ Configs and weights are known by name. Companions, the files that came along fro
 known by the record that each save leaves, and else only by the names that model libraries use.
 """
 
+import glob
 import hashlib
 import json
 import re
@@ -50,7 +51,8 @@ def model_files(folder: Path) -> set[str]:
     names = {name for name in _found(folder, ["*"]) if _SHARD_NUMBER.sub("", name) in standard}
     for index in [name for name in names if name.endswith(".json")]:
         with suppress(QuantizationError):
-            names |= _found(folder, filter(is_weight_file, shard_names(folder / index)))
+            shards = filter(is_weight_file, shard_names(folder / index))
+            names |= _found(folder, map(glob.escape, shards))
     if names or config.keys() & _MODEL_KEYS:
         names |= _found(folder, [*MODEL_FILES, *side_files()])
     if parts := _parts(folder):
@@ -75,7 +77,8 @@ def publish(staging: Staging, companions: Mapping[str, Path], keep_unrecorded: b
 
     With `keep_unrecorded`, only companions that an earlier save brought are replaced.
     """
-    folder, staged = staging.folder, set(files_in(staging.new))
+    folder = staging.folder
+    staged = set(files_in(staging.new))
     companions = {name: path for name, path in companions.items() if name not in staged}
     hashes = {name: _sha256(path) for name, path in companions.items()}
     stale = model_files(folder)

@@ -87,13 +87,13 @@ def test_between_formats_and_back(name, format, run, tmp_path):
     ("name", "format", "able"),
     [
         ("gptq-int4-desc-act", "awq", "compressed-tensors, gptq, qregistry, float"),
-        ("ct-w4a16-asym", "fastdeploy", "compressed-tensors, gptq, awq, qregistry, float"),
+        ("ct-w4a16-asym", "fastdeploy", "awq, compressed-tensors, gptq, qregistry, float"),
         ("modelopt-nvfp4", "gptq", "compressed-tensors, modelopt, qregistry, float"),
         ("modelopt-int4-awq", "compressed-tensors", "modelopt, qregistry, float"),
         ("ct-w8a8-int8", "gptq", "compressed-tensors, qregistry, float"),
         ("ct-mxfp4", "mxfp4", "compressed-tensors, qregistry, float"),
         ("gptoss-mxfp4", "compressed-tensors", "mxfp4, qregistry, float"),
-        ("fp8-block", "modelopt", "compressed-tensors, fp8, fastdeploy, qregistry, float"),
+        ("fp8-block", "modelopt", "compressed-tensors, fastdeploy, fp8, qregistry, float"),
     ],
 )
 def test_a_refusal_names_the_formats_that_can(name, format, able, cli, tmp_path):

@@ -6,6 +6,9 @@ import typer
 
 from qregistry.base.errors import QuantizationError
 from qregistry.cli import options, writing
+from qregistry.formats import FORMATS
+
+FORMAT_HELP = f"{', '.join(FORMATS.names())} or float."
 
 
 def quantize(
@@ -13,7 +16,7 @@ def quantize(
     output: writing.Output,
     quantization: options.Quantization = None,
     format: Annotated[
-        str | None, typer.Option(help=f"{writing.FORMATS} [default: what engines read]")
+        str | None, typer.Option(help=f"{FORMAT_HELP} [default: what engines read]")
     ] = None,
     calibration: Annotated[
         str | None,
@@ -40,7 +43,10 @@ def quantize(
     given = options.settle(
         config, quantization=quantization, backend=backend, device=device, dtype=dtype
     )
-    flag, place = given.pop("quantization", None), place_among_ranks()
+    flag = given.pop("quantization", None)
+    place = place_among_ranks()
+    if calibration is None and backend:
+        raise QuantizationError("--backend needs --calibration; without it, no model is run")
     if calibration is None and dtype:
         raise QuantizationError("--dtype needs --calibration; without it, tensors keep their types")
     if calibration is not None:  # each block needs the one before it, so one rank does all
