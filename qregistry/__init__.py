@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import formats
 from .api.generation import generate
 from .api.models import load, load_weights, quantize, read_weight
 from .api.updating import update_weights
@@ -42,6 +43,7 @@ __all__ = [
     "add_argument",
     "components",
     "evaluate",
+    "formats",
     "generate",
     "get_quantization_config",
     "load",

@@ -20,13 +20,13 @@ class NibblesLayer(WeightFormat):
         unpack = codecs.fields(4, np.uint8, inputs) | codecs.offset(8)
         return [
             StoredTensor("nibbles", "codes", "uint8", (outputs, inputs // 2), unpack),
-            StoredTensor("steps", "scales", "float32", (groups, outputs), codecs.TRANSPOSED),
+            StoredTensor("nibble_steps", "scales", "float32", (groups, outputs), codecs.TRANSPOSED),
         ]
 
 
 class NibblesFormat(CheckpointFormat):
     weight_formats = (NibblesLayer(),)
-    markers = ("nibbles", "steps")
+    markers = ("nibbles", "nibble_steps")
     side_files = ("nibbles.json",)
 
     def scheme(self, block, layer):

@@ -8,11 +8,11 @@ import numpy as np
 
 from qregistry.base.errors import QuantizationError, abbreviate, warn
 from qregistry.checkpoint import Checkpoint
-from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config, rule_config
+from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config
 from qregistry.config.components import expand_policy
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve, resolve_quietly
-from qregistry.formats.target import Block, get_format
+from qregistry.formats.target import get_format
 from qregistry.kernels.devices import find_device
 from qregistry.loading import Plan, models
 from qregistry.loading.cache_scales import CacheScales
@@ -75,7 +75,7 @@ def quantized(
 
 
 def calibrated(
-    path: str, to: Destination, format: str | None, flag: Spec, calibration: Block, **options: Any
+    path: str, to: Destination, format: str | None, flag: Spec, calibration: dict, **options: Any
 ) -> Draft:
     """`options` are those of `load`. The model stays on the host; its blocks visit the device."""
     checkpoint = _source(path, to, trust_remote_code=options.get("trust_remote_code", False))
@@ -152,18 +152,4 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
         options.pop("algorithm", None)
     if not options:
         return plan
-    return Plan(checkpoint, resolve(build_config(_settled(config, options)), checkpoint))
-
-
-def _settled(config: QuantConfig, options: Block) -> Block:
-    """A config's block, with these options wherever it or the methods in it leave them open."""
-    block = {key: value for key, value in config.to_dict().items() if key != "is_quantized"}
-    for key in options.keys() & type(config).model_fields.keys() - config.model_fields_set:
-        if key != "group_size" or "symmetric" in type(config).model_fields:  # not NVFP4's
-            block[key] = options[key]
-    inner = {key: value for key, value in options.items() if key != "skip"}
-    for key, value in block.items():
-        if key.endswith("_quant_type") and isinstance(value, dict):
-            block[key] = _settled(build_config(value), inner)
-    rules = {pattern: rule_config(spec) for pattern, spec in config.rules.items()}
-    return block | {"rules": {p: _settled(c, inner) if c else "skip" for p, c in rules.items()}}
+    return Plan(checkpoint, resolve(build_config(config.with_defaults(options)), checkpoint))

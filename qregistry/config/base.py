@@ -211,6 +211,22 @@ class QuantConfig(Options):
         named = {} if self.quant_method or self.promises_scales else {"quantization": self.name()}
         return self._options() | named | {"is_quantized": self.is_quantized}
 
+    def with_defaults(self, defaults: Block) -> dict[str, object]:
+        """Its block, with these options wherever it or the methods in it leave them open."""
+        block = {key: value for key, value in self.to_dict().items() if key != "is_quantized"}
+        fields = type(self).model_fields.keys()
+        open_keys = fields - self.model_fields_set
+        if "symmetric" not in fields:  # only integer grids have a free group size
+            open_keys.discard("group_size")
+        block |= {key: value for key, value in defaults.items() if key in open_keys}
+        inner = {key: value for key, value in defaults.items() if key != "skip"}
+        for key, value in block.items():
+            if key.endswith("_quant_type") and isinstance(value, dict):
+                block[key] = build_config(value).with_defaults(inner)
+        rules = self._rules.values.items()
+        block["rules"] = {p: rule.with_defaults(inner) if rule else "skip" for p, rule in rules}
+        return block
+
     def scheme_for(
         self, name: str, shape: Shape | None = None, kind: Kind | None = None
     ) -> Scheme | None:

@@ -67,7 +67,7 @@ def _check_reading(name: str, checkpoint: Checkpoint, expected: Mapping[str, np.
             damaged = copy.copy(checkpoint)
             damaged.tensors = dict(checkpoint.tensors)
             del damaged.tensors[tensors[suffix].name]
-            assert _is_refused(damaged), f"a layer without its {suffix} is accepted; add markers"
+            assert not _holds(damaged, first.name), f"a layer without its {suffix} is accepted"
 
     if checkpoint.side_block():
         alone = copy.copy(checkpoint)
@@ -79,12 +79,11 @@ def _plan(checkpoint: Checkpoint) -> Plan:
     return Plan(checkpoint, resolve(None, checkpoint))
 
 
-def _is_refused(checkpoint: Checkpoint) -> bool:
+def _holds(checkpoint: Checkpoint, layer: str) -> bool:
     try:
-        _plan(checkpoint)
+        return layer in _plan(checkpoint).entries
     except QuantizationError:
-        return True
-    return False
+        return False
 
 
 def _float_model(scratch: Path) -> Path:

@@ -74,9 +74,7 @@ class Destination:
     def protect(self, source: Path) -> None:
         """Refuse to replace the source's files, be they in this folder or links that lead here."""
         with self.reporting():
-            replaced = {
-                _place(self.folder / name) for name in replacement.model_files(self.folder)
-            }
+            replaced = {_place(self.folder / name) for name in replacement.model_files(self.folder)}
             paths = [source / name for name in replacement.model_files(source)]
             hops = (hop for path in paths for hop in _hops(path))
             if source == self.folder or any(_place(hop) in replaced for hop in hops):

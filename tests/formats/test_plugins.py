@@ -23,7 +23,7 @@ UP = "model.layers.0.mlp.up_proj"
 
 def decode(tensors, name):
     """The example's format in plain numpy."""
-    pairs, steps = tensors[f"{name}.nibbles"], tensors[f"{name}.steps"].T
+    pairs, steps = tensors[f"{name}.nibbles"], tensors[f"{name}.nibble_steps"].T
     codes = np.stack([pairs % 16, pairs // 16], axis=-1).reshape(len(pairs), -1) - np.float32(8)
     return codes * steps.repeat(codes.shape[1] // steps.shape[1], axis=1)
 
@@ -35,12 +35,16 @@ def produce(folder, config, floats):
         if name.endswith("_proj.weight"):
             layer, (n, k) = name.removesuffix(".weight"), array.shape
             tensors[f"{layer}.nibbles"] = rng.integers(0, 256, (n, k // 2), np.uint8)
-            tensors[f"{layer}.steps"] = rng.uniform(0.002, 0.01, (k // 32, n)).astype(np.float32)
+            tensors[f"{layer}.nibble_steps"] = rng.uniform(0.002, 0.01, (k // 32, n)).astype(
+                np.float32
+            )
         else:
             tensors[name] = array
     write_checkpoint(folder, config, tensors)
     (folder / "nibbles.json").write_text('{"group_size": 32}')
-    layers = [name.removesuffix(".steps") for name in tensors if name.endswith(".steps")]
+    layers = [
+        name.removesuffix(".nibble_steps") for name in tensors if name.endswith(".nibble_steps")
+    ]
     return {layer: decode(tensors, layer) for layer in layers}
 
 
@@ -201,11 +205,16 @@ def with_codec(codec):
     return (Changed(),)
 
 
+class Unchecked(NibblesLayer):
+    def check(self, headers, scheme, shape):
+        pass
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"weight_formats": with_codec(codecs.Codec(np.fliplr, np.copy))}, "read with an error"),
-        ({"markers": ("nibbles",)}, "without its nibbles is accepted"),
+        ({"weight_formats": (Unchecked(),)}, "without its nibble_steps is accepted"),
         ({"side_documents": lambda *_: {"nibbles.json": {"group_size": 129}}}, "side file"),
     ],
 )

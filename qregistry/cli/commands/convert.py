@@ -7,12 +7,10 @@ from qregistry.base.errors import QuantizationError, unknown_choice
 from qregistry.base.registry import fold
 from qregistry.cli import options, writing
 
-from .quantize import FORMAT_HELP
-
 
 def convert(
     checkpoint: options.Model,
-    format: Annotated[str, typer.Option(help=FORMAT_HELP)],
+    format: Annotated[str, typer.Option(help=writing.FORMAT_HELP)],
     output: writing.Output,
     quantization: Annotated[
         str | None,

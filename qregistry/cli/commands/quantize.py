@@ -6,9 +6,7 @@ import typer
 
 from qregistry.base.errors import QuantizationError
 from qregistry.cli import options, writing
-from qregistry.formats import FORMATS
-
-FORMAT_HELP = f"{', '.join(FORMATS.names())} or float."
+from qregistry.cli.progress import progress
 
 
 def quantize(
@@ -16,7 +14,7 @@ def quantize(
     output: writing.Output,
     quantization: options.Quantization = None,
     format: Annotated[
-        str | None, typer.Option(help=f"{FORMAT_HELP} [default: what engines read]")
+        str | None, typer.Option(help=f"{writing.FORMAT_HELP} [default: what engines read]")
     ] = None,
     calibration: Annotated[
         str | None,
@@ -59,8 +57,8 @@ def quantize(
             model, to, format, flag, given.get("device"), trust_remote_code
         )
     else:
-        settings = {"data": calibration, "progress": writing.Progress().stage}
-        with redirect_stdout(sys.stderr):  # model libraries print as they please
+        with progress() as report, redirect_stdout(sys.stderr):  # model libraries print freely
+            settings = {"data": calibration, "progress": report}
             draft = conversion.calibrated(
                 model, to, format, flag, settings, trust_remote_code=trust_remote_code, **given
             )
