@@ -190,7 +190,7 @@ def test_a_cache_alone(llama, run, tmp_path):
         (
             None,
             ["-q", "wint4", "--format", "fp8", "--calibration", "self"],
-            "These can: compressed",
+            "These can: awq, compressed",
         ),
         (
             None,
@@ -244,3 +244,10 @@ def test_calibration_stores_input_scales(spec, format, run, tmp_path):
     assert weight.scheme.input.static
     assert weight.input_scale > 0
     assert files_of(tmp_path / "out")["tokenizer.json"] == files_of(source)["tokenizer.json"]
+
+
+@pytest.mark.parametrize("option", [("--backend", "torch"), ("--dtype", "float16")])
+def test_options_of_calibration_are_refused_without_it(option, llama, cli, tmp_path):
+    code, _, err = cli("quantize", llama(), "-q", "wint8", *option, "-o", tmp_path / "out")
+    assert code == 2 and f"{option[0]} needs --calibration" in err
+    assert not (tmp_path / "out").exists()
