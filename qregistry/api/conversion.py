@@ -12,7 +12,7 @@ from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config
 from qregistry.config.components import expand_policy
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve, resolve_quietly
-from qregistry.formats.target import get_format
+from qregistry.formats import get_format
 from qregistry.kernels.devices import find_device
 from qregistry.loading import Plan, models
 from qregistry.loading.cache_scales import CacheScales
@@ -39,7 +39,7 @@ def converted(
         raise QuantizationError(
             f"{abbreviate(floats, 2)} would have to be quantized first; use qregistry quantize"
         )
-    return choose(read_plan(plan, placer(device if format == "float" else "cpu")), format, dtype)
+    return choose(read_plan(plan, placer(device if format == FLOAT else "cpu")), format, dtype)
 
 
 def quantized(
@@ -69,7 +69,7 @@ def quantized(
             f"these experts are stacked in a way that only their model class knows, and stay "
             f"float: {abbreviate(stacks)}. To quantize them, use qregistry.load and qregistry.save."
         )
-    has_experts = any(entry.layer.is_expert for entry in plan.entries.values())
+    has_experts = any(planned.layer.is_expert for planned in plan.entries.values())
     models.warn_of_idle_options(plan.config, plan.unused_rules(), has_experts)
     return choose(read_plan(plan, placer(device)), format)
 
@@ -129,17 +129,15 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
     """The plan, with the options that the user left open as the format needs them."""
     format = format and format_named(format)
     if (config := _resolve(flag, checkpoint)) is None:
-        raise QuantizationError(
-            "say how to quantize, such as -q wint4; qregistry methods lists all"
-        )
+        raise QuantizationError("say how to quantize, such as -q wint4; see qregistry methods")
     plan = Plan(checkpoint, config)
-    if own := [name for name, entry in plan.entries.items() if entry.decision.by_own_layers]:
+    if own := [name for name, planned in plan.entries.items() if planned.decision.by_own_layers]:
         raise QuantizationError(
             f"the method for {own[0]} makes its own layers, which no format holds"
         )
     schemes = {e.layer: e.scheme for e in plan.entries.values() if e.scheme and not e.format}
     adds_cache = QuantConfig.from_config(config.resolution.additions).kv_cache
-    if not (schemes or adds_cache) and any(entry.format for entry in plan.entries.values()):
+    if not (schemes or adds_cache) and any(planned.format for planned in plan.entries.values()):
         raise QuantizationError(
             f"{checkpoint.folder} is already quantized; qregistry convert changes its format"
         )

@@ -5,7 +5,7 @@ These names are all that a plugin needs; docs/plugins.md explains them.
 
 from . import codecs
 from .base import Headers, StoredTensor, WeightFormat, matrix
-from .target import FORMATS, CheckpointFormat, Inventory, get_format, require_fit
+from .checkpoint_format import FORMATS, CheckpointFormat, Inventory, get_format, require_fit
 
 __all__ = [
     "FORMATS",

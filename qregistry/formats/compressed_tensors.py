@@ -24,8 +24,7 @@ from .base import (
     with_column_order,
     with_scale_type,
 )
-from .codecs import RECIPROCAL, TRANSPOSED, fields, signed_words
-from .target import (
+from .checkpoint_format import (
     Block,
     CacheArrays,
     CheckpointFormat,
@@ -36,6 +35,7 @@ from .target import (
     shape_of,
     without_dynamic_fp4,
 )
+from .codecs import RECIPROCAL, TRANSPOSED, fields, signed_words
 
 
 @dataclass(frozen=True)

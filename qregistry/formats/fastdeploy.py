@@ -21,8 +21,7 @@ from .base import (
     scale_tensor,
     with_scale_type,
 )
-from .codecs import TRANSPOSED, Codec, fields, involution, offset, reshaped, shuffled, times, viewed
-from .target import (
+from .checkpoint_format import (
     Block,
     CacheArrays,
     CheckpointFormat,
@@ -32,6 +31,7 @@ from .target import (
     require_fit,
     shape_of,
 )
+from .codecs import TRANSPOSED, Codec, fields, involution, offset, reshaped, shuffled, times, viewed
 
 BYTES = ("int8", "uint8")
 CODES = "quant_weight"
@@ -163,7 +163,7 @@ class FastDeployFormat(CheckpointFormat):
     other_suffixes = (INPUT_SCALE,)  # KV scales have this name too
     default_for = ("wint2",)
     kinds = (*ORDINARY, "unknown")
-    cache_alone = conv1d = transposes = True
+    cache_alone = transposed_layers = paddle_layout = True
 
     def weight_format(self, scheme: Scheme) -> WeightFormat:
         special = {"e4m3": PaddleFP8(), "ccq": PaddleCCQ()}

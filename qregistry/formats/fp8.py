@@ -7,7 +7,7 @@ from qregistry.numerics.scheme import TENSOR, CacheScheme, Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
 from .base import FLOAT, Headers, StoredTensor, WeightFormat, byte_codes, matrix, with_scale_type
-from .target import (
+from .checkpoint_format import (
     Block,
     CacheArrays,
     CheckpointFormat,

@@ -21,6 +21,15 @@ from .base import (
     with_column_order,
     with_scale_type,
 )
+from .checkpoint_format import (
+    Block,
+    CheckpointFormat,
+    Inventory,
+    Schemes,
+    commonest,
+    require_fit,
+    shape_of,
+)
 from .codecs import (
     AS_IS,
     RECIPROCAL,
@@ -32,7 +41,6 @@ from .codecs import (
     shuffled,
     signed_words,
 )
-from .target import Block, CheckpointFormat, Inventory, Schemes, commonest, require_fit, shape_of
 
 # AWQ cannot fold a scale through a GELU, so it stores a divisor for the GELU's output. The plan
 # hands that tensor, under this suffix, to the layer that follows.
@@ -172,7 +180,7 @@ class GPTQFormat(_WordsFormat):
     weight_formats = (GPTQ(),)
     side_files = ("quantize_config.json",)
     bits = (2, 4, 8)
-    conv1d = True
+    transposed_layers = True
 
     def adapt(self, schemes: Schemes) -> Schemes:
         permuted = any(scheme.permuted for scheme in schemes.values())

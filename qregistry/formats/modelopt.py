@@ -22,8 +22,7 @@ from .base import (
     scale_tensor,
     with_scale_type,
 )
-from .codecs import SIGNED_NIBBLES, TRANSPOSED, fields
-from .target import (
+from .checkpoint_format import (
     Block,
     CacheArrays,
     CheckpointFormat,
@@ -34,6 +33,7 @@ from .target import (
     shape_of,
     without_dynamic_fp4,
 )
+from .codecs import SIGNED_NIBBLES, TRANSPOSED, fields
 
 _PRODUCER = {"name": "qregistry"}
 _SMOOTHED = "layers_with_pre_quant_scale"

@@ -6,8 +6,8 @@ from qregistry.naming.names import Layer
 from qregistry.numerics.scheme import Scheme, Shape
 
 from .base import Headers, StoredTensor, WeightFormat, matrix, scale_tensor
+from .checkpoint_format import Block, CheckpointFormat, Inventory, Schemes, require_fit, shape_of
 from .codecs import fields, reshaped
-from .target import Block, CheckpointFormat, Inventory, Schemes, require_fit, shape_of
 
 
 class GptOssMXFP4(WeightFormat):
@@ -32,7 +32,7 @@ class GptOssMXFP4(WeightFormat):
 class MXFP4Format(CheckpointFormat):
     weight_formats = (GptOssMXFP4(),)
     markers = ("blocks", "gate_up_proj_blocks", "down_proj_blocks")  # an expert's, and stacks
-    stacks = True
+    interleaved_experts = True
 
     def options(self, schemes: Schemes) -> Block:
         return {"skip": ["self_attn"]}

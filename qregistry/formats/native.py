@@ -9,8 +9,8 @@ from qregistry.naming.names import Kind
 from qregistry.numerics.scheme import CacheScheme, Scheme, Shape
 
 from .base import Headers, StoredTensor, WeightFormat, matrix, scale_tensor
+from .checkpoint_format import Block, CacheArrays, CheckpointFormat, Inventory
 from .codecs import AS_IS, fields, offset
-from .target import Block, CacheArrays, CheckpointFormat, Inventory
 
 VERSION = 1
 PACKED, BYTES = "weight_packed", "weight_codes"
@@ -64,7 +64,7 @@ class NativeFormat(CheckpointFormat):
     markers = (PACKED, BYTES, "weight_scale")
     kinds = get_args(Kind)
     for_engines = False
-    cache_alone = conv1d = True
+    cache_alone = transposed_layers = True
 
     def block(self, inventory: Inventory) -> Block:
         groups: dict[Scheme, list[str]] = {}

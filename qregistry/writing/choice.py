@@ -1,11 +1,10 @@
 """The choice of a format for a model."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from qregistry.base.errors import QuantizationError, unknown_choice, warn
 from qregistry.base.registry import fold
-from qregistry.formats.target import FORMATS, CheckpointFormat, get_format
+from qregistry.formats.checkpoint_format import FORMATS, CheckpointFormat, get_format
 
 from .contents import Contents
 from .draft import Draft, draft, draft_float
@@ -60,24 +59,22 @@ def draft_or_raise(contents: Contents, name: str) -> Draft:
         ) from None
 
 
-def _writable() -> Iterator[CheckpointFormat]:
-    for cls in FORMATS.values():
-        if issubclass(cls, CheckpointFormat) and (format := cls()).defines("block"):
-            yield format
+def _writable() -> dict[str, type[CheckpointFormat]]:
+    classes = [cls for cls in FORMATS.values() if issubclass(cls, CheckpointFormat)]
+    return {str(FORMATS.name_of(cls)): cls for cls in classes if cls.defines("block")}
 
 
 def _able(contents: Contents, *tried: str) -> list[str]:
-    """The other formats that hold the model."""
+    """The other formats that hold the model, the general ones first."""
     names = []
-    for format in _writable():
-        if format.name not in tried:
-            with suppress(Exception):  # a plugin's fault must not hide the advice
-                names.append(draft(contents, format).format)
-    return sorted(names)
+    for name in _writable().keys() - tried:
+        with suppress(Exception):  # a plugin's fault must not hide the advice
+            names.append(draft(contents, get_format(name)).format)
+    return sorted(names, key=lambda name: (name not in _GENERAL, name))
 
 
 def _by_default(contents: Contents) -> Draft:
-    own = [f.name for f in _writable() if contents.preferred in (f.name, *f.default_for)]
+    own = [n for n, cls in _writable().items() if contents.preferred in (n, *cls.default_for)]
     reasons = {}
     for name in dict.fromkeys(name for name in (*own, *_GENERAL) if name != NATIVE):
         try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from qregistry.base.arrays import FLOATS
 from qregistry.checkpoint import Checkpoint, Header
-from qregistry.formats.target import shape_of
+from qregistry.formats.checkpoint_format import shape_of
 from qregistry.loading.cache_scales import CacheScales
 from qregistry.naming.families import INTERLEAVING_MARKERS, Family, family_of
 from qregistry.naming.names import Layer
@@ -121,10 +121,6 @@ class Contents:
         return self.family.transposed_layers
 
     is_gpt_oss = has_interleaved_experts
-
-    def conv1d(self, names: Iterable[str]) -> set[str]:
-        """Those layers whose float weight is [in, out] in a torch checkpoint."""
-        return set(filter(self.is_transposed, names))
 
     def rename(self, change: Callable[[str], str]) -> None:
         self.tensors = {change(name): tensor for name, tensor in self.tensors.items()}

@@ -12,7 +12,13 @@ import numpy as np
 
 from qregistry.base.errors import QuantizationError
 from qregistry.config.resolution import resolve
-from qregistry.formats.target import Block, CheckpointFormat, Inventory, Schemes, shape_of
+from qregistry.formats.checkpoint_format import (
+    Block,
+    CheckpointFormat,
+    Inventory,
+    Schemes,
+    shape_of,
+)
 from qregistry.loading import Plan
 from qregistry.naming.names import Layer, classify
 from qregistry.numerics.scheme import NVFP4, Scheme, Shape
@@ -46,7 +52,7 @@ def draft_float(contents: Contents, dtype: str | None) -> Draft:
 
 def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     """Raises the reason why the format cannot hold the model, if there is one."""
-    contents = arranged(contents, format.transposes)
+    contents = arranged(contents, format.paddle_layout)
     _check_layers(contents, format)
     schemes = format.adapt({m.layer: m.scheme for m in contents.matrices.values()})
     floats = _float_layers(contents)
@@ -57,7 +63,7 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     block |= _our_keys(contents, block, schemes, format)
     settings = contents.settings | {"quantization_config": block}
     tensors = contents.tensors
-    if format.transposes:
+    if format.paddle_layout:
         tensors = _for_paddle(contents, floats)
         if "torch_dtype" in settings:  # FastDeploy tells the layout by this key
             settings["dtype"] = settings.pop("torch_dtype")
@@ -75,10 +81,10 @@ def _check_layers(contents: Contents, format: CheckpointFormat) -> None:
     for name, (layer, _, _) in contents.matrices.items():
         if layer.kind not in format.kinds:
             raise QuantizationError(f"it has no quantized {layer.kind}, such as {name}")
-        if not format.conv1d and contents.is_transposed(name):
+        if not format.transposed_layers and contents.is_transposed(name):
             raise QuantizationError(f"its readers know no quantized Conv1D, such as {name}")
-        if format.for_engines and format.stacks != (interleaved and layer.is_expert):
-            what = "only" if format.stacks else "no"
+        if format.for_engines and format.interleaved_experts != (interleaved and layer.is_expert):
+            what = "only" if format.interleaved_experts else "no"
             raise QuantizationError(f"it holds {what} interleaved experts, and so not {name}")
 
 
@@ -163,5 +169,5 @@ def _compare(plan: Plan, contents: Contents, schemes: Schemes, format: Checkpoin
             raise QuantizationError(f"{name} is float, and would be quantized when it is read")
     if plan.cache != contents.cache:
         raise QuantizationError(f"the KV cache is {contents.cache}, and would be {plan.cache}")
-    if plan.paddle_layout != format.transposes:
+    if plan.paddle_layout != format.paddle_layout:
         raise QuantizationError("the float weights would be read transposed")

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from qregistry.checkpoint import Checkpoint
-from qregistry.formats.target import shape_of
+from qregistry.formats.checkpoint_format import shape_of
 from qregistry.loading.mapping import Source, part_heights
 from qregistry.naming.families import PADDLE_ROOTS
 from qregistry.naming.names import as_stored, parts_of

@@ -10,7 +10,7 @@ import numpy as np
 from qregistry.base.arrays import to_numpy
 from qregistry.base.errors import error_context
 from qregistry.checkpoint import Header
-from qregistry.formats.target import CheckpointFormat, Schemes, shape_of
+from qregistry.formats.checkpoint_format import CheckpointFormat, Schemes, shape_of
 from qregistry.naming.names import fused_name
 from qregistry.numerics.scheme import NVFP4
 
@@ -55,7 +55,7 @@ def quantized_items(contents: Contents, format: CheckpointFormat, schemes: Schem
     def make_stack(prefix: str, experts: list[Matrix]) -> Arrays:
         return (pair for matrix in experts for pair in make([matrix], prefix))
 
-    if format.stacks:
+    if format.interleaved_experts:
         return [
             Item(declare(each[0], f"{name}_", len(each)), partial(make_stack, f"{name}_", each))
             for name, each in _stacks(contents).items()

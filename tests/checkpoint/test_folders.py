@@ -11,10 +11,13 @@ from safetensors.numpy import save_file
 import qregistry as qr
 from qregistry.checkpoint import Checkpoint
 from qregistry.loading import Plan, completeness
+from qregistry.naming.families import FAMILIES
 from support import CHECKPOINTS, DATA, MOE_MODELS, error, read_tensors, tiny_model, write_checkpoint
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+
+DECODERS = [name for family in FAMILIES if family.block for name in family.model_types]
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -150,15 +153,15 @@ def check_complete(folder):
     completeness.check_complete(Plan(Checkpoint.of(folder), None))
 
 
-@pytest.mark.parametrize("family", [*completeness._DECODERS, "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", [*DECODERS, "gemma2", "gpt_oss"])
 def test_each_missing_tensor_is_found(family, tmp_path, monkeypatch):
     model = tiny_model(family, attention_bias=True, **MOE_MODELS.get(family, {}))
     model.save_pretrained(tmp_path)
     check_complete(tmp_path)
     whole = Checkpoint.of(tmp_path)
     names = sorted(whole.tensors)
-    if family in completeness._DECODERS:
-        monkeypatch.setattr(completeness, "find_spec", lambda _: None)  # no framework
+    if family in DECODERS:
+        monkeypatch.setattr(completeness, "_missing_from_model", lambda _: None)  # no framework
     else:
         names = names[::7]  # each builds the model
     for name in names:
@@ -176,7 +179,7 @@ def test_the_reference_checkpoints_lack_nothing():
 
 def test_without_a_framework_an_odd_block_of_another_family_draws_a_warning(tmp_path, monkeypatch):
     tiny_model("gemma2").save_pretrained(tmp_path)
-    monkeypatch.setattr(completeness, "find_spec", lambda _: None)
+    monkeypatch.setattr(completeness, "_missing_from_model", lambda _: None)
     with pytest.warns(qr.QuantizationWarning, match="layers.0.mlp.up_proj.weight, although"):
         check_complete(without(tmp_path, UP))
 

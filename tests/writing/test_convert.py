@@ -87,7 +87,7 @@ def test_between_formats_and_back(name, format, run, tmp_path):
     ("name", "format", "able"),
     [
         ("gptq-int4-desc-act", "awq", "compressed-tensors, gptq, qregistry, float"),
-        ("ct-w4a16-asym", "fastdeploy", "awq, compressed-tensors, gptq, qregistry, float"),
+        ("ct-w4a16-asym", "fastdeploy", "compressed-tensors, awq, gptq, qregistry, float"),
         ("modelopt-nvfp4", "gptq", "compressed-tensors, modelopt, qregistry, float"),
         ("modelopt-int4-awq", "compressed-tensors", "modelopt, qregistry, float"),
         ("ct-w8a8-int8", "gptq", "compressed-tensors, qregistry, float"),

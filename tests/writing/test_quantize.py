@@ -190,7 +190,7 @@ def test_a_cache_alone(llama, run, tmp_path):
         (
             None,
             ["-q", "wint4", "--format", "fp8", "--calibration", "self"],
-            "These can: awq, compressed",
+            "These can: compressed",
         ),
         (
             None,

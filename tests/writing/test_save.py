@@ -76,7 +76,7 @@ def reloaded(folder):
         ("gpt_oss", "wint4", "qregistry", NATIVE),
         ("granitemoe", "wint8", "compressed-tensors", "one by one"),
         ("phi3", "wint4", "compressed-tensors", ""),
-        ("gpt2", "wint8", "qregistry", "You may ask for gptq"),
+        ("gpt2", "wint8", "qregistry", "You may ask for fastdeploy or gptq"),
     ],
     ids=str,
 )

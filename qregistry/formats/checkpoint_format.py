@@ -55,23 +55,24 @@ class CheckpointFormat(Signature):
         kinds: The kinds of layer that it holds.
         for_engines: Other programs read it, so their assumptions must hold.
         cache_alone: It can describe a KV cache over float weights.
-        conv1d: Its readers know layers whose float weight is [in, out].
-        stacks: It is for experts whose gate and up rows take turns, and keeps them stacked.
-        transposes: Float weights are [in, out].
+        transposed_layers: Its readers know layers whose float weight is [in, out].
+        interleaved_experts: It is for experts whose gate and up rows take turns, kept stacked.
+        paddle_layout: All float weights are [in, out].
     """
 
     weight_formats: tuple[WeightFormat, ...] = ()
     default_for: tuple[str, ...] = ()
     kinds: tuple[str, ...] = (*ORDINARY, "head", "unknown")
     for_engines = True
-    cache_alone = conv1d = stacks = transposes = False
+    cache_alone = transposed_layers = interleaved_experts = paddle_layout = False
 
     @property
     def name(self) -> str:
         return FORMATS.name_of(type(self)) or type(self).__name__
 
-    def defines(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(CheckpointFormat, method)
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(CheckpointFormat, method)
 
     # Reading
 
@@ -87,9 +88,6 @@ class CheckpointFormat(Signature):
 
     def weight_format(self, scheme: Scheme) -> WeightFormat:
         return self.weight_formats[0]
-
-    def format(self, scheme: Scheme) -> WeightFormat:
-        return self.weight_format(scheme)
 
     def options(self, schemes: Schemes) -> Block:
         """Values for the options that the user left open, which gave these schemes."""
