@@ -16,7 +16,7 @@ def stored_names(plan: Plan) -> set[str]:
     }
     stored |= plan.checkpoint.tensors.keys() | {f"{name}.weight" for name in plan.entries}
     # A stack of quantized experts lies under other names, such as `down_proj_blocks`.
-    quantized = [name for name, entry in plan.entries.items() if entry.format]
+    quantized = [name for name, planned in plan.entries.items() if planned.format]
     stored |= {re.sub(r"(?<=\bexperts)\.\d+", "", name) for name in quantized}
     return stored
 

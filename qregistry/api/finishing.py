@@ -2,9 +2,44 @@
 
 from qregistry.backend import backend_of
 from qregistry.base.arrays import Module
+from qregistry.base.errors import abbreviate, warn
+from qregistry.config.base import build_config
+from qregistry.loading import Loader
+from qregistry.loading.folds import restore_folds
 from qregistry.loading.library import language_library, libraries_in
+from qregistry.loading.models import convert, select, warn_of_idle_options
 from qregistry.loading.state import QuantizationState
 from qregistry.steps import attach_stored
+
+
+def finish_loading(model: Module, loader: Loader, kv_cache: str | None = "auto") -> None:
+    """Quantize what could not be streamed, and report what the plan did not get."""
+    restore_folds(loader)
+    plan = loader.plan
+    backend = loader.backend
+    config = plan.config
+    if config:
+        # transformers rearranges some weights as it loads; a plugin may make its own layers.
+        left = [slot for slot in backend.slots(model) if not loader.keeps_float(slot)]
+        for slot, _ in select(left, config):
+            convert(slot, config, backend, loader.activations)
+        if unknown_layers := loader.unclassified():
+            warn(
+                f"these layers are of no known kind and stay float: {abbreviate(unknown_layers)}. "
+                "A rule that names them quantizes them."
+            )
+        has_experts = any(each.layer.is_expert for each in plan.entries.values())
+        warn_of_idle_options(config, plan.unused_rules(), has_experts or not plan.entries)
+    if kv_cache == "auto":
+        cache = plan.cache
+    elif kv_cache is None:
+        cache = None
+    else:
+        cache = build_config({"kv_cache_quant_type": kv_cache}).kv_cache
+    scales = plan.cache_scales if cache is None or cache == plan.cache else {}
+    state = QuantizationState(config, plan.checkpoint.folder, cache, scales, shards=loader.shards)
+    with backend.full_precision():
+        finish(model, state)
 
 
 def finish(model: Module, state: QuantizationState) -> None:

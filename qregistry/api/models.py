@@ -6,25 +6,20 @@ from typing import Any
 import numpy as np
 
 from qregistry.backend import backend_of, get_backend
-from qregistry.base.arrays import Module
-from qregistry.base.errors import QuantizationError, abbreviate, unknown_choice, warn
+from qregistry.base.errors import QuantizationError, unknown_choice
 from qregistry.checkpoint import Checkpoint
 from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.checkpoint.hub import HUB_OPTIONS
-from qregistry.config.base import build_config
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve, resolve_quietly
 from qregistry.kernels import check_activations
 from qregistry.loading import Loader, Plan
-from qregistry.loading.folds import restore_folds
 from qregistry.loading.library import PipelineLibrary, signer_of, usual_library
 from qregistry.loading.mapping import Sources
-from qregistry.loading.models import convert, select, warn_of_idle_options
-from qregistry.loading.state import QuantizationState
 from qregistry.naming.names import without_numbers
 
-from .finishing import finish
-from .quantizing import Model, quantize, settings_of  # noqa: F401
+from .finishing import finish_loading
+from .quantizing import Model, quantize  # noqa: F401
 
 
 def load(
@@ -60,11 +55,8 @@ def load(
     checkpoint = Checkpoint.of(path, **hub_options, **file_options)
     library = signer_of(checkpoint)
     if isinstance(library, PipelineLibrary):
-        if (
-            backend not in (None, library.backend)
-            or tensor_parallel_size != 1
-            or dynamic_load_weight
-        ):
+        is_whole = tensor_parallel_size == 1 and not dynamic_load_weight
+        if backend not in (None, library.backend) or not is_whole:
             raise QuantizationError(
                 f"a {library.name} model loads on {library.backend}, whole and with its weights"
             )
@@ -108,42 +100,11 @@ def read_weight(path: str | PathLike, module_name: str, quantization: Spec = Non
     entries = _plan(path, quantization).entries
     source = Sources(entries).find(module_name)
     if not source:
-        raise unknown_choice(
-            "layer", module_name, list(dict.fromkeys(map(without_numbers, entries)))[:30]
-        )
+        patterns = list(dict.fromkeys(map(without_numbers, entries)))
+        raise unknown_choice("layer", module_name, patterns[:30])
     parts = [entries[name] for name in source.names]
-    arrays = [e.weight().dequantize() if e.scheme else e.module.read_weight() for e in parts]
+    arrays = [p.weight().dequantize() if p.scheme else p.module.read_weight() for p in parts]
     return source.floats(arrays).astype(np.float32, copy=False)
-
-
-def finish_loading(model: Module, loader: Loader, kv_cache: str | None = "auto") -> None:
-    """Quantize what could not be streamed, and report what the plan did not get."""
-    restore_folds(loader)
-    plan = loader.plan
-    backend = loader.backend
-    config = plan.config
-    if config:
-        # transformers rearranges some weights as it loads; a plugin may make its own layers.
-        left = [slot for slot in backend.slots(model) if not loader.keeps_float(slot)]
-        for slot, _ in select(left, config):
-            convert(slot, config, backend, loader.activations)
-        if unknown_layers := loader.unclassified():
-            warn(
-                f"these layers are of no known kind and stay float: {abbreviate(unknown_layers)}. "
-                "A rule that names them quantizes them."
-            )
-        has_experts = any(entry.layer.is_expert for entry in plan.entries.values())
-        warn_of_idle_options(config, plan.unused_rules(), has_experts or not plan.entries)
-    if kv_cache == "auto":
-        cache = plan.cache
-    elif kv_cache is None:
-        cache = None
-    else:
-        cache = build_config({"kv_cache_quant_type": kv_cache}).kv_cache
-    scales = plan.cache_scales if cache is None or cache == plan.cache else {}
-    state = QuantizationState(config, plan.checkpoint.folder, cache, scales, shards=loader.shards)
-    with backend.full_precision():
-        finish(model, state)
 
 
 def _plan(path: str | PathLike, quantization: Spec, ranks: int = 1) -> Plan:

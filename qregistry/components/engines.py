@@ -50,7 +50,9 @@ def command(
         "--skipInference",
     ]
     dynamic = {name: port for name, port in bundle.graphs[graph].inputs.items() if port.dynamic}
-    for bound, extent in _PROFILE.items() if dynamic else ():
+    if not dynamic:
+        return arguments
+    for bound, extent in _PROFILE.items():
         shapes = []
         for name, port in dynamic.items():
             sizes = (extent(n) if axis in port.dynamic else n for axis, n in enumerate(port.shape))

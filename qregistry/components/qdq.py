@@ -6,15 +6,18 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 from onnxscript import ir
 
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.numerics.scheme import NVFP4, TENSOR, Scheme
 from qregistry.numerics.weight import QuantizedWeight
 
-DOMAIN, PLACEHOLDER = "qregistry", "Linear"  # the node that a traced layer leaves; see `expand`
+DOMAIN = "qregistry"
+PLACEHOLDER = "Linear"  # the node that a traced layer leaves; see `expand`
 OPSET = 21  # the first with blocked DequantizeLinear; torch's later ones bring fused operators
-FP4_OPSET, FP4_IR_VERSION = 23, 11
+FP4_OPSET = 23
+FP4_IR_VERSION = 11
 
 FP8 = ml_dtypes.float8_e4m3fn
 _CODES = {"e4m3": FP8, "e2m1": ml_dtypes.float4_e2m1fn, "int8": np.int8, "int4": ml_dtypes.int4}
@@ -24,36 +27,42 @@ _BLOCK = NVFP4.group[1]
 
 def check(scheme: Scheme, inputs: int, target: str) -> None:
     """Refuse what has no ONNX form for the target."""
-    grid, given = scheme.weight, scheme.input
-    per_tensor = given and given.group == TENSOR and given.element in ("e4m3", "int8")
+    grid = scheme.weight
+    given = scheme.input
+    if given is None or given == _NVFP4_INPUT:
+        inputs_fit = True
+    else:
+        is_8_bit = given.element in ("e4m3", "int8")
+        inputs_fit = is_8_bit and given.group == TENSOR and not given.zero_point
+    ragged = inputs % _BLOCK
     reasons = {
         "ONNX has no such weight type": grid.element not in _CODES,
         "4-bit floats are exported only as NVFP4": grid.element == "e2m1" and grid != NVFP4,
         "transformed columns are not exported": scheme.permuted or scheme.hadamard,
         "TensorRT takes no zero points": grid.zero_point and target == "tensorrt",
-        "inputs need one calibrated scale, or NVFP4": given not in (None, _NVFP4_INPUT)
-        and not (per_tensor and given and not given.zero_point),
-        f"NVFP4 needs a multiple of {_BLOCK} inputs, not {inputs}": grid == NVFP4
-        and inputs % _BLOCK,
+        "inputs need one calibrated scale, or NVFP4": not inputs_fit,
+        f"NVFP4 needs a multiple of {_BLOCK} inputs, not {inputs}": grid == NVFP4 and ragged,
     }
     for reason in filter(reasons.get, reasons):
         raise QuantizationError(f"{scheme} cannot be exported: {reason}. Give it another rule.")
 
 
 def expand(model: ir.Model, weight_of: Callable[[str], QuantizedWeight], target: str) -> None:
-    """Replace each placeholder with its layer's product. Its attribute `layer` names the layer."""
+    """Replace each placeholder with its layer's matmul. Its attribute `layer` names the layer."""
     graph = model.graph
     for node in [node for node in graph if node.domain == DOMAIN]:
-        name, (x,), (old,) = node.attributes["layer"].value, node.inputs, node.outputs
+        name = node.attributes["layer"].value
+        old = node.outputs[0]
         layer = _Layer(graph, name, old.dtype.numpy(), target)
         with error_context(name):
-            y = layer.product(x, weight_of(name))
+            y = layer.matmul(node.inputs[0], weight_of(name))
         ir.convenience.replace_nodes_and_values(graph, node, [node], layer.nodes, [old], [y])
     graph.opset_imports.pop(DOMAIN, None)
     if any(node.domain == "trt" for node in graph):
         graph.opset_imports["trt"] = 1
     if any(value.dtype == ir.DataType.FLOAT4E2M1 for value in graph.initializers.values()):
-        graph.opset_imports[""], model.ir_version = FP4_OPSET, FP4_IR_VERSION
+        graph.opset_imports[""] = FP4_OPSET
+        model.ir_version = FP4_IR_VERSION
 
 
 def narrow(model: ir.Model, dtype: str) -> None:
@@ -69,7 +78,8 @@ def narrow(model: ir.Model, dtype: str) -> None:
                 if user is not cast:
                     user.replace_input_with(index, cast.outputs[0])
             value.const_value = ir.tensor(stored, name=value.name)
-            value.dtype, cast.outputs[0].name = value.const_value.dtype, f"{value.name}.float32"
+            value.dtype = value.const_value.dtype
+            cast.outputs[0].name = f"{value.name}.float32"
             graph.insert_before(graph[0], cast)
 
 
@@ -84,15 +94,13 @@ class _Layer:
     """Builds one layer's nodes. `dtype` is that of its input and output."""
 
     def __init__(self, graph: ir.Graph, name: str, dtype: np.dtype, target: str) -> None:
-        self.graph, self.name, self.dtype, self.for_tensorrt = (
-            graph,
-            name,
-            dtype,
-            target != "portable",
-        )
+        self.graph = graph
+        self.name = name
+        self.dtype = dtype
+        self.for_tensorrt = target != "portable"
         self.nodes: list[ir.Node] = []
 
-    def product(self, x: ir.Value, weight: QuantizedWeight) -> ir.Value:
+    def matmul(self, x: ir.Value, weight: QuantizedWeight) -> ir.Value:
         if weight.column_scale is not None:
             x = self.op("Mul", x, self.scale("column_scale", weight.column_scale))
         if weight.scheme.input and weight.input_scale is not None:
@@ -107,7 +115,7 @@ class _Layer:
         return self.op("MatMul", x, self.op("Transpose", self.weight(weight), perm=[1, 0]))
 
     def weight(self, weight: QuantizedWeight) -> ir.Value:
-        grid, k = weight.scheme.weight, weight.shape[1]
+        grid = weight.scheme.weight
         kind = _CODES[grid.element]
         codes = weight.codes.view(kind) if grid.number.is_float else weight.codes.astype(kind)
         if weight.second_scale is not None:
@@ -119,12 +127,15 @@ class _Layer:
                 self.constant("weight_scale", weight.scales, FP8),
                 self.constant("weight_scale_2", weight.second_scale[0]),
             )
-        width, rows = grid.group_shape(weight.shape)[1], weight.row_groups()
+        width = grid.group_shape(weight.shape)[1]
+        rows = weight.row_groups()
         index: Any = rows
         attributes = {"axis": 1, "block_size": width}
         # onnxruntime would run per-channel integers as MatMulNBits, which rounds the inputs.
-        if width == k and (self.for_tensorrt or grid.number.is_float):
-            index, attributes = ((rows, 0), {"axis": 0}) if rows[-1] else ((0, 0), {})
+        if width == weight.shape[1] and (self.for_tensorrt or grid.number.is_float):
+            is_per_row = rows[-1] > 0
+            index = (rows if is_per_row else 0, 0)
+            attributes = {"axis": 0} if is_per_row else {}
         inputs = [
             self.constant("weight", codes, kind),
             self.scale("weight_scale", weight.scales[index]),
@@ -145,7 +156,8 @@ class _Layer:
 
     def nvfp4_portable(self, x: ir.Value, second: np.float32, k: int) -> ir.Value:
         """The arithmetic of `fake_quantize`, with the rounding to E2M1 spelled out."""
-        op, number = self.op, self.number
+        op = self.op
+        number = self.number
         blocks = op("Reshape", x, self.constant("blocks", [-1, k // _BLOCK, _BLOCK], np.int64))
         amax = op("ReduceMax", op("Abs", blocks), self.constant("last_axis", [-1], np.int64))
         wanted = op("Div", amax, self.constant("input_range", np.float32(6) * second))
@@ -167,11 +179,11 @@ class _Layer:
             return values
         return self.op("Cast", values, to=int(ir.DataType.from_numpy(self.dtype)))
 
-    def op(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+    def op(self, kind: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
         self.nodes.append(ir.node(kind, inputs, attributes))
         return self.nodes[-1].outputs[0]
 
-    def scale(self, name: str, values: Any) -> ir.Value:
+    def scale(self, name: str, values: ArrayLike) -> ir.Value:
         """A factor in the graph's own type, which DequantizeLinear then gives its output."""
         with np.errstate(over="ignore"):
             held = np.asarray(values).astype(self.dtype).astype(np.float32)
@@ -182,7 +194,7 @@ class _Layer:
     def number(self, value: float) -> ir.Value:
         return self._initializer(f"number_{value}", np.asarray(value, np.float32))
 
-    def constant(self, name: str, values: Any, dtype: Any = np.float32) -> ir.Value:
+    def constant(self, name: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> ir.Value:
         array = np.asarray(values)
         array = array if array.dtype == dtype else array.astype(np.float32).astype(dtype)
         return self._initializer(f"{self.name}.{name}", array)

@@ -10,7 +10,8 @@ from qregistry.base.errors import QuantizationError, require
 
 from .bundle import Arrays, Graph
 
-onnx, ort = require("onnx", "onnx"), require("onnxruntime", "onnx")
+onnx = require("onnx", "onnx")
+ort = require("onnxruntime", "onnx")
 
 
 class Session:

@@ -1,6 +1,6 @@
 """Comparing a bundle with the quantized torch model, whose outputs export recorded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -19,9 +19,11 @@ WHOLE = "whole model"  # no graph can have this name
 
 
 class Comparison(NamedTuple):
-    """Attributes:
-    cosine: With the torch model; the lowest over a graph's outputs and examples.
-    repeatability: The torch model's cosine with itself, when last bits are rounded otherwise.
+    """How close one graph, or the whole model, comes.
+
+    Attributes:
+        cosine: With the torch model; the lowest over a graph's outputs and examples.
+        repeatability: The torch model's cosine with itself, when last bits are rounded otherwise.
     """
 
     name: str
@@ -41,22 +43,17 @@ def verify(bundle: Bundle, model: Module | None = None) -> list[Comparison]:
     with error_context(path):
         stored = read_safetensors(path)
 
-    def examples(graph: str, count: int) -> Iterator[list[Arrays]]:
-        for index in range(count):
-            prefixes = (
-                reference_key(graph, index, direction, "") for direction in ("inputs", "outputs")
-            )
-            inputs, outputs = (
-                {k.removeprefix(p): h.read() for k, h in stored.items() if k.startswith(p)}
-                for p in prefixes
-            )
-            if not outputs:
-                raise QuantizationError(f"{path} holds no outputs of {graph}; export it again")
-            yield [inputs, outputs]
+    def recorded(graph: str, index: int, direction: str) -> Arrays:
+        prefix = reference_key(graph, index, direction, "")
+        return {k.removeprefix(prefix): h.read() for k, h in stored.items() if k.startswith(prefix)}
 
     def compare(graph: str, label: str, run: Callable[[Arrays], Arrays], count: int) -> Comparison:
-        found = min(lowest_cosine(run(x), y) for x, y in examples(graph, count))
-        return Comparison(label, found, bundle.repeatability.get(graph, 1.0))
+        cosines = []
+        for index in range(count):
+            if not (outputs := recorded(graph, index, "outputs")):
+                raise QuantizationError(f"{path} holds no outputs of {graph}; export it again")
+            cosines.append(lowest_cosine(run(recorded(graph, index, "inputs")), outputs))
+        return Comparison(label, min(cosines), bundle.repeatability.get(graph, 1.0))
 
     found = [
         compare(name, bundle.file(name), partial(bundle.run, name), graph.examples)

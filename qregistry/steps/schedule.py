@@ -9,6 +9,7 @@ from qregistry.backend import Backend, backend_of
 from qregistry.base.arrays import Module, namespace
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.config.steps import OVERRIDE, STORED, StepPolicy, no_eligible_layer, requested
+from qregistry.layers.linear import PackedLinearMethod, packed_method
 from qregistry.layers.operands import check_buffers
 from qregistry.loading.library import pipeline_library
 from qregistry.loading.state import QuantizationState, quantized_layers
@@ -84,6 +85,7 @@ def _attach(
     model: Module, policy: StepPolicy | None, reasoner_layers: Sequence[str] | None
 ) -> None:
     layers = dict(quantized_layers(model))
+    methods = {name: method for name, layer in layers.items() if (method := packed_method(layer))}
     state = QuantizationState.of(model)
     runtime = dict(stored) if isinstance(stored := state.policies(), Mapping) else {}
     runtime.pop(STORED, None)
@@ -94,17 +96,17 @@ def _attach(
         if reasoner_layers is not None:
             runtime[REASONER_KEY] = reasoner_layers
         reasoner = _reasoner(model, runtime.get(REASONER_KEY), list(layers))
-        for name, layer in layers.items():
+        for name, method in methods.items():
             is_reasoner = reasoner.match(name)
-            if layer.quant_method.scheme.input and not (is_reasoner and policy.reasoner != "a16"):
+            if method.scheme.input and not (is_reasoner and policy.reasoner != "a16"):
                 with error_context(name or "the layer"):
-                    _check(layer)
+                    _check(layers[name], method)
                 switches[name] = _always_a16 if is_reasoner else schedule
         if not switches:
             raise no_eligible_layer()
         runtime[STORED] = policy.to_dict()
-    for name, layer in layers.items():
-        layer.quant_method.switch = switches.get(name)
+    for name, method in methods.items():
+        method.switch = switches.get(name)
     state.runtime = runtime
     state.attach(model)
     model.qregistry_schedule = schedule  # type: ignore[attr-defined]
@@ -161,9 +163,8 @@ def _reasoner(model: Module, patterns: object, names: list[str]) -> Rules[None]:
     return rules
 
 
-def _check(layer: Any) -> None:
+def _check(layer: Module, method: PackedLinearMethod) -> None:
     """The live buffers, which a state dict may have replaced since loading checked them."""
-    method = layer.quant_method
     layout = method.layout
     check_buffers(layout, method.backend.buffers(layer), method.backend)
     for expert in range(layout.experts) or [None]:

@@ -13,7 +13,7 @@ import numpy as np
 from qregistry.backend import Backend, backend_of
 from qregistry.base.arrays import Module, Tensor, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate
-from qregistry.layers.linear import LinearMethod, PackedLinearMethod
+from qregistry.layers.linear import LinearMethod, packed_method
 from qregistry.loading.library import NO_LIBRARY, libraries_in, library_of, without_adapters
 from qregistry.loading.state import QuantizationState, quantized_layers
 from qregistry.naming.names import Layer, as_stored, classify, parts_of
@@ -84,7 +84,7 @@ def _read_model(model: Module, state: State | None) -> Contents:
     live = [*floats, *(f"{name}.weight" for name in layers)]
     for name, snapshot in snapshots(model).items():  # layers that train under a recipe
         del floats[f"{name}.weight".lstrip(".")]
-        layers[name] = snapshot
+        layers[name] = snapshot  # type: ignore[assignment]  # it is never called
         contents.preferred = "modelopt"
         if classify(name) == "head":
             contents.change("tie_word_embeddings", False)
@@ -128,14 +128,25 @@ def _describe(contents: Contents, model: Module) -> None:
         contents.documents["generation_config.json"] = json.loads(generation.to_json_string())
 
 
+def holds_packed_buffers(module: Module) -> bool:
+    """A method that a program calls by hand leaves them, and a layout's tag, on a plain layer."""
+    names = backend_of(module).buffers(module)
+    return "codes" in names and any(name.startswith("holds_") for name in names)
+
+
 def _check_modules(model: Module, modules: Mapping[str, Module]) -> None:
     libraries = [] if library_of(model) is NO_LIBRARY else list(libraries_in(model))
     for name, module in modules.items():
         method = getattr(module, "quant_method", None)
-        if isinstance(method, LinearMethod) and not isinstance(method, PackedLinearMethod):
+        if isinstance(method, LinearMethod) and not packed_method(module):
             raise QuantizationError(
                 f"{name} runs {type(method).__name__}, whose buffers no format describes; "
                 "save the model's state dict instead"
+            )
+        if method is None and holds_packed_buffers(module):
+            raise QuantizationError(
+                f"{name or 'the layer'} holds a packed weight, but not the method that reads it; "
+                "set the layer's quant_method to that method, then save"
             )
         if any(library.is_adapter(module) for library in libraries):
             raise QuantizationError(
@@ -148,7 +159,7 @@ def _floats(
     model: Module, backend: Backend, layers: Mapping[str, Module], given: State | None
 ) -> dict[str, Tensor]:
     state = backend.state(model)
-    packed = {id(buffer) for layer in layers.values() for buffer in layer._buffers.values()}
+    packed = {id(buffer) for layer in layers.values() for buffer in backend.buffers(layer).values()}
     floats = {name: tensor for name, tensor in state.items() if id(tensor) not in packed}
     if given is not None:
         floats = _given_floats(backend, state, floats, given)
@@ -179,12 +190,12 @@ def _is_meta(backend: Backend, tensor: Tensor) -> bool:
 
 
 def _read(backend: Backend, tensor: Tensor) -> np.ndarray:
-    return backend.array(tensor.detach().cpu())
+    return backend.array(tensor.cpu())
 
 
 def _add(contents: Contents, module: Any, names: list[str]) -> None:
     """`names` are the layer's on disk: two for a stack that fuses gate and up, else one."""
-    method = module.quant_method
+    method = module.quant_method  # type: ignore[attr-defined]  # a layer's, or a snapshot's
     layout = method.layout
     is_embedding = any(cls.__name__ == "Embedding" for cls in type(module).__mro__)  # any backend's
     for expert in range(layout.experts) or [None]:

@@ -16,7 +16,7 @@ from qregistry.layers.linear import LinearMethod
 from qregistry.loading.library import library_of
 
 from .destination import SHARD_BYTES, Destination
-from .from_model import write_model
+from .from_model import holds_packed_buffers, write_model
 
 Save = Callable[..., object]
 
@@ -57,6 +57,7 @@ def is_quantized(model: Module) -> bool:
         return False
     return any(
         isinstance(vars(module).get("quant_method"), LinearMethod)
+        or holds_packed_buffers(module)
         or getattr(vars(module).get("qregistry"), "config", None)
         for _, module in modules
     )

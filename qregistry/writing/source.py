@@ -13,7 +13,7 @@ from qregistry.checkpoint.weights import ADAPTER_FILES
 from qregistry.config.base import QuantConfig
 from qregistry.config.resolution import resolve
 from qregistry.loading import Plan
-from qregistry.naming.names import FUSED_INTO, canonical, parts_of
+from qregistry.naming.names import canonical, fused_name, parts_of
 
 from .contents import Contents
 from .from_files import read_plan
@@ -42,8 +42,9 @@ def companions(source: Path | None, output: Path, with_adapter: bool) -> dict[st
         checkpoint = Checkpoint.of(source)
     except QuantizationError:  # the model came from a subfolder, and its tokenizer lies here
         checkpoint = Checkpoint({}, source)
-    left_out = {*MODEL_FILES, *(() if with_adapter else ADAPTER_FILES)}
-    mended, is_inside = utf8_folder(source), source in output.parents
+    left_out = MODEL_FILES if with_adapter else (*MODEL_FILES, *ADAPTER_FILES)
+    mended = utf8_folder(source)
+    is_inside = source in output.parents
     names = [
         path.relative_to(source).as_posix()
         for path in checkpoint.other_files()
@@ -81,9 +82,10 @@ def add_unbuilt(
     def is_built(name: str, suffix: str) -> bool:
         if name in plan.entries and plan.entries[name].format:
             suffix = "weight"  # its codes and scales stand for that
-        parent, dot, leaf = name.rpartition(".")
-        forms = [name, parent + dot + FUSED_INTO.get(leaf, leaf), *parts_of(name)]
-        return any(_key(form, suffix) in held for form in forms) or is_loaded(f"{name}.{suffix}")
+        spellings = [name, fused_name(name), *parts_of(name)]
+        return any(_key(each, suffix) in held for each in spellings) or is_loaded(
+            f"{name}.{suffix}"
+        )
 
     if not any(is_built(name, "weight") for name in plan.modules):
         return  # a wrapper has its own name for every tensor
@@ -93,8 +95,8 @@ def add_unbuilt(
         if tensors := {s: header for s, header in module.tensors.items() if not is_built(name, s)}:
             rest.modules[name] = replace(module, tensors=tensors)
     rest.entries = {
-        name: entry
-        for name, entry in plan.entries.items()
+        name: planned
+        for name, planned in plan.entries.items()
         if name in rest.modules and not is_built(name, "weight")
     }
     unbuilt = read_plan(rest)

@@ -77,7 +77,7 @@ def test_the_command_gives_the_text_of_the_dequantized_model(cli, tmp_path, fast
     with machine.counting() as simulated:
         code, out, err = cli(*command, "--prompt", prompt, "--max-new-tokens", count)
 
-    assert (code, out) == (0, prompt + words.decode(expected[len(PROMPT) :].tolist()) + "\n"), err
+    assert (code, out) == (0, words.decode(expected.tolist()) + "\n"), err
     assert len(fast) == 1 and "warning" not in err
     # The check and the text each run a step, capture it, and from then on only replay it.
     assert events["replays"] == 1 + (count - 2)

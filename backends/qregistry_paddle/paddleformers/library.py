@@ -12,6 +12,7 @@ from paddleformers.transformers.model_utils import PretrainedModel
 
 from qregistry.loading.library import ModelLibrary, OnDisk
 from qregistry.loading.state import QuantizationState
+from qregistry.loading.tokenizer import TokenStreamer
 
 from . import loading
 
@@ -52,7 +53,7 @@ class PaddleFormers(ModelLibrary):
             generation_config=model.generation_config,  # else config.json's end tokens would win
             max_new_tokens=max_new_tokens,
             decode_strategy="greedy_search",
-            streamer=_Streamer(emit),
+            streamer=TokenStreamer(emit),
         )
 
     def settings(self, model: PretrainedModel) -> dict[str, Any]:
@@ -62,20 +63,6 @@ class PaddleFormers(ModelLibrary):
         self, model: PretrainedModel, floats: dict[str, Tensor], layers: Mapping[str, nn.Layer]
     ) -> OnDisk:
         return replace(super().on_disk(model, floats, layers), from_paddle=True)
-
-
-class _Streamer:
-    def __init__(self, emit: Callable[[int], None]) -> None:
-        self.emit = emit
-        self.past_prompt = False
-
-    def put(self, tokens: Tensor) -> None:
-        if self.past_prompt:
-            self.emit(int(tokens.reshape([-1])[0]))
-        self.past_prompt = True
-
-    def end(self) -> None:
-        pass
 
 
 LIBRARY = PaddleFormers()

@@ -52,7 +52,7 @@ def load(loader: Loader, device: object, dtype: object, **options: object) -> nn
     loader.load_into(model)
     for name in loader.shards:
         if name.endswith(".o_proj"):  # its attention reshapes by these counts
-            attention = loader.modules[name.removesuffix(".o_proj")]
+            attention: nn.Layer = loader.modules[name.removesuffix(".o_proj")]
             attention.num_heads //= loader.ranks
             attention.num_key_value_heads //= loader.ranks
     with suppress(OSError):
@@ -73,4 +73,4 @@ def _head_forward(
     plain = x.place.is_cpu_place() and weight.place.is_cpu_place() and x.dtype == weight.dtype
     if not (one_token and plain) or paddle.is_grad_enabled():
         return type(head).forward(head, x, *rest, **options)
-    return dense.linear(RUNTIME, x.contiguous(), weight, bias).unsqueeze(0)
+    return dense.linear(RUNTIME, x.contiguous(), weight, bias).reshape([1, 1, -1])

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, wraps
-from typing import Any
+
+from diffusers import DiffusionPipeline, SchedulerMixin
 
 from qregistry.base.errors import warn
 from qregistry.steps.schedule import Schedule, schedule_of
@@ -19,27 +20,31 @@ from qregistry.steps.schedule import Schedule, schedule_of
 class _Run:
     """One call of a pipeline."""
 
-    pipeline: Any
+    pipeline: DiffusionPipeline
     schedules: list[Schedule]
     step: int = 0
     steps: int = 0
     stepped: bool = False
 
     def move(self, step: int, steps: int) -> None:
-        self.step, self.steps = step, steps
-        for schedule in self.schedules if steps else ():
-            schedule.set_step(min(step, steps - 1), steps)
+        self.step = step
+        self.steps = steps
+        if steps:
+            for schedule in self.schedules:
+                schedule.set_step(min(step, steps - 1), steps)
 
 
 _RUN: ContextVar[_Run | None] = ContextVar("qregistry.run", default=None)
 
 
-def follow(pipeline: Any) -> None:
+def follow(pipeline: DiffusionPipeline) -> None:
     """From now on, each call of the pipeline drives the policies that its components have."""
     _watch(pipeline, ("__call__", _call), ("progress_bar", _progress_bar))
 
 
-def _call(original: Callable, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    original: Callable, pipeline: DiffusionPipeline, /, *args: object, **kwargs: object
+) -> object:
     run = _Run(pipeline, list(filter(None, map(schedule_of, vars(pipeline).values()))))
     if not run.schedules:
         return original(pipeline, *args, **kwargs)
@@ -60,7 +65,9 @@ def _call(original: Callable, pipeline: Any, /, *args: Any, **kwargs: Any) -> An
     return result
 
 
-def _set_timesteps(original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _set_timesteps(
+    original: Callable, scheduler: SchedulerMixin, /, *args: object, **kwargs: object
+) -> object:
     result = original(scheduler, *args, **kwargs)
     if run := _run_of(scheduler):
         run.move(0, len(scheduler.timesteps))
@@ -68,20 +75,25 @@ def _set_timesteps(original: Callable, scheduler: Any, /, *args: Any, **kwargs: 
 
 
 def _progress_bar(
-    original: Callable, pipeline: Any, iterable: Any = None, total: Any = None
-) -> Any:
+    original: Callable,
+    pipeline: DiffusionPipeline,
+    iterable: object = None,
+    total: int | None = None,
+) -> object:
     """Only now is the loop's length known, if it covers a part of the timesteps."""
     if (run := _RUN.get()) and pipeline is run.pipeline:
         steps = len(iterable) if isinstance(iterable, Sized) else None
         steps = steps or getattr(pipeline, "_num_timesteps", None)
-        scheduler: Any = getattr(pipeline, "scheduler", None)
+        scheduler: SchedulerMixin = getattr(pipeline, "scheduler", None)
         if not steps and total and (asked := getattr(scheduler, "num_inference_steps", None)):
             steps = run.steps - (asked - total) * scheduler.order  # Heun's steps count twice
         run.move(0, steps or run.steps)
     return original(pipeline, iterable, total)
 
 
-def _step(original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _step(
+    original: Callable, scheduler: SchedulerMixin, /, *args: object, **kwargs: object
+) -> object:
     result = original(scheduler, *args, **kwargs)
     if run := _run_of(scheduler):
         run.stepped = True
@@ -89,15 +101,16 @@ def _step(original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> A
     return result
 
 
-def _run_of(scheduler: Any) -> _Run | None:
+def _run_of(scheduler: SchedulerMixin) -> _Run | None:
     """Pipelines copy their scheduler for a second modality; a copy's steps do not count."""
     run = _RUN.get()
     return run if run and scheduler is getattr(run.pipeline, "scheduler", None) else None
 
 
-def _watch(target: Any, *wrappers: tuple[str, Callable]) -> None:
-    if not hasattr(target, "_is_watched"):
-        target.__class__ = _subclass(target.__class__, wrappers)
+def _watch(instance: object, *wrappers: tuple[str, Callable]) -> None:
+    if not hasattr(instance, "_is_watched"):
+        base: type = type(instance)
+        instance.__class__ = _subclass(base, wrappers)
 
 
 @cache
@@ -107,14 +120,15 @@ def _subclass(base: type, wrappers: tuple[tuple[str, Callable], ...]) -> type:
     def method(original: Callable, wrapper: Callable) -> Callable:
         return wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
-    members: dict[str, Any] = {
+    members: dict[str, object] = {
         name: method(getattr(base, name), wrapper)
         for name, wrapper in wrappers
         if hasattr(base, name)
     }
     members["__reduce_ex__"] = lambda self, _: (_blank, (base, wrappers), vars(self))
-    return type(base.__name__, (base,), members | {"__module__": base.__module__, "_is_watched": 1})
+    members |= {"__module__": base.__module__, "_is_watched": True}
+    return type(base.__name__, (base,), members)
 
 
-def _blank(base: type, wrappers: tuple) -> Any:
+def _blank(base: type, wrappers: tuple) -> object:
     return object.__new__(_subclass(base, wrappers))

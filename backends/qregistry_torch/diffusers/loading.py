@@ -11,7 +11,7 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin
 
 import qregistry
-from qregistry.api.models import finish_loading
+from qregistry.api.finishing import finish_loading
 from qregistry.backend import get_backend
 from qregistry.base.documents import read_document, utf8_folder
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, require
@@ -121,6 +121,12 @@ def _load_model(
     with error_context(folder):
         policy, source = requested(block.block if block else {}, additional_config)
         config = resolve(flag, checkpoint)
+        if config and source.startswith("additional_config"):  # the stored one is not even read
+            runtime = dict(config.runtime) if isinstance(config.runtime, Mapping) else {}
+            runtime.pop(STORED, None)
+            if policy:
+                runtime[STORED] = policy.to_dict()
+            config = config.resolved(config.resolution, runtime=runtime)
         plan = Plan(checkpoint, config)
         if config is None:
             assert folder is not None
@@ -131,10 +137,6 @@ def _load_model(
             raise QuantizationError(
                 f"a quantized diffusers model takes no {abbreviate(sorted(others))}"
             )
-        if source.startswith("additional_config"):  # the stored policy is not even validated
-            others = config.runtime if isinstance(config.runtime, Mapping) else {}
-            config.runtime = {key: value for key, value in others.items() if key != STORED}
-            config.runtime |= {STORED: policy.to_dict()} if policy else {}
         loader = Loader(plan, get_backend("torch"), activations)
         model = _empty(cls, checkpoint.config, dtype)
         loader.load_into(model, materialize=partial(materialize, model, device))

@@ -36,9 +36,9 @@ def no_denoiser(pipeline: object, parts: Iterable[str]) -> QuantizationError:
     )
 
 
-def calibration(pipeline: DiffusionPipeline, given: object) -> Calibration:
-    """`given` holds calls of the pipeline: each a prompt, its keywords, or a function."""
-    options = Calibration.of(given)
+def calibration(pipeline: DiffusionPipeline, calls: object) -> Calibration:
+    """Each call of the pipeline is a prompt, its keywords, or a function."""
+    options = Calibration.of(calls)
     if isinstance(options.data, str | PathLike):
         raise QuantizationError(
             "a pipeline is calibrated on its own calls; pass a list of prompts, or of dicts of "
@@ -52,10 +52,10 @@ def calibration(pipeline: DiffusionPipeline, given: object) -> Calibration:
         return pipeline(**{"generator": torch.Generator().manual_seed(seed), **keywords})
 
     is_one = isinstance(options.data, Mapping) or callable(options.data)
-    calls = enumerate([options.data] if is_one else options.data, options.seed)
+    seeded = enumerate([options.data] if is_one else options.data, options.seed)
     # A loop cannot be run block by block, so GPTQ would hold every layer's statistics at once.
     rounding = "nearest" if options.rounding == "auto" else options.rounding
-    data = [partial(run, seed, call) for seed, call in calls]
+    data = [partial(run, seed, call) for seed, call in seeded]
     return options.model_copy(update={"data": data, "rounding": rounding})
 
 

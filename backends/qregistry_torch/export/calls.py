@@ -58,7 +58,7 @@ def flat_call(module: nn.Module, args: tuple, kwargs: Mapping[str, Any]) -> Flat
     return Flat([positional, {"fields": named}], tensors)
 
 
-def flat_result(result: Any) -> Flat:
+def flat_result(result: object) -> Flat:
     tensors: dict[str, Tensor] = {}
     return Flat(_flatten(result, "output", tensors), tensors)
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +19,8 @@ from qregistry.components import Bundle, Policy, artifacts
 from qregistry.components.bundle import seal
 from qregistry.components.verification import MIN_COSINE, WHOLE, lowest_cosine
 from qregistry.config.flags import Spec
-from qregistry.config.precisions import resolve_dtype
+from qregistry.config.precisions import QUANTIZED_TAGS, resolve_dtype
+from qregistry.layers.linear import packed_method
 from qregistry.loading.state import quantized_layers
 from qregistry.naming.names import without_numbers
 
@@ -37,7 +37,7 @@ MODES = {"full_pipeline": None, "action_head": ("dit", "aux"), "dit_only": ("dit
 @torch.no_grad()
 def export(
     model: nn.Module,
-    samples: Iterable[Any],
+    samples: Iterable[object],
     output: str | PathLike,
     quantization: Spec = None,
     target: str = "portable",
@@ -60,7 +60,8 @@ def export(
     ):
         if word not in choices:
             raise unknown_choice(what, word, choices)
-    policy, optimized = Policy.read(quantization), execution_profile == "optimized"
+    policy = Policy.read(quantization)
+    optimized = execution_profile == "optimized"
     if optimized and export_mode == "dit_only":
         raise QuantizationError("the optimized profile needs the whole action head, not dit_only")
     if any(quantized_layers(model)):
@@ -88,17 +89,19 @@ def export(
             qregistry.quantize(model, flag, {"data": batches, "rounding": "nearest"}, "native")
         tags = policy.precisions()
         _check_tags(parts, tags)
-        graphs, reference = {}, Reference()
+        graphs = {}
+        reference = Reference()
         reference.add(WHOLE, model, partial(run_whole, model), calls[:1])
         for part in parts:
             name = artifacts.artifact_name(part.name, part.component, tags[part.component], "onnx")
             with error_context(name):
-                entry = part.write(folder / name, target)
-                examples = examples_of(part, entry)
+                described = part.write(folder / name, target)
+                examples = examples_of(part, described)
                 reference.add(part.name, part.module, part.run, examples)
-            graphs[part.name] = entry | {"examples": len(examples)}
+            graphs[part.name] = described | {"examples": len(examples)}
         reference.save(folder / artifacts.REFERENCE)
         calibration = {"dataset": dataset, "embodiment": embodiment, "samples": len(calls)}
+        head_version = artifacts.ACTION_HEAD_FORMAT_VERSION if optimized else None
         metadata = {
             "schema_version": artifacts.SCHEMA_VERSION,
             "quantization": policy.name,
@@ -107,9 +110,7 @@ def export(
             "target": target,
             "execution_profile": execution_profile,
             "optimized_action_head": optimized,
-            "action_head_format_version": artifacts.ACTION_HEAD_FORMAT_VERSION
-            if optimized
-            else None,
+            "action_head_format_version": head_version,
             "export_mode": export_mode,
             "batch_size": next((len(t) for t in calls[0].tensors.values() if t.dim()), 1),
             **({"calibration": calibration} if flag else {}),
@@ -121,13 +122,13 @@ def export(
     return Bundle(Path(output, artifacts.FOLDERS["onnx"]).expanduser(), "onnx")
 
 
-def _as_call(model: nn.Module, sample: Any) -> Flat:
+def _as_call(model: nn.Module, sample: object) -> Flat:
     if isinstance(sample, Mapping):
         return flat_call(model, (), sample)
     return flat_call(model, tuple(sample) if isinstance(sample, list | tuple) else (sample,), {})
 
 
-def _optimize(model: Any, call: Flat, path: Path) -> None:
+def _optimize(model: nn.Module, call: Flat, path: Path) -> None:
     if not hasattr(model, "action_head_constants"):
         raise QuantizationError(
             f"the optimized profile needs the methods action_head_constants and split_action_head, "
@@ -142,7 +143,7 @@ def _optimize(model: Any, call: Flat, path: Path) -> None:
         raise QuantizationError(f"split_action_head changes the output: the cosine is {found:.5f}")
 
 
-def _find(model: Any, policy: Policy, wanted: tuple[str, ...] | None) -> dict[str, str]:
+def _find(model: nn.Module, policy: Policy, wanted: tuple[str, ...] | None) -> dict[str, str]:
     found = policy.find(settings_of(model) or {}, dict(model.named_modules()))
     if len(found) > 1 and "" in found:
         raise QuantizationError(
@@ -154,10 +155,12 @@ def _find(model: Any, policy: Policy, wanted: tuple[str, ...] | None) -> dict[st
     return found
 
 
-def _parts(model: nn.Module, policy: Policy, found: dict[str, str], target: str) -> list[Part]:
-    """The outermost modules of each component."""
-    owners: dict[str, str] = {"": found[""]} if "" in found else {}
-    for path, _ in model.named_modules() if not owners else ():
+def _outermost(model: nn.Module, policy: Policy, found: dict[str, str]) -> dict[str, str]:
+    """The component of each module that lies in no other of that component, by its path."""
+    if "" in found:
+        return {"": found[""]}
+    owners: dict[str, str] = {}
+    for path, _ in model.named_modules():
         if component := found.get(policy.modules.match(path) or ""):
             outer = next((p for p in owners if not p or path.startswith(f"{p}.")), None)
             if outer is None:
@@ -167,14 +170,18 @@ def _parts(model: nn.Module, policy: Policy, found: dict[str, str], target: str)
                     f"{path} ({component}) lies inside {outer or 'the model'} ({owners[outer]}), "
                     "so they cannot be two graphs; name their `modules` in the policy"
                 )
+    return owners
+
+
+def _parts(model: nn.Module, policy: Policy, found: dict[str, str], target: str) -> list[Part]:
+    owners = _outermost(model, policy, found)
     leaves = {path: path.rpartition(".")[2] for path in owners}
     count = Counter(c for path, c in owners.items() if leaves[path] != artifacts.CROSS_KV)
     parts = []
     for path, component in owners.items():
         name = leaves[path]
-        if not name or (
-            name != artifacts.CROSS_KV and component != "aux" and count[component] == 1
-        ):
+        is_alone = name != artifacts.CROSS_KV and component != "aux" and count[component] == 1
+        if is_alone or not name:
             name = component
         elif list(leaves.values()).count(name) > 1 or not name.isidentifier():
             name = f"{component}_{path.replace('.', '_')}"
@@ -217,9 +224,9 @@ def _check_tags(parts: list[Part], tags: Mapping[str, str]) -> None:
     """A file's name must not promise a precision that none of its layers has."""
     for component in {part.component for part in parts}:
         modules = [part.module for part in parts if part.component == component]
-        layers = [layer for module in modules for _, layer in quantized_layers(module)]
-        element = artifacts.QUANTIZED_TAGS.get(tags[component])
-        if element and all(each.quant_method.scheme.weight.element != element for each in layers):
+        methods = [packed_method(layer) for module in modules for layer in module.modules()]
+        element = QUANTIZED_TAGS.get(tags[component])
+        if element and element not in [each.scheme.weight.element for each in methods if each]:
             slots = [slot for module in modules for slot in backend_of(module).slots(module)]
             raise QuantizationError(
                 f"no layer of {component} became {tags[component]}; give it a `recipe` that fits "

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +18,7 @@ from qregistry.base.arrays import to_numpy
 from qregistry.base.errors import QuantizationError
 from qregistry.components import qdq
 from qregistry.components.artifacts import weights_name
+from qregistry.layers.operands import wrong_width
 from qregistry.loading.state import quantized_layers
 from qregistry.numerics.weight import QuantizedWeight
 from qregistry_torch_core.layers import QuantLinear
@@ -63,9 +64,10 @@ class Part:
         return flat_result(call.cast(self.dtype).cast(self.inner).call(forward)).cast(self.dtype)
 
     def write(self, path: Path, target: str) -> dict[str, Any]:
-        """Returns the graph's entry in the metadata."""
+        """Returns the graph's description for the metadata."""
         example = self.calls[0][0].cast(self.dtype)
-        result, layers = self.run(example), dict(quantized_layers(self.module))
+        result = self.run(example)
+        layers: dict[str, nn.Module] = dict(quantized_layers(self.module))
         for name, layer in layers.items():
             if not isinstance(layer, QuantLinear):
                 raise QuantizationError(f"{name}: only linear layers are exported quantized")
@@ -104,15 +106,17 @@ class Part:
             "result": result.skeleton,
         }
 
-    def _forward(self, outer: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, outer: torch.dtype, /, *args: object, **kwargs: object) -> object:
         return self.run(flat_call(self.module, args, kwargs)).cast(outer).value()
 
 
 class _Traced(nn.Module):
     def __init__(self, part: Part, example: Flat) -> None:
         super().__init__()
-        self.module, self.run = part.module, part.run
-        self.skeleton, self.names = example.skeleton, list(example.tensors)
+        self.module = part.module
+        self.run = part.run
+        self.skeleton = example.skeleton
+        self.names = list(example.tensors)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         call = Flat(self.skeleton, dict(zip(self.names, tensors, strict=True)))
@@ -120,7 +124,7 @@ class _Traced(nn.Module):
 
 
 @contextmanager
-def _placeholders(layers: dict[str, Any]) -> Iterator[None]:
+def _placeholders(layers: dict[str, nn.Module]) -> Iterator[None]:
     """Each layer is traced as one node, so that torch's optimizer cannot fold its Q/DQ away."""
     before = {name: vars(layer).get("forward") for name, layer in layers.items()}
     for name, layer in layers.items():
@@ -134,10 +138,10 @@ def _placeholders(layers: dict[str, Any]) -> Iterator[None]:
                 layer.forward = before[name]
 
 
-def _placeholder(layer: Any, name: str, input: Tensor) -> Tensor:
+def _placeholder(layer: QuantLinear, name: str, input: Tensor) -> Tensor:
     layout = layer.quant_method.layout
     if input.shape[-1] != layout.k:  # this also tells the tracer that the width is fixed
-        raise layer.quant_method.wrong_width(input)
+        raise wrong_width(layout, input)
     x = input if input.dim() in (2, 3) else input.reshape(-1, layout.k)  # as TensorRT needs
     y = torch.onnx.ops.symbolic(
         f"{qdq.DOMAIN}::{qdq.PLACEHOLDER}",
@@ -151,7 +155,7 @@ def _placeholder(layer: Any, name: str, input: Tensor) -> Tensor:
     return y if layer.bias is None else y + layer.bias
 
 
-def _weight(layer: Any, target: str) -> QuantizedWeight:
+def _weight(layer: QuantLinear, target: str) -> QuantizedWeight:
     method = layer.quant_method
     qdq.check(method.scheme, method.layout.k, target)
     return method.weight(layer).map(to_numpy)
@@ -174,7 +178,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _ports(flat: Flat, values: Any) -> dict[str, Any]:
+def _ports(flat: Flat, values: Sequence[ir.Value]) -> dict[str, Any]:
     return {
         name: {
             "dtype": _name(tensor.dtype),

@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.components.bundle import Port
 from qregistry.components.verification import lowest_cosine, reference_key
-from qregistry.loading.state import quantized_layers
+from qregistry.layers.linear import packed_method
 
 from .calls import Flat
 from .graphs import Part
 
 
 class Reference:
-    """Attributes:
-    repeatability: For each graph, the cosine of the model with itself when its layers' inputs
-        change in the last bit. Each input that then rounds the other way makes more do so in the
-        next layer, so in a deep model no two implementations come closer than this.
+    """The inputs and outputs of each graph.
+
+    Attributes:
+        repeatability: For each graph, the cosine of the model with itself when its layers' inputs
+            change in the last bit. Each input that then rounds the other way makes more do so in
+            the next layer, so in a deep model no two implementations come closer than this.
     """
 
     def __init__(self) -> None:
@@ -39,9 +41,9 @@ class Reference:
                 raise QuantizationError(
                     f"the quantized model gives NaN or infinity in {abbreviate(odd)}"
                 )
-            for side, flat in (("inputs", call), ("outputs", result)):
+            for direction, flat in (("inputs", call), ("outputs", result)):
                 for name, tensor in flat.tensors.items():
-                    key = reference_key(graph, index, side, name)
+                    key = reference_key(graph, index, direction, name)
                     self.tensors[key] = tensor.cpu().contiguous().clone()
             with _jitter(module):
                 found = lowest_cosine(run(call).arrays(), result.arrays())
@@ -51,10 +53,10 @@ class Reference:
         safetensors.torch.save_file(self.tensors, path)
 
 
-def examples_of(part: Part, entry: Mapping[str, Any]) -> list[Flat]:
+def examples_of(part: Part, described: Mapping[str, Any]) -> list[Flat]:
     """The traced call, and another that the graph takes, of other shapes if there is one."""
     first, *others = (call for calls in part.calls for call in calls)
-    ports = {name: Port.parse(port) for name, port in entry["inputs"].items()}
+    ports = {name: Port.parse(port) for name, port in described["inputs"].items()}
 
     def shapes(call: Flat) -> list[tuple[int, ...]]:
         return [tuple(call.tensors[name].shape) for name in ports]
@@ -70,13 +72,14 @@ def examples_of(part: Part, entry: Mapping[str, Any]) -> list[Flat]:
 
 
 def _jitter(module: nn.Module) -> ExitStack:
-    generator, hooks = torch.Generator().manual_seed(0), ExitStack()
+    generator = torch.Generator().manual_seed(0)
+    hooks = ExitStack()
 
     def nudge(layer: nn.Module, args: tuple) -> tuple:
         signs = [torch.randint(-1, 2, x.shape, generator=generator).to(x) for x in args]
         return tuple(x.nextafter(x + x * sign) for x, sign in zip(args, signs, strict=True))
 
-    for _, layer in quantized_layers(module):
-        if layer.quant_method.scheme.input:
+    for layer in module.modules():
+        if (method := packed_method(layer)) and method.scheme.input:
             hooks.enter_context(layer.register_forward_pre_hook(nudge))
     return hooks

@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -38,7 +37,7 @@ def stateless(model: nn.Module) -> nn.Module:
     return model.eval()
 
 
-def split_action_head(model: Any, path: Path) -> None:
+def split_action_head(model: nn.Module, path: Path) -> None:
     """Hand the model its constants. The file is read as data, never as code."""
     with error_context(path):
         try:
@@ -73,8 +72,11 @@ def run_sample(model: nn.Module, bundle: Bundle, inputs: Arrays) -> Arrays:
     return run_whole(attach(model, bundle), call).arrays()
 
 
-def _forward(bundle: Bundle, name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    graph, call = bundle.graphs[name], flat_call(module, args, kwargs)
+def _forward(
+    bundle: Bundle, name: str, module: nn.Module, /, *args: object, **kwargs: object
+) -> object:
+    graph = bundle.graphs[name]
+    call = flat_call(module, args, kwargs)
     if call.skeleton != graph.call:
         raise QuantizationError(
             f"{bundle.file(name)} was exported for the arguments {graph.call}, not {call.skeleton}"
@@ -93,7 +95,8 @@ class Engine:
             import tensorrt
         except ImportError as error:
             raise QuantizationError("it needs NVIDIA's Python package tensorrt") from error
-        self.outputs, self.runtime = graph.outputs, tensorrt.Runtime(tensorrt.Logger())
+        self.outputs = graph.outputs
+        self.runtime = tensorrt.Runtime(tensorrt.Logger())
         self.engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
         if self.engine is None:
             raise QuantizationError("this TensorRT or GPU cannot load it; build it again here")

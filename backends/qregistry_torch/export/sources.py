@@ -5,10 +5,9 @@ import pkgutil
 import re
 import runpy
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +24,7 @@ from qregistry_torch_core.runtime import from_array
 TEXT_LENGTH = 256  # tokens in a sample of text
 
 
-def open_model(name: str, device: Any = None) -> tuple[nn.Module, Iterable[Any] | None]:
+def open_model(name: str, device: object = None) -> tuple[nn.Module, Iterable | None]:
     """The float model, with its samples if a factory gives `(model, samples)`."""
     factory = re.fullmatch(r"(.+):(\w+)", name)
     if factory and not Path(name).exists():
@@ -42,8 +41,8 @@ def open_model(name: str, device: Any = None) -> tuple[nn.Module, Iterable[Any] 
 
 
 def samples_for(
-    model: nn.Module, supplied: Iterable[Any] | None, file: str | None, count: int
-) -> tuple[list[Any], str]:
+    model: nn.Module, supplied: Iterable | None, file: str | None, count: int
+) -> tuple[list, str]:
     """Up to `count` samples, and a name for them."""
     if file is None and supplied is not None:
         return list(islice(supplied, count)), "factory"
@@ -65,7 +64,7 @@ def samples_for(
     return samples[:count], Path(file or "self").name
 
 
-def _factory(where: str, name: str) -> Any:
+def _factory(where: str, name: str) -> Callable:
     where = os.path.expanduser(where)
     sys.path.insert(0, str(Path(where).resolve().parent))  # as `python FILE` and `python -m` do
     try:
@@ -82,7 +81,7 @@ def _factory(where: str, name: str) -> Any:
     return found
 
 
-def _read_samples(path: Path, count: int) -> list[dict[str, Any]]:
+def _read_samples(path: Path, count: int) -> list[dict[str, torch.Tensor]]:
     """Each tensor is a keyword of the model, and row i of all of them is sample i."""
     with error_context(path):
         headers = read_safetensors(path)

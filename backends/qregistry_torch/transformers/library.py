@@ -41,7 +41,7 @@ class Transformers(ModelLibrary):
         except Exception:  # an unknown class, or a config for another release: the headers must do
             return None
         stored = skeleton.stored_names(plan)
-        return skeleton.unfilled(model, plan, stored | Naming(model, plan).filled_by(stored))
+        return skeleton.unfilled(model, plan, stored | Naming(model).filled_by(stored))
 
     def finish(self, model: nn.Module) -> None:
         if hasattr(model, "all_tied_weights_keys"):

@@ -135,8 +135,9 @@ def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) 
     with require("accelerate", "torch").init_empty_weights(include_buffers=False):
         model = build(config, dtype=dtype or config.dtype)
     model.tie_weights()
-    naming = Naming(model, loader.plan)
-    loader.load_into(model, naming.rename, naming.style, partial(materialize, model, device))
+    naming = Naming(model)
+    rename = partial(naming.rename, loader.plan)
+    loader.load_into(model, rename, naming.style, partial(materialize, model, device))
     with suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     model.eval()

@@ -1,8 +1,8 @@
 """A transformers model's names for its layers: in checkpoints, and in its parallel plan."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -14,11 +14,12 @@ _JOINS = {"Chunk", "Concatenate", "MergeModulelist"}  # what `Sources` does by i
 
 
 class Naming:
-    """Make it while the model's layers are still float."""
+    """`tensors` are the model's as they are named in float; by default, its present ones."""
 
-    def __init__(self, model: Any, plan: Plan) -> None:
+    def __init__(self, model: PreTrainedModel, tensors: Iterable[str] | None = None) -> None:
         transforms = get_model_conversion_mapping(model)
-        self.model, self.plan, self.state = model, plan, model.state_dict()
+        self.model = model
+        self.state = dict.fromkeys(tensors or model.state_dict(), True)
         self.renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self.opaque = [
@@ -27,27 +28,26 @@ class Naming:
             if not {type(operation).__name__ for operation in each.operations} <= _JOINS
         ]
 
-    def rename(self, name: str) -> str:
+    def rename(self, plan: Plan, name: str) -> str:
         """A checkpoint module's name in the model, unless transformers rearranges its values."""
-        renamed, _ = self._key(name, [])
+        renamed, _ = self._key(f"{name}.weight", [])
         if renamed not in self.state and f"{name}.weight" in self.state:
             return name
-        is_expert = name in self.plan.entries and self.plan.entries[name].layer.is_expert
-        if self._key(name, self.opaque)[1] and not is_expert:
+        is_expert = name in plan.entries and plan.entries[name].layer.is_expert
+        if self._key(f"{name}.weight", self.opaque)[1] and not is_expert:
             return f"{name}.rearranged"
         return renamed.removesuffix(".weight")
 
-    def is_needed(self, name: str) -> bool:
+    def is_loaded(self, name: str) -> bool:
+        """Whether the model has a place for the tensor that is stored under a name."""
         return self._key(name, self.converters)[0] in self.state
 
     def filled_by(self, names: Iterable[str]) -> set[str]:
         """The model's tensors that transformers would load from stored ones of these names."""
         by_source = {source: each for each in self.converters for source in each.source_patterns}
-        prefix, filled = self.model.base_model_prefix, set()
+        filled = set()
         for name in names:
-            key, source = rename_source_key(
-                name, self.renamings, self.converters, prefix, self.state
-            )
+            key, source = self._key(name, self.converters)
             filled.add(key)
             if source:  # it may be split into several
                 targets = by_source[source].target_patterns
@@ -62,6 +62,6 @@ class Naming:
         interleaved = layer.leaf == "gate_up_proj" and not experts.is_concatenated
         return "colwise" if interleaved else usual_style(layer)
 
-    def _key(self, name: str, converters: list) -> tuple[str, str | None]:
+    def _key(self, name: str, converters: list[WeightConverter]) -> tuple[str, str | None]:
         prefix = self.model.base_model_prefix
-        return rename_source_key(f"{name}.weight", self.renamings, converters, prefix, self.state)
+        return rename_source_key(name, self.renamings, converters, prefix, self.state)

@@ -5,14 +5,17 @@ hidden from it as non-persistent buffers, and are filled afterwards from our own
 """
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qregistry.api.models import finish_loading
+from qregistry.api.finishing import finish_loading
 from qregistry.backend import get_backend
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.checkpoint import Checkpoint
@@ -20,6 +23,7 @@ from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
 from qregistry.loading import Loader, Plan
+from qregistry.naming.families import ACTIVATIONS
 from qregistry.naming.names import without_numbers
 
 from .naming import Naming
@@ -30,14 +34,16 @@ class QRegistryConfig(QuantizationConfigMixin):
 
     loader: Loader | None = None  # set by `qregistry.load`, which has made the plan already
 
-    def __init__(self, quantization: Spec = None, activations: str = "auto", **stored: Any) -> None:
+    def __init__(
+        self, quantization: Spec = None, activations: str = "auto", **stored: object
+    ) -> None:
         check_activations(activations)
         self.quant_method = "qregistry"
         self.flag = None if stored else read_flag(quantization)
         self.activations = activations
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **_: Any) -> "QRegistryConfig":
+    def from_dict(cls, config_dict: dict[str, Any], **_: object) -> "QRegistryConfig":
         return cls()  # the plan reads a stored block from the folder
 
     def to_dict(self) -> dict[str, Any]:
@@ -52,14 +58,16 @@ class QRegistryQuantizer(HfQuantizer):
     is_trainable = is_compileable = True
     loader: Loader | None = None
 
-    def is_serializable(self, *_: Any, **__: Any) -> bool:
+    def is_serializable(self, *_: object, **__: object) -> bool:
         return False  # qregistry's own writer takes over `save_pretrained`
 
     def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **_: object
     ) -> None:
         config = self.quantization_config
-        self.ours, self.loader, config.loader = bool(config.loader), config.loader, None
+        self.loader = config.loader
+        config.loader = None  # the config outlives the load
+        self.by_qregistry = self.loader is not None
         if self.loader is None:
             checkpoint = _checkpoint(model, checkpoint_files)
             plan = Plan(checkpoint, resolve(config.flag, checkpoint))
@@ -73,21 +81,23 @@ class QRegistryQuantizer(HfQuantizer):
             )
         self.orphans = _prepare(model, self.loader)
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        loader, self.loader = self.loader, None
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
+        loader = self.loader
         assert loader is not None
-        for target in loader.targets:
-            target.layer._non_persistent_buffers_set.clear()
+        self.loader = None
+        for placement in loader.targets:
+            layer: nn.Module = placement.layer
+            layer._non_persistent_buffers_set.clear()
         loader.fill()
         for name, source in self.orphans.items():
-            entry = loader.planned(source)[0]
-            values = entry.weight().effective() if entry.format else entry.module.read_weight()
+            stored = loader.planned(source)[0]
+            values = stored.weight().effective() if stored.format else stored.module.read_weight()
             loader.backend.write(model.get_parameter(name), values)
-        if not self.ours:
+        if not self.by_qregistry:
             finish_loading(model, loader)
 
 
-def _checkpoint(model: Any, files: list[str] | None) -> Checkpoint:
+def _checkpoint(model: PreTrainedModel, files: list[str] | None) -> Checkpoint:
     if not files:
         return Checkpoint({})
     folder = Path(files[0]).parent
@@ -96,12 +106,12 @@ def _checkpoint(model: Any, files: list[str] | None) -> Checkpoint:
     return Checkpoint(model.config.to_dict() | {"quantization_config": None}, folder)
 
 
-def _prepare(model: Any, loader: Loader) -> dict[str, str]:
+def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     """Returns the float weights that were tied to a layer that is now quantized, and that layer."""
-    naming = Naming(model, loader.plan)
-    loader.match(model, naming.rename)
-    stray = [entry.name for entry in loader.unplaced() if entry.format]
-    if needed := [name for name in stray if naming.is_needed(name)]:
+    naming = Naming(model)
+    loader.match(model, partial(naming.rename, loader.plan))
+    stray = [each.name for each in loader.unplaced() if each.format]
+    if needed := [name for name in stray if naming.is_loaded(f"{name}.weight")]:
         raise QuantizationError(
             f"{abbreviate(needed)} is stored quantized, but {type(model).__name__} holds it in a "
             "form that cannot be; convert the checkpoint with --format float"
@@ -110,12 +120,12 @@ def _prepare(model: Any, loader: Loader) -> dict[str, str]:
     kept_wide = [
         re.compile(p.replace("*", ".*")) for p in model._get_dtype_plan(model.config.dtype)
     ]
-    for target in loader.targets:
-        layer = target.layer
-        layer._non_persistent_buffers_set.update(layer._buffers)
-        if any(pattern.search(f"{target.slot.name}.weight") for pattern in kept_wide):
+    for placement in loader.targets:
+        layer: nn.Module = placement.layer
+        layer._non_persistent_buffers_set.update(loader.backend.buffers(layer))
+        if any(pattern.search(f"{placement.slot.name}.weight") for pattern in kept_wide):
             layer.to(torch.float32)
-    quantized = {f"{target.slot.name}.weight" for target in loader.targets}
+    quantized = {f"{each.slot.name}.weight" for each in loader.targets}
     orphans = {
         name: source.removesuffix(".weight")
         for name, source in model.all_tied_weights_keys.items()
@@ -127,19 +137,17 @@ def _prepare(model: Any, loader: Loader) -> dict[str, str]:
     }
     untie(model)
     # These tensors are ours to read, so transformers need not report them.
-    names = {without_numbers(name) for name in loader.taken()} | {
-        without_numbers(t.slot.name) for t in loader.targets
-    }
-    patterns = {re.escape(name).replace(r"\*", r"\d+") for name in names}
+    names = loader.taken() | {each.slot.name for each in loader.targets}
+    patterns = {re.escape(without_numbers(name)).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
     patterns.add(r"\.[kv]_proj\.output_scale$")
-    patterns.add(r"\.(act|act_fn|activation_fn|gelu_impl)\.scales$")
+    patterns.add(rf"\.({'|'.join(sorted(ACTIVATIONS))})\.scales$")
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
     return orphans
 
 
-def untie(model: Any) -> None:
+def untie(model: PreTrainedModel) -> None:
     """Forget the ties of weights that are now quantized; the other side keeps its values."""
     left = dict(model.named_parameters(remove_duplicate=False))
     ties = model.all_tied_weights_keys

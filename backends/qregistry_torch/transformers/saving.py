@@ -1,21 +1,19 @@
 """The names that a transformers model's tensors have in a checkpoint."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
     revert_weight_conversion,
 )
 
 from qregistry.loading.library import OnDisk
 from qregistry.naming.names import canonical, parts_of
+
+from .naming import Naming
 
 
 def on_disk(
@@ -42,17 +40,9 @@ def on_disk(
     uses = Counter(each for found in names.values() for each in found)
     names = {name: found if uses[found[0]] == 1 else [name] for name, found in names.items()}
     heads = [key.removesuffix(".weight") for key in tied if key.endswith(".weight")]
-    live = dict.fromkeys([*floats, *layers, *(f"{name}.weight" for name in layers)], True)
+    naming = Naming(model, [*floats, *layers, *(f"{name}.weight" for name in layers)])
     stored = revert_weight_conversion(model, kept)
-    return OnDisk(stored, names, _loads_into(model, live), heads, stacked, keeps_transposed=True)
-
-
-def _loads_into(model: PreTrainedModel, live: dict[str, bool]) -> Callable[[str], bool]:
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    prefix = model.base_model_prefix
-    return lambda name: rename_source_key(name, renamings, converters, prefix, live)[0] in live
+    return OnDisk(stored, names, naming.is_loaded, heads, stacked, keeps_transposed=True)
 
 
 def _names(model: PreTrainedModel, name: str, layer: nn.Module) -> list[str]:
