@@ -39,11 +39,11 @@ def attention(stage, path):
             table = dynamic_table(np.random.default_rng(0).standard_normal((HEADS, 64, SIZE)))
             if static:
                 table = static_table(np.float32([4 / scheme.number.max]), None, HEADS, SIZE)
-            problem = CacheSpec((codec, codec), GROUP, runtime.device(keys), stage.dtype)
-            kernel = kernel_for(problem, runtime, keys)
+            spec = CacheSpec((codec, codec), GROUP, runtime.device(keys), stage.dtype)
+            kernel = kernel_for(spec, runtime, keys)
             tokens = Tokens.empty(kernel, (table, table), keys).extended(keys, values)
             copies = [tokens.rows(list(range(BATCH))) for _ in range(4)]
-            calls[kind + " static" * static] = [
+            calls[f"{kind} static" if static else kind] = [
                 partial(kernel.attend, each, query, None, SIZE**-0.5) for each in copies
             ]
     records = [

@@ -1,1 +1,1 @@
-"""The packed KV cache: its codes, its storage, its kernels, and its place in a model."""
+"""The packed KV cache's place in a transformers or paddleformers model."""

@@ -3,51 +3,20 @@
 import inspect
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from qregistry.backend import Backend
-from qregistry.base.arrays import Tensor
+from qregistry.base.arrays import Module, Tensor
 from qregistry.base.errors import QuantizationError
 
 from .layer import PackedLayer
 
 ROWS, TOKENS = 8, 16
 _ONE_AT_A_TIME = threading.Lock()  # attention functions are global
-
-
-@dataclass(frozen=True)
-class Library:
-    """transformers or paddleformers.
-
-    Attributes:
-        model: The base class of its models.
-        cache: The base class of its caches.
-        float_layers: The layers of a cache that `layer` can replace.
-        run: Calls a model on these keyword arguments, with a cache and without gradients.
-        wrapping: While entered, every attention function is replaced by the wrapper's result.
-    """
-
-    backend: Backend
-    model: type
-    cache: Any
-    float_layers: tuple[type, ...]
-    layer: type[PackedLayer]
-    run: Callable[[Any, dict[str, np.ndarray]], Any]
-    wrapping: Callable[[Callable], AbstractContextManager]
-
-    def can_replace(self, layer: Any) -> bool:
-        return type(layer) in self.float_layers
-
-    def cache_among(self, args: tuple, kwargs: dict) -> Any:
-        for each in (*args, *kwargs.values()):
-            if isinstance(each, self.cache) or type(each).__name__.endswith("Cache"):
-                return each
-        return None
 
 
 @dataclass
@@ -66,24 +35,26 @@ class Sample:
 class Probe:
     """`samples` are by the cache's layer number. `first` is the first module to get the cache."""
 
-    first: Any
-    cache: Any
-    _latest: Any
-
-    def __init__(self, library: Library, model: Any, modules: dict[str, Any]) -> None:
-        self.library, self.samples = library, dict[int, Sample]()
-        self.first = self.cache = self._latest = None
-        with _ONE_AT_A_TIME, ExitStack() as stack:
+    def __init__(self, model: Any, modules: dict[str, Any], layer_class: type[PackedLayer]) -> None:
+        backend = layer_class.backend
+        self.layer_class = layer_class
+        self.samples: dict[int, Sample] = {}
+        self.first: Any = None
+        self.cache: Any = None
+        self._latest: tuple[Sample, Tensor, Tensor] | None = None
+        wrapping = layer_class.wrapping_attention(lambda function: partial(self._attend, function))
+        with _ONE_AT_A_TIME, wrapping, backend.evaluating(model), ExitStack() as stack:
             stack.callback(self._release_cache)
-            stack.enter_context(library.wrapping(lambda function: partial(self._attend, function)))
             for name, module in modules.items():
-                stack.callback(setattr, module, "training", module.training)
-                module.training = False
                 if isinstance(getattr(module, "layer_idx", None), int):
                     enter = partial(self._enter, name)
                     stack.callback(module.register_forward_pre_hook(enter, with_kwargs=True).remove)
             try:
-                library.run(model, _inputs(model))
+                like = next(iter(model.parameters()))
+                if backend.device(like).type == "meta":  # offloaded: hooks move the inputs
+                    like = backend.on_device("cpu")
+                inputs = {name: backend.tensor(ids, like) for name, ids in _inputs(model).items()}
+                model(**inputs, use_cache=True)
             except Exception as error:
                 raise QuantizationError(
                     f"it does not run on token ids alone ({type(error).__name__}: {error!s:.200})"
@@ -94,10 +65,12 @@ class Probe:
         if self.cache is not None:
             del self.cache.update
 
-    def _enter(self, name: str, module: Any, args: tuple, kwargs: dict) -> None:
-        self._name, cache = name, self.library.cache_among(args, kwargs)
-        if self.cache is None and isinstance(cache, self.library.cache):
-            self.first, self.cache = module, cache
+    def _enter(self, name: str, module: Module, args: tuple, kwargs: dict) -> None:
+        self._name = name
+        cache = self.layer_class.cache_among(args, kwargs)
+        if self.cache is None and isinstance(cache, self.layer_class.cache_class):
+            self.first = module
+            self.cache = cache
             cache.update = partial(self._update, cache.update)
 
     def _update(
@@ -111,22 +84,18 @@ class Probe:
         return result
 
     def _attend(
-        self,
-        function: Callable,
-        module: Any,
-        query: Any,
-        key: Any,
-        value: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if self._latest and key is self._latest[1] and value is self._latest[2]:
-            self._latest[0].queries = self._copy(query)
+        self, function: Callable, module: Module, query: Tensor, key: Tensor, value: Tensor,
+        *args: object, **kwargs: object,
+    ) -> object:  # fmt: skip
+        if self._latest:
+            sample, cached_keys, cached_values = self._latest
+            if key is cached_keys and value is cached_values:
+                sample.queries = self._copy(query)
         return function(module, query, key, value, *args, **kwargs)
 
     def _copy(self, tensor: Tensor) -> np.ndarray:
         """A row's first token is unlike the others, and would distort their statistics."""
-        rows = np.array(self.library.backend.array(tensor.cpu()), np.float32)
+        rows = self.layer_class.backend.to_floats(tensor)
         return np.concatenate(list(rows[..., 1:, :]), axis=-2)
 
 

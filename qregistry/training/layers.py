@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 from qregistry.backend import Backend, backend_of
 from qregistry.base.arrays import Module, Tensor
@@ -30,7 +30,7 @@ class Trainable:
     def extra_repr(self) -> str:
         return f"{self.matmuls.k} -> {self.matmuls.n}, {self.matmuls.params}"
 
-    def __reduce_ex__(self, protocol: object) -> tuple:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         """pickle cannot find a class that was made at run time."""
         state = super().__reduce_ex__(protocol)[2]
         return _blank, (self.float_class, self.matmuls.runtime), state
@@ -49,20 +49,20 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Model:
     backend, params = backend_of(model), read_recipe(recipe)
     if not isinstance(seed, int) or seed < 0:
         raise QuantizationError(f"a seed is an integer from 0 up, not {seed!r:.60}")
-    before = [layer for _, layer in trainable_layers(model)]
-    for layer in before:
+    before = [(layer, type(layer)) for _, layer in trainable_layers(model)]
+    for layer, _ in before:
         _become(layer, layer.float_class)
     try:
         chosen = _select(model, params, backend, seed) if params else []
-    finally:  # so that a bad rule changes nothing
-        for layer in before:
-            _become(layer, _trainable_class(layer.__class__, backend))
-    for layer in before:
-        _become(layer, layer.float_class)
+    except BaseException:  # a bad rule changes nothing
+        for layer, trainable_class in before:
+            _become(layer, trainable_class)
+        raise
+    for layer, _ in before:
         del layer.matmuls
-    for layer, matmuls in chosen:
-        layer.matmuls = matmuls
-        _become(layer, _trainable_class(layer.__class__, backend))
+    for module, matmuls in chosen:
+        vars(module)["matmuls"] = matmuls
+        _become(module, _trainable_class(module.__class__, backend))
     return model
 
 

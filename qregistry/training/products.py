@@ -9,12 +9,12 @@ from qregistry.base.errors import QuantizationError
 from qregistry.kernels.runtime import Runtime
 from qregistry.kernels.training import codec
 from qregistry.kernels.training.codec import PackedOperand
-from qregistry.kernels.training.operands import Copy, CopyKind, Operand, Operands, operands_for
+from qregistry.kernels.training.operands import CopyKind, Operand, Operands, operands_for
 from qregistry.kernels.training.params import Quantizer
 
 from .recipes import MMParams, QLinearParams
 
-Saved = list[Tensor | None]  # the columnwise copies of x and of w, three tensors each
+Saved = list[Any]  # the columnwise copies of x and of w: three tensors each, or None
 
 
 class Call(NamedTuple):
@@ -128,9 +128,9 @@ def _copies(
         keys = codec.keys(*seed) if quantizer.stochastic_rounding else [0, 0]
         return operands.quantize(matrix, quantizer, kinds, keys)
 
-    def copy(kind: CopyKind, view: Tensor) -> Copy:
+    def copy(kind: CopyKind, view: Tensor) -> tuple | None:
         if kind == "packed":  # it waits for the backward pass as it is, in the place of codes
-            return PackedOperand(view, None, None)
+            return view, None, None
         return operands.unquantized(view) if kind else None
 
     return [copy(kinds[0], matrix), copy(kinds[1], matrix.T)]

@@ -5,8 +5,9 @@ import pytest
 
 import qregistry as qr
 from qregistry.cache.layer import PackedLayer
+from qregistry.loading.library import language_library
 from qregistry.parallel import STYLES, Shard
-from support import DATA, read_tensors, tiny_model, write_checkpoint
+from support import DATA, MOE_MODELS, error, read_tensors, tiny_model, write_checkpoint
 
 torch = pytest.importorskip("torch")
 
@@ -132,13 +133,30 @@ def test_fp8_scales_never_serve_another_type(tmp_path):
 
 def test_a_rank_takes_the_scales_of_its_own_heads(tmp_path):
     """The model stands for the second of two ranks: it has two of the four heads."""
-    from qregistry_torch.transformers.cache import attach
-
     model = load(checkpoint(tmp_path, dict.fromkeys(BOTH, (1, 2, 0.01, 0.03))), kv_cache=None)
-    floats, applied = first_layer(model).keys, model.qregistry
-    applied.cache = qr.resolve(INT8 | {"kv_cache_quant_type": "float8_e4m3fn"}).kv_cache
-    applied.shards = {
-        f"{name}.k_proj": Shard(STYLES["colwise"], 1, 2) for name in applied.cache_scales
-    }
-    attach(model)
+    floats, state = first_layer(model).keys, model.qregistry
+    state.cache = qr.resolve(INT8 | {"kv_cache_quant_type": "float8_e4m3fn"}).kv_cache
+    state.shards = {f"{name}.k_proj": Shard(STYLES["colwise"], 1, 2) for name in state.cache_scales}
+    language_library(model).attach_cache(model)
     assert torch.equal(first_layer(model).keys, fp8(floats, torch.tensor([[[0.01]], [[0.03]]])))
+
+
+@torch.no_grad()
+def test_a_latent_cache_says_once_that_it_ignores_stored_scales_and_saves_them(tmp_path):
+    original = tiny_model("deepseek_v3", **MOE_MODELS["deepseek_v3"])
+    original.save_pretrained(tmp_path / "float")
+    names = [f"model.layers.{i}.self_attn.{s}_proj.{s}_scale" for i in (0, 1) for s in "kv"]
+    # The normalized latents reach far beyond the 0.5 that these allow.
+    scales = {name: np.float32(0.5 / 448 / (1 + i)) for i, name in enumerate(names)}
+    block = {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}
+    config = original.config.to_dict() | {"quantization_config": block}
+    write_checkpoint(tmp_path, config, read_tensors(tmp_path / "float/model.safetensors") | scales)
+    with pytest.warns(qr.QuantizationWarning, match="caches latents") as said:
+        model = load(tmp_path)
+        assert 0 < error(model(IDS, use_cache=True).logits, original(IDS).logits) < 0.03
+        qr.quantize(model, "wfp8afp8")
+        qr.save(model, tmp_path / "saved")
+    assert len(said) == 1
+    saved = read_tensors(tmp_path / "saved/model.safetensors")
+    found = [saved[name].item() for name in sorted(saved) if name.endswith(("k_scale", "v_scale"))]
+    assert found == list(scales.values())

@@ -12,7 +12,6 @@ from qregistry.backend import get_backend
 from qregistry.checkpoint import Header
 from support import (
     DATA,
-    MOE_MODELS,
     edited,
     error,
     read_tensors,
@@ -219,23 +218,6 @@ def test_a_vision_tower_does_not_decide_the_layout(tmp_path, rng):
     name, weight = "model.visual.blocks.0.mlp.down_proj", rng.normal(size=(64, 128)).astype("f")
     write_checkpoint(tmp_path, {"text_config": {"hidden_size": 128}}, {f"{name}.weight": weight})
     assert np.array_equal(qr.read_weight(tmp_path, name), weight)
-
-
-def test_scales_of_expanded_keys_are_not_applied_to_a_latent_cache(tmp_path):
-    torch, model = (
-        pytest.importorskip("torch"),
-        tiny_model("deepseek_v3", **MOE_MODELS["deepseek_v3"]),
-    )
-    model.save_pretrained(tmp_path)
-    tensors = read_tensors(tmp_path / "model.safetensors")
-    for name in (f"model.layers.{i}.self_attn.{s}_proj.{s}_scale" for i in (0, 1) for s in "kv"):
-        tensors[name] = np.float32(0.5 / 448)  # the normalized latents reach far beyond 0.5
-    block = {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}
-    write_checkpoint(tmp_path, model.config.to_dict() | {"quantization_config": block}, tensors)
-    ids = torch.arange(3, 19)[None]
-    with torch.no_grad():
-        found = qr.load(tmp_path, dtype="float32")(ids, use_cache=True).logits
-        assert 0 < error(found, model(ids).logits) < 0.03  # FP8 keeps four significant bits
 
 
 def test_a_block_beside_float_weights(tmp_path):

@@ -2,18 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
 from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 from paddleformers.transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
-from paddleformers.transformers.model_utils import PretrainedModel
 
 from qregistry.cache.layer import PackedLayer, PackedStates, attending_directly
-from qregistry.cache.probe import Library
 from qregistry_paddle.backend import BACKEND
 
 
@@ -23,12 +18,27 @@ class StandIn:
     def __init__(self, packed: PackedStates) -> None:
         self.packed = packed
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.packed.floats, name)
+
+
+@contextmanager
+def wrapping_attention(wrap: Callable) -> Iterator[None]:
+    functions = dict(ALL_ATTENTION_FUNCTIONS)
+    for name, function in functions.items():
+        ALL_ATTENTION_FUNCTIONS.register(name, wrap(function))
+    try:
+        yield
+    finally:
+        for name, function in functions.items():
+            ALL_ATTENTION_FUNCTIONS.register(name, function)
 
 
 class QuantCacheLayer(PackedLayer, DynamicLayer):
     backend = BACKEND
+    cache_class = Cache
+    float_layers = DynamicLayer, DynamicSlidingWindowLayer
+    wrapping_attention = staticmethod(wrapping_attention)
     stand_in = staticmethod(StandIn)
     get_max_cache_shape = PackedLayer.get_max_length
 
@@ -43,26 +53,5 @@ class QuantCacheLayer(PackedLayer, DynamicLayer):
         super().crop(max_length or -self.cumulative_length)
 
 
-def _run(model: Any, inputs: dict[str, np.ndarray]) -> None:
-    with paddle.no_grad():
-        model(**{k: paddle.to_tensor(v) for k, v in inputs.items()}, use_cache=True)
-
-
-def _register(functions: dict[str, Callable], wrap: Callable = lambda same: same) -> None:
-    for name, function in functions.items():
-        ALL_ATTENTION_FUNCTIONS.register(name, wrap(function))
-
-
-@contextmanager
-def _wrapping(wrap: Callable) -> Iterator[None]:
-    functions = dict(ALL_ATTENTION_FUNCTIONS)
-    _register(functions, wrap)
-    try:
-        yield
-    finally:
-        _register(functions)
-
-
-_FLOAT_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
-LIBRARY = Library(BACKEND, PretrainedModel, Cache, _FLOAT_LAYERS, QuantCacheLayer, _run, _wrapping)
-_register(dict(ALL_ATTENTION_FUNCTIONS), partial(attending_directly, flat=True))
+for name, function in dict(ALL_ATTENTION_FUNCTIONS).items():
+    ALL_ATTENTION_FUNCTIONS.register(name, attending_directly(function, flat=True))

@@ -43,7 +43,7 @@ class PaddleFormers(ModelLibrary):
 
         from . import cache  # importing it changes the attention functions
 
-        attach(model, cache.LIBRARY, trial)
+        attach(model, self, cache.QuantCacheLayer, trial)
 
     def generate(
         self, model: nn.Layer, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]

@@ -4,18 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from qregistry.cache import attach as generic
 from qregistry.cache.layer import PackedLayer, PackedStates, attending_directly
-from qregistry.cache.probe import Library
-from qregistry.loading.models import QuantizationState
 from qregistry_torch_core.backend import BACKEND
 
 
@@ -27,24 +22,40 @@ class PackedTensor(Tensor):
 
     @staticmethod
     def __new__(cls: Any, packed: PackedStates) -> "PackedTensor":
-        tokens, codes = packed.tokens, packed.side.codes
-        shape = (*codes.shape[:2], tokens.length, packed.side.codec.size)
+        tokens = packed.tokens
+        codes: Tensor = packed.buffer.codes
+        shape = (*codes.shape[:2], tokens.length, packed.buffer.codec.size)
         dtype = getattr(torch, tokens.kernel.spec.dtype)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
         self.packed = packed
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, func: Callable, types: tuple, args: tuple = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = tree_map_only(cls, lambda each: each.packed.floats, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
+@contextmanager
+def wrapping_attention(wrap: Callable) -> Iterator[None]:
+    find = ALL_ATTENTION_FUNCTIONS.get_interface
+    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args: wrap(find(*args))
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS.get_interface
+
+
 class QuantCacheLayer(PackedLayer, DynamicLayer):
     backend = BACKEND
+    cache_class = Cache
+    float_layers = DynamicLayer, DynamicSlidingWindowLayer
+    wrapping_attention = staticmethod(wrapping_attention)
     stand_in = staticmethod(PackedTensor)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple:
+    def update(self, key_states: Tensor, value_states: Tensor, *_: object, **__: object) -> tuple:
         if torch.compiler.is_compiling():
             return self._update_outside_graph(key_states, value_states)
         return super().update(key_states, value_states)
@@ -60,29 +71,8 @@ class QuantCacheLayer(PackedLayer, DynamicLayer):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.tokens:
-            self.batch_select_indices(beam_idx.to(self.tokens.keys.codes.device))
+            codes: Tensor = self.tokens.keys.codes
+            self.batch_select_indices(beam_idx.to(codes.device))
 
 
-def _run(model: Any, inputs: dict[str, np.ndarray]) -> None:
-    device = "cpu" if model.device.type == "meta" else model.device  # offloaded: hooks move it
-    with torch.no_grad():
-        model(**{k: torch.as_tensor(v, device=device) for k, v in inputs.items()}, use_cache=True)
-
-
-@contextmanager
-def _wrapping(wrap: Callable) -> Iterator[None]:
-    find = ALL_ATTENTION_FUNCTIONS.get_interface
-    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args: wrap(find(*args))
-    try:
-        yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS.get_interface
-
-
-_FLOAT_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
-LIBRARY = Library(BACKEND, PreTrainedModel, Cache, _FLOAT_LAYERS, QuantCacheLayer, _run, _wrapping)
 ALL_ATTENTION_FUNCTIONS.register("sdpa", attending_directly(ALL_ATTENTION_FUNCTIONS["sdpa"]))
-
-
-def attach(model: Any, trial: QuantizationState | None = None) -> None:
-    generic.attach(model, LIBRARY, trial)

@@ -49,9 +49,11 @@ class Transformers(ModelLibrary):
             arrange(model)
 
     def attach_cache(self, model: nn.Module, trial: QuantizationState | None = None) -> None:
+        from qregistry.cache.attach import attach
+
         from . import cache  # importing it changes an attention function
 
-        cache.attach(model, trial)
+        attach(model, self, cache.QuantCacheLayer, trial)
 
     def generate(
         self, model: nn.Module, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]

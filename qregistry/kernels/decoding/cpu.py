@@ -30,10 +30,12 @@ class CpuStepKernels:
         self.guard = pool.pool_guard()
         self.threads = runtime.threads()
 
-    def attend(self, *arguments: object) -> None:
+    def attend(
+        self, qkv: tuple, cache: tuple, rotation: tuple, norms: tuple, scaling: float, out: int
+    ) -> None:
         pool.use_threads(self.threads)
         with self.guard:
-            _attend(self.shape, *arguments)
+            _attend(self.shape, qkv, cache, rotation, norms, scaling, out)
 
 
 @njit(**FAST)
@@ -96,18 +98,18 @@ def _attend(
     kind, heads, key_heads, size = shape
     q, k, v = qkv
     keys, values, capacity, position = cache
-    now, zero = np.int64(view(position, 1, np.int32)[0]), np.int64(0)
+    now = int(view(position, 1, np.int32)[0])
     new_keys = _rotated(k, key_heads, size, kind, norms[2:], rotation, now, 1.0)
     for head in range(key_heads):
         narrow(new_keys[head], keys, (head * capacity + now) * size, kind)
         narrow(load(v, head * size, size, kind), values, (head * capacity + now) * size, kind)
     queries = _rotated(q, heads, size, kind, norms[:2], rotation, now, scaling)
     attended = attend_in_spans(
-        RawBuffer(keys, zero, capacity, size, kind, zero, zero),
-        RawBuffer(values, zero, capacity, size, kind, zero, zero),
-        zero,
+        RawBuffer(keys, 0, capacity, size, kind, 0, 0),
+        RawBuffer(values, 0, capacity, size, kind, 0, 0),
+        0,
         queries.reshape(key_heads, -1, size),
         _no_bias(now + 1),
         SPAN,
     )
-    narrow(attended.reshape(-1), out, zero, kind)
+    narrow(attended.reshape(-1), out, 0, kind)

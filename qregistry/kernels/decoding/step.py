@@ -1,6 +1,6 @@
 """One token through a decoder, on a cache that does not move."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -24,11 +24,13 @@ class StepKernels(Protocol):
     def linear(runtime: Runtime, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """One row through a float layer."""
 
-    def norm(self, residual: int, delta: int, weight: int, epsilon: float, out: int) -> None:
-        """Add `delta` to the residual, then RMSNorm."""
+    @property
+    def norm(self) -> Callable[[int, int, int, float, int], None]:
+        """(residual, delta, weight, epsilon, out): add `delta` to the residual, then RMSNorm."""
 
-    def gate(self, gate: int, up: int, out: int) -> None:
-        """`silu(gate) * up`."""
+    @property
+    def gate(self) -> Callable[[int, int, int], None]:
+        """(gate, up, out): `silu(gate) * up`."""
 
     def attend(
         self, qkv: tuple, cache: tuple, rotation: tuple, norms: tuple, scaling: float, out: int

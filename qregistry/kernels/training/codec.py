@@ -8,7 +8,7 @@ be zero (`_fit`), and -0.0 has no sign (`encode`).
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 import array_api_compat
 import numpy as np
@@ -62,7 +62,7 @@ def quietly(function: Callable[P, T]) -> Callable[P, T]:
     return quiet
 
 
-class PackedOperand(NamedTuple):
+class PackedOperand(NamedTuple, Generic[T]):
     """One quantized copy of a matrix [R, C]. A value is `code * scale * amax / 2688`.
 
     Attributes:
@@ -71,14 +71,14 @@ class PackedOperand(NamedTuple):
         amax: float32 [1], the largest magnitude. MXFP4 has no such factor, and holds 2688.
     """
 
-    codes: Array
-    scales: Array
-    amax: Array
+    codes: T
+    scales: T
+    amax: T
 
 
 def quantize(
     values: Array, quantizer: Quantizer, seed: int = 0
-) -> tuple[PackedOperand | None, PackedOperand | None]:
+) -> tuple[PackedOperand[Array] | None, PackedOperand[Array] | None]:
     """The rowwise and the columnwise copy of an array, whose leading axes are flattened."""
     if dtype_name(values) not in FLOATS or values.ndim < 2 or 0 in values.shape:
         raise QuantizationError(
@@ -121,7 +121,7 @@ def transform(blocks: Array, quantizer: Quantizer) -> Array:
 
 
 @quietly
-def encode(matrix: Array, quantizer: Quantizer, key: int = 0) -> PackedOperand:
+def encode(matrix: Array, quantizer: Quantizer, key: int = 0) -> PackedOperand[Array]:
     xp, grid = namespace(matrix), quantizer.grid
     rows, columns = matrix.shape
     height, width = grid.group
@@ -145,7 +145,7 @@ def row_grid(quantizer: Quantizer) -> Grid:
     return replace(quantizer.grid, group=(1, quantizer.quant_tile_shape[1]))
 
 
-def unpack(packed: PackedOperand, quantizer: Quantizer, columns: int) -> QuantizedWeight:
+def unpack(packed: PackedOperand[Array], quantizer: Quantizer, columns: int) -> QuantizedWeight:
     """The same numbers in the form that inference and checkpoints use."""
     xp, grid = namespace(packed.codes), row_grid(quantizer)
     rows = len(packed.codes)
@@ -160,7 +160,7 @@ def unpack(packed: PackedOperand, quantizer: Quantizer, columns: int) -> Quantiz
 
 
 @quietly
-def expand(packed: PackedOperand, quantizer: Quantizer, columns: int) -> Array:
+def expand(packed: PackedOperand[Array], quantizer: Quantizer, columns: int) -> Array:
     """`code * scale` as float32. It has six significant bits, so bfloat16 holds it too."""
     return replace(unpack(packed, quantizer, columns), second_scale=None).values()
 

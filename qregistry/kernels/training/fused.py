@@ -1,6 +1,6 @@
 """Launching the fused kernels, each only once it has matched the reference on this GPU."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from triton import JITFunction
@@ -16,6 +16,7 @@ from .operands import Copy, CopyKind, Operand, Operands
 from .params import Quantizer
 
 Argument = Tensor | int | None
+Result = Tensor | tuple | list | None
 
 
 class Launches(Operands):
@@ -24,7 +25,7 @@ class Launches(Operands):
     def __init__(self, runtime: Runtime, carrier: str, device: Device) -> None:
         super().__init__(runtime, carrier)
         self.device = device
-        self.built: dict[Hashable, Callable] = {}
+        self.built: dict[tuple, launch.Launcher] = {}
 
     def quantize(
         self, matrix: Tensor, quantizer: Quantizer, kinds: Sequence[CopyKind], keys: list[int]
@@ -39,8 +40,8 @@ class Launches(Operands):
         column_amax = empty(matrix, (1,), "float32").fill_(start) if rotated else row_amax
         if not quantizer.pow_2_scales:
             amaxes = row_amax, column_amax if rotated else None
-            arguments = matrix, *amaxes, rows, columns, signed, quantizer.pow_2_second_scale
-            self._launch(triton_kernels.measure, matrix, *arguments)
+            flags = signed, quantizer.pow_2_second_scale
+            self._launch(triton_kernels.measure, matrix, matrix, *amaxes, rows, columns, *flags)
 
         flipped = codec.flipped_width(rows, quantizer)
         copies, outputs = list[Copy](), list[Argument]()
@@ -62,7 +63,7 @@ class Launches(Operands):
         self._launch(triton_kernels.quantize, matrix, *arguments)
         return copies
 
-    def expand(self, packed: PackedOperand, quantizer: Quantizer, columns: int) -> Operand:
+    def expand(self, packed: PackedOperand[Tensor], quantizer: Quantizer, columns: int) -> Operand:
         rows, pairs = packed.codes.shape
         out = self.runtime.empty(packed.codes, (rows, columns), self.carrier)
         width = quantizer.quant_tile_shape[1]
@@ -70,7 +71,7 @@ class Launches(Operands):
         return Operand(out, packed.amax)
 
     def finish(self, sums: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: str) -> Tensor:
-        out = sums if dtype == self.carrier else self.runtime.empty(sums, sums.shape, dtype)
+        out = sums if dtype == self.carrier else self.runtime.empty(sums, tuple(sums.shape), dtype)
         self._launch(triton_kernels.finish, out, sums, a, b, bias, out, *out.shape)
         return out
 
@@ -111,7 +112,7 @@ class FusedOperands(Operands):
     ) -> list[Copy]:
         dtype, shape = self.runtime.dtype(matrix), _small(*matrix.shape)
 
-        def trial(kernel: Operands, like: Tensor) -> object:
+        def trial(kernel: Operands, like: Tensor) -> Result:
             return kernel.quantize(
                 self._sample(like, shape, dtype), quantizer, kinds, codec.keys(0)
             )
@@ -119,10 +120,10 @@ class FusedOperands(Operands):
         kernel = self._choose(("quantize", shape, dtype, quantizer, *kinds), trial, matrix)
         return kernel.quantize(matrix, quantizer, kinds, keys)
 
-    def expand(self, packed: PackedOperand, quantizer: Quantizer, columns: int) -> Operand:
+    def expand(self, packed: PackedOperand[Tensor], quantizer: Quantizer, columns: int) -> Operand:
         shape = _small(packed.codes.shape[0], columns)
 
-        def trial(kernel: Operands, like: Tensor) -> object:
+        def trial(kernel: Operands, like: Tensor) -> Result:
             sample = (self.runtime.tensor(a, like) for a in codec.encode(_values(shape), quantizer))
             return kernel.expand(PackedOperand(*sample), quantizer, shape[1])
 
@@ -132,7 +133,7 @@ class FusedOperands(Operands):
     def finish(self, sums: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: str) -> Tensor:
         shape, bias_dtype = _small(*sums.shape), None if bias is None else self.runtime.dtype(bias)
 
-        def trial(kernel: Operands, like: Tensor) -> object:
+        def trial(kernel: Operands, like: Tensor) -> Result:
             amax = self.runtime.tensor(np.array([2000], np.float32), like)
             offsets = self._sample(like, shape[1:], bias_dtype) if bias_dtype else None
             return kernel.finish(
@@ -143,21 +144,21 @@ class FusedOperands(Operands):
         return kernel.finish(sums, a, b, bias, dtype)
 
     def _choose(
-        self, key: tuple, trial: Callable[[Operands, Tensor], object], like: Tensor
+        self, key: tuple, trial: Callable[[Operands, Tensor], Result], like: Tensor
     ) -> Operands:
         def check(fused: Operands) -> None:
             expected = self._arrays(trial(self.reference, self.runtime.empty(like, (1,)).cpu()))
             for pair in zip(self._arrays(trial(fused, like)), expected, strict=True):
                 compare("results", *pair)
 
-        fused = Candidate(f"fused {key[0]}", lambda: self.fused, check=check)
+        fused = Candidate[Operands](f"fused {key[0]}", lambda: self.fused, check=check)
         reference = Candidate("reference", lambda: self.reference)
         return self.steps.choose(key, (fused, reference), self.fused.device, self.runtime)
 
     def _sample(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self.runtime.tensor(_values(shape), like, dtype)
 
-    def _arrays(self, result: object) -> Iterator[np.ndarray]:
+    def _arrays(self, result: Result) -> Iterator[np.ndarray]:
         if isinstance(result, list | tuple):
             for part in result:
                 yield from self._arrays(part)

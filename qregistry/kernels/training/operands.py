@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 
 
 CopyKind: TypeAlias = Literal["operand", "packed"] | None
-Copy: TypeAlias = Operand | PackedOperand | None
+Copy: TypeAlias = Operand | PackedOperand[Tensor] | None
 
 
 class Operands:
@@ -53,7 +53,7 @@ class Operands:
             copies.append(packed if kept else self.expand(packed, quantizer, values.shape[1]))
         return copies
 
-    def expand(self, packed: PackedOperand, quantizer: Quantizer, columns: int) -> Operand:
+    def expand(self, packed: PackedOperand[Tensor], quantizer: Quantizer, columns: int) -> Operand:
         values = codec.expand(PackedOperand(*map(self.runtime.array, packed)), quantizer, columns)
         return Operand(self.runtime.tensor(values, packed.codes, self.carrier), packed.amax)
 

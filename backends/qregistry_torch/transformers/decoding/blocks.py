@@ -31,6 +31,7 @@ ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_att
 class TorchDecoder(Decoder):
     """With the parts of the model that torch still runs."""
 
+    device: torch.device
     embedding: nn.Embedding
     rotary: nn.Module
     rotate: Callable  # the model's `apply_rotary_pos_emb`
@@ -38,8 +39,7 @@ class TorchDecoder(Decoder):
 
     def signature(self) -> Hashable:
         """What decides the code that a step runs."""
-        device = self.norm.weight.device
-        return self.sizes, device, self.code, self.rotate, frozenset(self.matmuls())
+        return self.sizes, self.device, self.code, self.rotate, frozenset(self.matmuls())
 
 
 class NotCovered(Exception):
@@ -126,7 +126,7 @@ def _like(module: nn.Module, role: str) -> nn.Module:
     This finds what a numerical check could miss, such as a clamp, or a scale that starts far into
     the text.
     """
-    familiar = _names(type(module).forward) <= _familiar(role)
+    familiar = _names(module.__class__.forward) <= _familiar(role)
     _require(familiar, f"{type(module).__name__} does not compute as Llama{role} does")
     return module
 
@@ -208,6 +208,7 @@ def _decoder(model: PreTrainedModel) -> TorchDecoder:
         [block(layer) for layer in layers],
         norm(body.norm, hidden),
         project(model, ("lm_head",), [words], hidden),
+        like.device,
         body.embed_tokens,
         body.rotary_emb,
         inspect.getmodule(type(first)).apply_rotary_pos_emb,  # type: ignore[union-attr]

@@ -50,15 +50,14 @@ def usable_modes(model: PreTrainedModel, decoder: TorchDecoder) -> Modes:
 
 
 def _modes(decoder: TorchDecoder) -> Modes:
-    return MODES if decoder.norm.weight.is_cuda else (FUSED,)
+    return MODES if decoder.device.type == "cuda" else (FUSED,)
 
 
 def _check(model: PreTrainedModel, decoder: TorchDecoder, modes: Modes) -> None:
     """Compare the logits, keys and values at the end of a fixed text, in the first mode."""
-    device = decoder.norm.weight.device
-    length = LENGTHS[device.type]
+    length = LENGTHS[decoder.device.type]
     vocabulary = decoder.embedding.num_embeddings
-    ids = (torch.arange(length, device=device)[None] * 37 + 11) % vocabulary
+    ids = (torch.arange(length, device=decoder.device)[None] * 37 + 11) % vocabulary
     logits, past = prefill(model, ids)
     if not 0 < logits.norm() < torch.inf:  # as before `update_weights` has filled the model
         raise _Unchecked(
@@ -70,6 +69,6 @@ def _check(model: PreTrainedModel, decoder: TorchDecoder, modes: Modes) -> None:
     first, later = decoder.tolerances()
     for block, (ours, theirs) in enumerate(zip(step.cache, past, strict=True)):
         for name, *pair in zip(("keys", "values"), ours, theirs, strict=True):
-            ends = (RUNTIME.to_floats(each[:, -2:]).ravel() for each in pair)
-            compare(f"{name} in block {block}", *ends, later if block else first)
+            a, b = (RUNTIME.to_floats(each[:, -2:]).ravel() for each in pair)
+            compare(f"{name} in block {block}", a, b, later if block else first)
     compare("logits", RUNTIME.to_floats(found), RUNTIME.to_floats(logits), later)

@@ -31,6 +31,8 @@ class TorchStep(Step):
     """It runs in the first of `modes` that works, since a capture may lack memory at any time."""
 
     decoder: TorchDecoder
+    residual: Tensor
+    position: Tensor
 
     def __init__(
         self, decoder: TorchDecoder, past: Past, capacity: int, modes: Sequence[str] = MODES
@@ -60,7 +62,7 @@ class TorchStep(Step):
 
     def _run_and_capture(self) -> Tensor:
         """The first run compiles and sets up all that the step needs. A failure changes nothing."""
-        device = self.residual.device
+        device = self.decoder.device
         residual, position = self.residual.clone(), self.position.clone()
         try:
             graph = torch.cuda.CUDAGraph()
@@ -89,15 +91,15 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 def _rotation(decoder: TorchDecoder, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
     """Read off the model's own function, since models pair a head's columns in different ways."""
     like, size = decoder.norm.weight, decoder.sizes.head
-    positions = torch.arange(capacity, device=like.device)[None]
+    positions = torch.arange(capacity, device=decoder.device)[None]
 
     def rotate(vectors: Tensor, positions: Tensor) -> Tensor:
         x = vectors.to(like.dtype)[None, :, None].expand(-1, -1, positions.shape[1], -1)
         return decoder.rotate(x, x, *decoder.rotary(like, positions))[0][0]
 
-    eye = torch.eye(size, device=like.device)
+    eye = torch.eye(size, device=decoder.device)
     mixing = rotate(eye, positions[:, :1] + 1000)[:, 0]  # where even slow pairs have turned
     partner = (mixing.abs() * (1 - eye)).argmax(0)
-    leads = torch.arange(size, device=like.device) < partner
+    leads = torch.arange(size, device=decoder.device) < partner
     a, b = rotate(torch.stack([leads, ~leads]), positions).to(like.dtype)
     return a.where(leads, b).contiguous(), b.where(leads, a).contiguous(), partner.int()
