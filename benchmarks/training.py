@@ -12,7 +12,7 @@ import torch
 from torch.utils.benchmark import Timer
 
 from qregistry.kernels.training.operands import Operands
-from qregistry.training import QuantizeRecipe, prepare, products
+from qregistry.training import QuantizeRecipe, matmuls, prepare
 
 TARGET = 1.6
 RECIPES = [*(recipe.value for recipe in QuantizeRecipe), "nvfp4", "mxfp4"][1:]
@@ -30,7 +30,7 @@ def milliseconds(recipe: str | None, arguments: argparse.Namespace, plain: bool 
     def step() -> None:
         torch.autograd.grad(layer(x), (x, layer.weight), g)
 
-    with mock.patch.object(products, "operands_for", unfused) if plain else nullcontext():
+    with mock.patch.object(matmuls, "operands_for", unfused) if plain else nullcontext():
         step()  # compiles and checks the kernels
         return (
             Timer("step()", globals={"step": step}).blocked_autorange(min_run_time=1).median * 1e3

@@ -5,13 +5,13 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from qregistry.training.products import Call, Products
+from qregistry.training.matmuls import Call, LinearMatmuls
 
 
 class _Linear(paddle.autograd.PyLayer):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: Products, call: Call
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: LinearMatmuls, call: Call
     ) -> Tensor:
         with paddle.amp.auto_cast(enable=False):
             y, saved = matmuls.forward(call, x.contiguous(), weight.contiguous(), bias)
@@ -33,7 +33,7 @@ class _Linear(paddle.autograd.PyLayer):
         return found if ctx.has_bias else found[:2]
 
 
-def linear(matmuls: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(matmuls: LinearMatmuls, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if paddle.amp.is_autocast_enabled():
         # The weight is not cast: its codes are the same in training, in evaluation and on disk.
         x = x.astype(paddle.amp.get_autocast_dtype())

@@ -54,7 +54,7 @@ class Projections:
     """Float or packed layers on one input of the type and device of `like`, fused if they can be.
 
     Attributes:
-        products: The packed products that a call runs.
+        matmuls: The packed matmuls that a call runs.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Projections:
     ) -> None:
         for layer in layers:
             _check(layer, like)
-        self.products: list[MatmulKernel] = []
+        self.matmuls: list[MatmulKernel] = []
         self.starts = [0]  # of each layer's part in a call's result, in bytes
         self.held = [_aliases(layer) for layer in layers]  # a fused view owns no memory
         biases: list = [_bias(layer, like) for layer in layers]
@@ -92,7 +92,7 @@ class Projections:
     ) -> Callable[[Tensor], Tensor]:
         device, dtype = RUNTIME.device(like), RUNTIME.dtype(like)
         problem = problem_for(layout, device, dtype, layer.quant_method.activations)
-        self.products.append(product := matmul_for(problem, layer.quant_method.backend, like))
+        self.matmuls.append(product := matmul_for(problem, layer.quant_method.backend, like))
         return lambda x: product(x, buffers, bias)
 
 

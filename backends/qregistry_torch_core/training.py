@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from qregistry.base.errors import QuantizationError
-from qregistry.training.products import Call, Products
+from qregistry.training.matmuls import Call, LinearMatmuls
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: Products, call: Call
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: LinearMatmuls, call: Call
     ) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             y, saved = matmuls.forward(call, x.contiguous(), weight.contiguous(), bias)
@@ -30,7 +30,7 @@ class _Linear(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def linear(matmuls: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(matmuls: LinearMatmuls, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if type(weight) not in (Tensor, torch.nn.Parameter):
         raise QuantizationError(f"a trainable layer cannot quantize a {type(weight).__name__}")
     if torch.is_autocast_enabled(x.device.type):

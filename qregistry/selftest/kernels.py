@@ -23,7 +23,7 @@ from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.quantizers.gptq import Compensator
 from qregistry.numerics.scheme import CacheScheme, CacheType, Scheme
 from qregistry.training import read_recipe
-from qregistry.training.products import Products
+from qregistry.training.matmuls import LinearMatmuls
 
 from .checks import Found, Unavailable
 from .setup import random_model, refusal
@@ -119,7 +119,7 @@ def training(stage: Stage, recipe: str) -> Found:
     tensors = [stage.tensor((stage.random(*shape) * 8 // 1) / 8) for shape in shapes]
 
     def run(x: Tensor, weight: Tensor, dy: Tensor) -> list[Tensor]:
-        products = Products(params, stage.backend, SHAPE, False, (0,))
+        products = LinearMatmuls(params, stage.backend, SHAPE, False, (0,))
         call = products.call(x, weight, True, True)
         y, saved = products.forward(call, x, weight, None)
         return [y, *products.backward(call, dy, saved)]

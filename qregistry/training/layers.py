@@ -10,7 +10,7 @@ from qregistry.base.arrays import Module, Tensor
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, warn
 from qregistry.naming.names import ORDINARY, Layer
 
-from .products import Products
+from .matmuls import LinearMatmuls
 from .recipes import QLinearParams, Recipe, read_recipe
 
 Model = TypeVar("Model", bound=Module)
@@ -19,9 +19,9 @@ Model = TypeVar("Model", bound=Module)
 class Trainable:
     """Mixed into a linear layer's class, so that it keeps its identity, parameters and hooks."""
 
-    matmuls: Products
+    matmuls: LinearMatmuls
     float_class: type
-    multiply: Callable[[Products, Tensor, Tensor, Tensor | None], Tensor]
+    multiply: Callable[[LinearMatmuls, Tensor, Tensor, Tensor | None], Tensor]
     weight: Tensor
 
     def forward(self, input: Tensor, *_: object, **__: object) -> Tensor:  # some heads take options
@@ -74,7 +74,7 @@ def trainable_layers(model: Module) -> Iterator[tuple[str, Trainable]]:
 
 def _select(
     model: Module, params: QLinearParams, backend: Backend, seed: int
-) -> list[tuple[Module, Products]]:
+) -> list[tuple[Module, LinearMatmuls]]:
     modules = dict(backend.modules(model))
     slots = [slot for name, layer in modules.items() if (slot := backend.slot(layer, name))]
     counts: dict[str, int] = {}  # of each list of blocks: an encoder's and a decoder's differ
@@ -101,7 +101,7 @@ def _select(
         layer = slot.open()
         own_seed = seed, zlib.crc32(slot.name.encode())
         transposed = backend.is_transposed(layer)
-        chosen.append((layer, Products(own, backend, slot.shape, transposed, own_seed)))
+        chosen.append((layer, LinearMatmuls(own, backend, slot.shape, transposed, own_seed)))
     for stack_slot in backend.slots(model):
         first = stack_slot.layers()[0].name
         if stack_slot.experts and first not in modules and decide(stack_slot.name):

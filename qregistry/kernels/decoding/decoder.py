@@ -12,7 +12,7 @@ class Linears(Protocol):
     """Linear layers that read the same row."""
 
     @property
-    def products(self) -> Sequence[MatmulKernel]: ...
+    def matmuls(self) -> Sequence[MatmulKernel]: ...
 
     def __call__(self, x: Tensor, /) -> tuple[Sequence[Tensor], Sequence[int]]:
         """The results, and the address of each layer's output within them."""
@@ -57,7 +57,7 @@ class Decoder:
     def matmuls(self) -> list[MatmulKernel]:
         """The packed matmuls that a step runs."""
         groups = [each for b in self.blocks for each in (b.qkv, b.out, b.gate_up, b.down)]
-        return [matmul for group in (*groups, self.head) for matmul in group.products]
+        return [matmul for group in (*groups, self.head) for matmul in group.matmuls]
 
     def tolerances(self) -> tuple[float, float]:
         """The relative error that rounding alone can cause in the first block, and after it."""

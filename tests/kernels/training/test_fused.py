@@ -8,7 +8,7 @@ from gpu_fixtures import on
 from qregistry.backend import backend_of
 from qregistry.kernels.runtime import Device
 from qregistry.kernels.training import codec, operands
-from qregistry.training import Quantizer, prepare, products
+from qregistry.training import Quantizer, matmuls, prepare
 from support import DATA, Framework, error, read_tensors, to_numpy
 
 pytest.importorskip("triton")
@@ -103,7 +103,7 @@ def test_overflow_stays_visible(setting, bad, place):
 
 def fuse(monkeypatch, place, carrier):
     fused = FusedOperands(place.runtime, carrier, place.device)
-    monkeypatch.setattr(products, "operands_for", lambda *_: fused)
+    monkeypatch.setattr(matmuls, "operands_for", lambda *_: fused)
     return fused
 
 

@@ -14,6 +14,7 @@ from transformers import (
 
 from qregistry.base.errors import QuantizationError
 from qregistry.base.performance import warn_once
+from qregistry.loading.tokenizer import TokenStreamer
 
 from .blocks import NotCovered, TorchDecoder, recognize
 from .check import Modes, check_step, usable_modes
@@ -34,7 +35,7 @@ def generate(
     with torch.inference_mode():
         # transformers still turns the generation config into processors and stopping rules.
         loop = _fused_loop(model, len(prompt) + max_new_tokens, emit)
-        options = {"custom_generate": loop} if loop else {"streamer": _Streamer(emit)}
+        options = {"custom_generate": loop} if loop else {"streamer": TokenStreamer(emit)}
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -56,21 +57,6 @@ def _fused_loop(
         name = type(model).__name__
         warn_once(f"this {name} decodes through transformers, not the faster fused step: {reason}")
         return None
-
-
-class _Streamer:
-    def __init__(self, emit: Callable[[int], None]) -> None:
-        self.emit = emit
-        self.past_prompt = False
-
-    def put(self, tokens: Tensor) -> None:
-        if self.past_prompt:
-            for token in tokens.flatten().tolist():
-                self.emit(token)
-        self.past_prompt = True
-
-    def end(self) -> None:
-        pass
 
 
 def _decode(

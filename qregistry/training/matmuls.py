@@ -27,7 +27,7 @@ class Call(NamedTuple):
     needs_dw: bool
 
 
-class Products:
+class LinearMatmuls:
     """One layer's matmuls and their state.
 
     Attributes:
