@@ -226,7 +226,7 @@ class Layout:
             return pad(codes, rows, self.width * self.bits // 8)
         planes = pad(codes, rows, self.width).reshape(self.tiles, TILE, -1, 4, 32)
         planes = xp.permute_dims(planes, (3, 0, 2, 1, 4))
-        flip = 0 if self.scheme.weight.number.is_float else 0x88  # two's complement to plus 8
+        flip = 0x88 if self.scheme.weight.number.is_integer else 0  # two's complement to plus 8
         halves = [((planes[j] & 15) | (planes[j + 1] << 4)) ^ flip for j in (0, 2)]
         octets = xp.stack(halves, axis=-1).reshape(-1)
         return bitcast(octets, "int16").reshape(halves[0].shape)
