@@ -1,4 +1,4 @@
-"""Paddle's memory, streams and products, for the kernels."""
+"""Paddle's memory, streams and matmuls, for the kernels."""
 
 import sys
 from types import ModuleType
@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from qregistry.base.arrays import Array
+from qregistry.base.arrays import Array, numpy_dtype
 from qregistry.base.errors import QuantizationError
 from qregistry.kernels.runtime import Device, Runtime
 
@@ -47,7 +47,7 @@ class _Memory:
 
 
 class PaddleRuntime(Runtime):
-    threaded_matmul = False  # importing Paddle limits its own products to one thread
+    threaded_matmul = False  # importing Paddle limits its own matmuls to one thread
 
     def device(self, tensor: Tensor) -> Device:
         place = tensor.place
@@ -66,8 +66,7 @@ class PaddleRuntime(Runtime):
     def array(self, tensor: Tensor) -> Array:
         if tensor.place.is_gpu_place():
             return _cupy().from_dlpack(tensor.detach())
-        name = self.dtype(tensor)
-        dtype = np.dtype(getattr(ml_dtypes, name, name))
+        dtype = numpy_dtype(self.dtype(tensor))
         if 0 in tensor.shape:
             return np.empty(tensor.shape, dtype)
         return np.asarray(_Memory(tensor, dtype)).view(dtype)

@@ -1,4 +1,4 @@
-"""torch's memory, streams and products, for the kernels."""
+"""torch's memory, streams and matmuls, for the kernels."""
 
 import sys
 from contextlib import AbstractContextManager

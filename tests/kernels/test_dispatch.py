@@ -1,8 +1,10 @@
 """Falling back warns once for each cause, and a lack of memory is never held against a kernel."""
 
 import importlib.util
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import qregistry as qr
@@ -129,6 +131,33 @@ def test_a_lack_of_memory_is_not_remembered_but_a_failure_is():
     with pytest.warns(qr.QuantizationWarning, match="it is wrong"):
         assert [choose(dispatcher, build, key=1) for _ in range(2)] == ["slow", "slow"]
     assert build.call_count == 4
+
+
+@pytest.mark.parametrize(
+    ("found", "tolerance", "reason"),
+    [
+        ([[3, 4], [0, 1e-3]], 0.1, "by 0.5"),  # a small row counts as much as a large one
+        ([[3, 4], [0, np.nan]], 0.1, "by nan"),
+        ([[3, 4.001], [0, 2e-3]], 0, "by 0.0002"),
+        ([[3, 4]], 0.1, "in shape"),
+    ],
+)
+def test_a_check_holds_each_row_to_the_reference(found, tolerance, reason):
+    expected = np.array([[3, 4], [0, 2e-3]])
+    dispatch.compare("results", expected * (1 + tolerance / 2), expected, tolerance)
+    with pytest.raises(dispatch.Mismatch, match=reason):
+        dispatch.compare("results", np.array(found), expected, tolerance)
+
+
+def test_numbas_cache_is_renewed_when_a_decoder_changes(monkeypatch):
+    pytest.importorskip("numba")
+    from qregistry.kernels.cpu.compiling import source_digest
+    from qregistry.kernels.matmul.cpu import decoders
+
+    before, read = source_digest(), Path.read_bytes
+    edited = Path(decoders.__file__)
+    monkeypatch.setattr(Path, "read_bytes", lambda path: b"" if path == edited else read(path))
+    assert source_digest.__wrapped__() != before
 
 
 def test_rechecking_lists_verdicts_and_leaves_the_choices_alone():

@@ -16,7 +16,7 @@ def features() -> list[str]:
 
 
 def vendor_plan(dtype: str, pairs: bool) -> tuple[float, str]:
-    """From how many rows, and in which type, the vendor's product beats decoding in registers."""
+    """From how many rows, and in which type, the vendor's matmul beats decoding in registers."""
     if dtype == "bfloat16" and "+avx512bf16" in features():
         if "+amx-bf16" in features():
             return 24, dtype

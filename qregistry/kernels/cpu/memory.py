@@ -1,6 +1,6 @@
 """Typed access to raw addresses from numba code, for types that numba does not have."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
@@ -14,9 +14,11 @@ FLOAT32, BFLOAT16, FLOAT16, E4M3, E8M0, INT8 = range(len(TYPES))
 ITEM_SIZES = (4, 2, 2, 1, 1, 1)
 
 
-def _conversion(result: Any, argument: Any, emit: Any) -> Any:
-    def typed(typer: Any, value: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+def _conversion(result: types.Type, argument: types.Type, emit: Callable) -> Callable:
+    def typed(typer: object, value: types.Type) -> tuple:
+        def generate(
+            context: object, builder: ir.IRBuilder, signature: object, values: tuple
+        ) -> ir.Value:
             return emit(builder, values[0])
 
         return result(argument), generate
@@ -41,7 +43,7 @@ def prefetch(address: int, size: int) -> None:
 
 
 @njit(inline="always")
-def view(address: int, count: int, dtype: Any) -> np.ndarray:
+def view(address: int, count: int, dtype: type) -> np.ndarray:
     return carray(_pointer(address), count, dtype)
 
 

@@ -1,7 +1,7 @@
 """Sixteen-lane vector arithmetic in LLVM IR, which LLVM lowers to AVX-512, AVX2 or NEON."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -9,7 +9,7 @@ from numba.core import cgutils
 LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
-Value = Any
+Value: TypeAlias = ir.Value
 
 
 class _BFloat(ir.HalfType):
@@ -30,7 +30,7 @@ class Vectors:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Value]:
         """Any binary instruction; a Python number takes the other operand's type."""
         operation = getattr(self.b, name)
         return lambda a, b: operation(a, b if isinstance(b, ir.Value) else a.type(b))
@@ -72,7 +72,7 @@ class Vectors:
     def prefetch(self, address: Value, near: bool = False) -> None:
         """Into the second-level cache, or if it is `near`, the first."""
         pointer = self.b.inttoptr(address, I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2 + near), I32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
 
     def to_float(self, integers: Value) -> Value:
         return self.b.sitofp(integers, lanes(F32))
@@ -94,6 +94,6 @@ class Vectors:
             count = vectors[0].type.count * (2 if paired else 1)
             low = [i for i in range(count) if not i & per_sum]
             high = [i + per_sum for i in low]
-            pairs = zip(vectors[::2], vectors[paired::2], strict=True)
+            pairs = zip(vectors[::2], vectors[1::2] if paired else vectors, strict=True)
             vectors = [self.fadd(self.shuffle(*p, low), self.shuffle(*p, high)) for p in pairs]
         return vectors[0]

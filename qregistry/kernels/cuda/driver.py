@@ -33,7 +33,7 @@ class Gpu:
         device = checked(cuda.cuDeviceGet(index))
         self.context = checked(cuda.cuDevicePrimaryCtxRetain(device))
         self.handle = int(self.context)
-        self.kernels: dict[str, Any] = {}
+        self.kernels: dict[str, Any] = {}  # launch.py's, which it loaded here
         self._counters: dict[tuple[int, int], int] = {}
         self.processors, self.shared_memory = (
             checked(cuda.cuDeviceGetAttribute(attribute, device))
@@ -68,7 +68,7 @@ class Gpu:
             finally:
                 cuda.cuThreadExchangeStreamCaptureMode(mode)
 
-    def load(self, cubin: bytes, name: str, shared: int) -> Any:
+    def load(self, cubin: bytes, name: str, shared: int) -> cuda.CUfunction:
         """A function that may use `shared` bytes of dynamic shared memory."""
         if shared > self.shared_memory:
             raise DriverError(f"{name} needs {shared} bytes of shared memory")

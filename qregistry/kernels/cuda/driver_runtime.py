@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import cast, overload
 
 import numpy as np
 
-from qregistry.base.arrays import FLOATS, Array, dtype_name
+from qregistry.base.arrays import Array, Tensor, numpy_dtype
 from qregistry.kernels.runtime import Device, Runtime
 
 from . import driver
 
 
 class DeviceMemory:
-    """Device memory with a shape."""
+    """Device memory with a shape: as much of a `Tensor` as a launch needs."""
 
     def __init__(self, address: int, shape: tuple[int, ...], dtype: str) -> None:
         self.address, self.shape, self.dtype = address, shape, dtype
@@ -31,7 +31,8 @@ class DriverRuntime(Runtime):
     """The runtime of no framework: blocks for the kernels, and numpy arrays for the oracle."""
 
     def __init__(self, device: Device) -> None:
-        self.place, self.gpu = device, driver.open_gpu(device)
+        self.place = device
+        self.gpu = driver.open_gpu(device)
         self.addresses: list[int] = []
 
     def __enter__(self) -> "DriverRuntime":
@@ -41,45 +42,52 @@ class DriverRuntime(Runtime):
         for address in self.addresses:
             self.gpu.free(address)
 
-    def device(self, tensor: Any) -> Device:
+    def device(self, tensor: Tensor) -> Device:
         return self.place
 
-    def dtype(self, tensor: Any) -> str:
-        return dtype_name(tensor)
+    def dtype(self, tensor: Tensor | Array) -> str:
+        return str(tensor.dtype)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> DeviceMemory:
+    def empty(
+        self, like: Tensor | Array, shape: tuple[int, ...], dtype: str | None = None
+    ) -> Tensor:
         dtype = dtype or self.dtype(like)
-        size = math.prod(shape) * np.dtype(FLOATS.get(dtype, dtype)).itemsize
+        size = math.prod(shape) * numpy_dtype(dtype).itemsize
         self.addresses.append(self.gpu.allocate(size, 0xFF))  # NaN, if it is never written
-        return DeviceMemory(self.addresses[-1], shape, dtype)
+        return cast(Tensor, DeviceMemory(self.addresses[-1], shape, dtype))
 
-    def upload(self, array: np.ndarray | None) -> DeviceMemory | None:
+    @overload
+    def upload(self, array: Array) -> Tensor: ...
+    @overload
+    def upload(self, array: None) -> None: ...
+    def upload(self, array: Array | None) -> Tensor | None:
         if array is None:
             return None
         block = self.empty(array, array.shape)
-        self.gpu.write(block.address, np.ascontiguousarray(array))
+        self.gpu.write(block.data_ptr(), np.ascontiguousarray(array))
         return block
 
-    def upload_all(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def upload_all(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         return {name: self.upload(array) for name, array in arrays.items()}
 
-    def array(self, tensor: Any) -> Array:
+    def array(self, tensor: Tensor) -> Array:
         """A block is copied."""
-        if not isinstance(tensor, DeviceMemory):
+        if isinstance(tensor, np.ndarray):
             return tensor
-        array = np.empty(tensor.shape, FLOATS.get(tensor.dtype, tensor.dtype))
-        self.gpu.read(tensor.address, array)
+        array = np.empty(tensor.shape, numpy_dtype(self.dtype(tensor)))
+        self.gpu.read(tensor.data_ptr(), array)
         return array
 
-    def tensor(self, array: Array, like: Any, dtype: str | None = None) -> Array:
-        return array
+    def tensor(self, array: Array, like: Tensor, dtype: str | None = None) -> Tensor:
+        """It stays on the host, and is not rounded."""
+        return cast(Tensor, array)
 
-    def matmul(self, x: Any, weight: Any, bias: Any, out: Any) -> None:
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         """On the host: there is no vendor's library without a framework."""
         y = self.array(x).astype(np.float32) @ self.array(weight).astype(np.float32).T
         if bias is not None:
             y += self.array(bias).astype(np.float32)
-        self.gpu.write(out.address, y.astype(FLOATS[out.dtype]))
+        self.gpu.write(out.data_ptr(), y.astype(numpy_dtype(self.dtype(out))))
 
     def stream(self, device: Device) -> int:
         return self.gpu.stream

@@ -53,9 +53,9 @@ def check_activations(activations: str) -> None:
         raise unknown_choice("activations mode", activations, get_args(Activations))
 
 
-def candidates(problem: MatmulSpec) -> list[Kernel]:
-    """The kernels that accept a problem, best first. The last is always the reference."""
-    best, *others = (offer.kernel for offer in _offers(problem) if not offer.refusal)
+def candidates(spec: MatmulSpec) -> list[Kernel]:
+    """The kernels that accept a spec, best first. The last is always the reference."""
+    best, *others = (offer.kernel for offer in _offers(spec) if not offer.refusal)
     return [best, *(kernel for kernel in others if best.standby or not kernel.standby)]
 
 

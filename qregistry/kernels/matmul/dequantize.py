@@ -5,7 +5,8 @@ capture it. It works in the order of the stored columns, and in the input's type
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import NamedTuple
 
 import array_api_compat
@@ -82,7 +83,7 @@ class DequantizingMatmul(MatmulKernel):
         if experts is None:
             each = panels(layout.n, layout.width)
             parts = (dy[:, rows] @ self.weights(buffers, None, rows)[0] for rows in each)
-            dx: Array = sum(cast(array(part), "float32") for part in parts)
+            dx = reduce(add, (cast(array(part), "float32") for part in parts))
         else:
             stacked = self._by_expert(dy, buffers, None, experts, transposed=False)
             dx = cast(array(stacked), "float32")
@@ -144,8 +145,9 @@ class DequantizingMatmul(MatmulKernel):
         namespace(values).multiply(values, scales, out=target)
 
     def _columns(self, buffers: Buffers, experts: Tensor | None) -> Array:
-        columns = cast(self.per_row("columns", buffers, experts), "int64")
-        return columns.reshape(-1, self.layout.width)
+        columns = self.per_row("columns", buffers, experts)
+        assert columns is not None
+        return cast(columns, "int64").reshape(-1, self.layout.width)
 
     def _by_expert(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor, transposed: bool
@@ -200,7 +202,7 @@ def constant_like(like: Array, name: str, make: Callable[[], Array]) -> Array:
 
 def _decode(codes: Array, layout: Layout) -> tuple[Array, float]:
     """Tiles of codes as numbers, row by row, and the value of one of their units."""
-    xp, element = namespace(codes), layout.scheme.weight.element
+    xp, element = namespace(codes), layout.scheme.weight.number.packed_as
     if layout.bits == 4:  # bytes [tile, row, strip, half of a word, column]
         octets = bitcast(codes, "uint8").reshape(-1, layout.width // 128, TILE, 32, 2)
         octets = xp.permute_dims(octets, (0, 2, 1, 4, 3))

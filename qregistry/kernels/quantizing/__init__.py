@@ -27,7 +27,7 @@ def loops_for(matrix: Array) -> Loops:
     if math.prod(matrix.shape) < MIN_VALUES:
         return PLAIN_LOOPS
     if is_cupy_array(matrix):
-        return _gpu_loops(matrix.device.id)
+        return _gpu_loops(matrix.device.id)  # type: ignore[attr-defined]
     if is_torch_array(matrix) and matrix.is_cuda:
         return _gpu_loops(matrix.device.index)
     return PLAIN_LOOPS

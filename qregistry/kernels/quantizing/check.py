@@ -20,23 +20,24 @@ def check_search(loops: Loops, like: Array, grid: Grid, weighted: bool) -> None:
     second = np.array([[2.0**-11], [3e-4], [1e-4]], np.float32) if grid.second_scale else None
     importance = rng.uniform(0.1, 1, (13, 1, 7)).astype(np.float32) if weighted else None
 
-    def trial(loops: Loops, place: Callable[[Array], Array]) -> list[Array]:
+    def trial(loops: Loops, place: Callable) -> list[Array]:
         fit = loops.search(place(groups), grid, place(second), place(importance))
-        return [fit.scale, fit.zero] if grid.zero_point else [fit.scale]
+        return [fit.scale, fit.zero] if fit.zero is not None else [fit.scale]
 
     _compare(trial, loops, like)
 
 
 def check_panel(loops: Loops, like: Array, grid: Grid) -> None:
     """The same for GPTQ's columns. The values have few bits, so sums are exact in any order."""
-    rng, shape = np.random.default_rng(0), (PANEL - 3, 11)
+    rng = np.random.default_rng(0)
+    shape = PANEL - 3, 11
     columns = (rng.integers(-100, 100, shape) / 16).astype(np.float32)
     targets = columns + (rng.integers(-8, 8, shape) / 16).astype(np.float32)
     feedback = (rng.integers(-2, 3, (shape[0], shape[0])) / 16).astype(np.float32)
     steps = (2.0 ** rng.integers(-1, 2, shape[1])).astype(np.float32)
     zeros = rng.integers(-2, 2, shape[1]).astype(np.float32) if grid.zero_point else None
 
-    def trial(loops: Loops, place: Callable[[Array], Array]) -> list[Array]:
+    def trial(loops: Loops, place: Callable) -> list[Array]:
         codes, errors = np.zeros((2, *shape), np.float32)
         panel = Panel(*map(place, (columns, targets, feedback, codes, errors)))
         loops.round_panel(panel, Fit(place(steps), place(zeros)), grid)

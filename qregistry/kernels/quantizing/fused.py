@@ -79,7 +79,8 @@ class FusedLoops(Loops):
         options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
         program = launch.Program(kernel, types, constants | absent, **options)
         addresses = map(_address, given.values())
-        launch.build(program, self.device)((programs, 1, 1), _stream(arrays[0]), *addresses, *sizes)
+        stream = _stream(given[kernel.arg_names[0]])
+        launch.build(program, self.device)((programs, 1, 1), stream, *addresses, *sizes)
 
 
 def _dense(array: Array) -> Array:
@@ -89,7 +90,9 @@ def _dense(array: Array) -> Array:
 
 
 def _address(array: Array) -> int:
-    return array.data_ptr() if is_torch_array(array) else array.data.ptr
+    if is_torch_array(array):
+        return array.data_ptr()
+    return array.data.ptr  # type: ignore[attr-defined]  # CuPy's
 
 
 def _stream(array: Array) -> int:

@@ -159,7 +159,17 @@ def test_the_kernels_run_with_no_framework():
 
 
 def test_choosing_a_kernel_imports_no_compiler():
-    run_python("-c", "import sys, qregistry.kernels; assert 'triton' not in sys.modules")
+    code = """if True:
+        import sys, qregistry as qr
+        from qregistry.kernels import candidates, problem_for
+        from qregistry.kernels.devices import find_device
+        from qregistry.layout import Layout
+        layout = Layout.plan(qr.Scheme(qr.Grid("int8"), qr.Grid("int8")), (64, 128))
+        for device in ("cpu", "sm_90"):
+            candidates(problem_for(layout, find_device(device), "float16", "auto"))
+        assert not {"triton", "numba", "torch", "paddle"} & sys.modules.keys()
+    """
+    run_python("-c", code)
 
 
 def test_the_order_of_kernels():

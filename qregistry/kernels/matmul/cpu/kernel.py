@@ -85,8 +85,8 @@ class CpuMatmul(MatmulKernel):
 
     def _by_panels(self, x: Tensor, buffers: Buffers, bias: Tensor | None) -> Tensor:
         runtime, dtype = self.runtime, self.vendor_dtype
-        inputs = self._stored_inputs(x, buffers, None) if self.transformed else runtime.array(x)
-        inputs = runtime.tensor(inputs, x, dtype)
+        values = self._stored_inputs(x, buffers, None) if self.transformed else runtime.array(x)
+        inputs = runtime.tensor(values, x, dtype)
         if bias is not None:
             bias = runtime.tensor(runtime.array(bias), x, dtype)
         y = runtime.empty(x, (x.shape[0], self.layout.n), dtype)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import cfunc, types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from qregistry.kernels.cpu.compiling import compile_cached, source_digest
@@ -120,13 +121,13 @@ ARGUMENTS = types.UniTuple(types.int64, len(Arguments._fields))
 
 
 @intrinsic
-def _body(typer: object, spelled: Any, arguments: Any) -> Any:
+def _body(typer: object, spelled: types.Type, arguments: types.Type) -> tuple | None:
     if not isinstance(spelled, types.StringLiteral):
         return None
     codes, chunk, *flags, _ = spelled.literal_value.split("_")
     variant = Variant(codes, int(chunk), *(flag == "True" for flag in flags))
 
-    def generate(context: object, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    def generate(context: object, builder: ir.IRBuilder, signature: object, values: tuple) -> None:
         v, a = Vectors(builder), Arguments(*cgutils.unpack_tuple(builder, values[1]))
         # Without this, LLVM splits 512-bit vectors on processors that prefer narrower ones.
         set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
@@ -141,10 +142,10 @@ def _body(typer: object, spelled: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def call_tile(typer: object, address: Any, arguments: Any) -> Any:
+def call_tile(typer: object, address: types.Type, arguments: types.Type) -> tuple:
     """Call the function at `address` with a tuple in the order of `Arguments`."""
 
-    def generate(context: object, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    def generate(context: object, builder: ir.IRBuilder, signature: object, values: tuple) -> None:
         kind = ir.FunctionType(ir.VoidType(), [I64] * ARGUMENTS.count)
         function = builder.inttoptr(values[0], kind.as_pointer())
         builder.call(function, cgutils.unpack_tuple(builder, values[1]))
@@ -153,7 +154,7 @@ def call_tile(typer: object, address: Any, arguments: Any) -> Any:
 
 
 @cache
-def tile_function(variant: Variant) -> Any:
+def tile_function(variant: Variant) -> CFunc:
     """The compiled function; its `address` is what `call_tile` takes."""
     spelled = "_".join(map(str, (*variant, source_digest())))
 

@@ -45,8 +45,9 @@ def check_gradient(gradient: Gradient) -> None:
             small.layout, small.runtime = spec.layout, runtime
             blocks = runtime.upload_all(buffers)
             dx = small.input_gradient(runtime.upload(dy), blocks, runtime.upload(owners))
-            expected = MatmulKernel(spec, runtime).input_gradient(dy, buffers, owners)
-            compare("results", runtime.array(dx), expected, tolerance(spec))
+            oracle = MatmulKernel(spec, runtime)
+            expected = oracle.input_gradient(dy, buffers, owners)  # type: ignore[arg-type]
+            compare("results", runtime.array(dx), runtime.array(expected), tolerance(spec))
 
     check_once([gradient.kernel], check)
 
@@ -56,14 +57,14 @@ def run(
 ) -> np.ndarray:
     """A pipeline's result for numpy arrays."""
     with DriverRuntime(pipeline.spec.device) as runtime:
-        blocks = runtime.upload_all(buffers)
-        y = pipeline(
-            runtime, runtime.upload(x), blocks, runtime.upload(bias), runtime.upload(owners)
-        )
+        upload = runtime.upload
+        y = pipeline(runtime, upload(x), runtime.upload_all(buffers), upload(bias), upload(owners))
         return runtime.array(y).astype(np.float32)
 
 
 def reference(
     spec: MatmulSpec, x: Array, buffers: Mapping, bias: Array, owners: Array | None
 ) -> Array:
-    return MatmulKernel(spec, DriverRuntime(spec.device))(x, buffers, bias, owners)
+    """To this runtime, numpy's arrays are tensors."""
+    runtime = DriverRuntime(spec.device)
+    return runtime.array(MatmulKernel(spec, runtime)(x, buffers, bias, owners))  # type: ignore[arg-type]

@@ -113,7 +113,7 @@ class Gradient(DequantizingMatmul):
         stream = runtime.stream(self.spec.device)
         table = order = 0
         blocks = ceil_div(rows, GRADIENT_ROWS)
-        if self.sorter:
+        if self.sorter and experts is not None:
             routes = self.sorter(runtime, stream, experts, layout.experts, GRADIENT_ROWS)
             _, table, order, blocks = routes
         dx = runtime.empty(dy, (rows, layout.k), None if self.finished else "float32")

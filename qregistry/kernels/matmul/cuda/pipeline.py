@@ -37,8 +37,10 @@ class Pipeline:
 
     def kernels(self) -> list[Launcher]:
         """The launchers that a call with aligned inputs uses."""
-        steps = [kernel for kernel, _ in self.inputs.launches] if self.inputs else []
-        return [self.variant.kernel, *steps, *([self.sorter.kernel] if self.sorter else [])]
+        kernels = [self.variant.kernel]
+        if self.inputs:
+            kernels += [kernel for kernel, _ in self.inputs.launches]
+        return [*kernels, self.sorter.kernel] if self.sorter else kernels
 
     def __call__(
         self,
