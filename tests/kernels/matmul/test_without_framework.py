@@ -149,13 +149,13 @@ def test_the_kernels_run_with_no_framework():
     code = """if True:
         import sys
         sys.modules.update(torch=None, paddle=None)
-        sys.path.append(sys.argv[1])
-        from kernels.matmul.test_without_framework import assert_right
+        sys.path += sys.argv[1:]
+        from test_without_framework import assert_right
         from qregistry.kernels.devices import find_device
         for rows in (1, 60):
             assert_right(find_device("cuda"), "int4", "bfloat16", rows, (136, 328))
     """
-    run_python("-c", code, ROOT / "tests")
+    run_python("-c", code, ROOT / "tests", ROOT / "tests/kernels/matmul")
 
 
 def test_choosing_a_kernel_imports_no_compiler():
