@@ -7,6 +7,7 @@ from . import formats
 from .api.generation import generate
 from .api.models import load, load_weights, quantize, read_weight
 from .api.updating import update_weights
+from .api.weights import PackedWeight, WeightReader, multiply, pack_weight
 from .base.errors import QuantizationError, QuantizationWarning
 from .base.performance import PerformanceWarning
 from .config.base import METHODS, QuantConfig
@@ -20,10 +21,9 @@ from .numerics.weight import QuantizedWeight
 from .writing import save
 
 if TYPE_CHECKING:
-    from . import components, parallel, steps, training
+    from . import components, parallel, steps, testing, training
     from .api.evaluation import evaluate
     from .calibration import Calibration
-    from .testing import methods as testing
 
 register = METHODS.register
 QuantConfigBase = QuantConfig  # FastDeploy's name
@@ -33,6 +33,7 @@ __all__ = [
     "Grid",
     "Layer",
     "LinearMethod",
+    "PackedWeight",
     "PerformanceWarning",
     "QuantConfig",
     "QuantConfigBase",
@@ -40,6 +41,7 @@ __all__ = [
     "QuantizationWarning",
     "QuantizedWeight",
     "Scheme",
+    "WeightReader",
     "add_argument",
     "components",
     "evaluate",
@@ -48,6 +50,8 @@ __all__ = [
     "get_quantization_config",
     "load",
     "load_weights",
+    "multiply",
+    "pack_weight",
     "parallel",
     "parse_quant_config",
     "parse_quantization",

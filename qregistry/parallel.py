@@ -1,21 +1,16 @@
-"""Tensor parallelism: which part of each layer a rank holds, and how the parts are joined.
-
-A weight is always quantized whole and then sliced, so the model does not change with the number of
-ranks. Styles have the names that transformers' plans use.
-"""
+"""Tensor parallelism: which layers are divided, and how the ranks' results are joined."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from qregistry.backend import Backend, Slot, backend_of
-from qregistry.base.arrays import Tensor
+from qregistry.base.arrays import Module, Tensor
 from qregistry.base.errors import QuantizationError, unknown_choice
 from qregistry.checkpoint import Checkpoint
 from qregistry.layers.linear import packed_method
-from qregistry.layers.shard import STYLES, Shard, Style
+from qregistry.layers.shard import STYLES, Shard
 from qregistry.naming.names import Layer
 from qregistry.numerics.scheme import Scheme
 
@@ -43,48 +38,56 @@ def divide(
     rank: int = 0,
 ) -> dict[str, Shard]:
     """The shard of each layer that a plan divides, or an error with the sizes that work."""
-    styled = [
-        (layer, s, STYLES[name]) for layer, s in layers if (name := style_of(layer)) in STYLES
-    ]
-    styled = [each for each in styled if each[0].kind != "head" or not _obstacle(each, size)]
-    if not styled:
+    shards, distinct = {}, {}
+    by_head = False
+    for layer, scheme in layers:
+        style = STYLES.get(style_of(layer) or "")
+        if style is None:
+            continue
+        shard = Shard(style, rank, size)
+        if layer.kind != "head":
+            distinct[layer.shape, layer.kind, scheme, style] = layer
+        elif shard.obstacle(layer, scheme):  # a vocabulary of any size can stay whole
+            continue
+        shards[layer.name] = shard
+        by_head |= layer.leaf == "o_proj" and not style.whole
+    if not shards:
         raise QuantizationError("this model has no plan for tensor parallelism; use device_map")
-    counts = {
-        key: checkpoint.setting(key) for key in ("num_attention_heads", "num_key_value_heads")
-    }
-    by_head = any(each[0].leaf == "o_proj" and not each[2].whole for each in styled)
-    distinct = {(e[0].shape, e[0].kind, *e[1:]): e for e in styled if e[0].kind != "head"}.values()
 
     def obstacle(ranks: int) -> str | None:
-        for key, count in counts.items():
+        for key in ("num_attention_heads", "num_key_value_heads"):
+            count = checkpoint.setting(key)
             if by_head and isinstance(count, int) and count % ranks:
                 return f"{key} is {count}"
-        return next(filter(None, (_obstacle(each, ranks) for each in distinct)), None)
+        for (_, _, scheme, style), layer in distinct.items():
+            if reason := Shard(style, 0, ranks).obstacle(layer, scheme):
+                return f"{layer.name}: {reason}"
+        return None
 
     if reason := obstacle(size):
         working = [str(ranks) for ranks in range(1, MAX_RANKS + 1) if not obstacle(ranks)]
         raise QuantizationError(
             f"tensor_parallel_size {size} does not fit: {reason}. These do: {', '.join(working)}."
         )
-    return {layer.name: Shard(style, rank, size) for layer, _, style in styled}
+    return shards
 
 
-def _obstacle(styled: tuple[Layer, Scheme | None, Style], ranks: int) -> str | None:
-    layer, scheme, style = styled
-    reason = ranks > 1 and Shard(style, 0, ranks).obstacle(layer, scheme)
-    return f"{layer.name}: {reason}" if reason else None
-
-
-def connect(modules: Mapping[str, Any], slot: Slot, shard: Shard, backend: Backend) -> None:
+def connect(modules: Mapping[str, Module], slot: Slot, shard: Shard, backend: Backend) -> None:
     """Add the communication that a divided layer needs."""
     names = [layer.name for layer in slot.layers()]
-    names += [slot.name.rpartition(".")[0]] * bool(slot.experts)  # they may be called as a whole
-    for module in (modules[name] for name in names if name in modules):
-        if shard.style.axis:
-            before = partial(_own_columns, shard) if shard.style.whole else None
-            backend.hook(module, before, partial(backend.join, gather=False))
-        elif shard.style.whole:
-            backend.hook(module, None, partial(backend.join, gather=True))
+    if slot.experts:  # they may be called as a whole
+        names.append(slot.name.rpartition(".")[0])
+    for name in names:
+        if name in modules:
+            _connect(modules[name], shard, backend)
+
+
+def _connect(module: Module, shard: Shard, backend: Backend) -> None:
+    if shard.style.axis:
+        before = partial(_own_columns, shard) if shard.style.whole else None
+        backend.hook(module, before, partial(backend.join, gather=False))
+    elif shard.style.whole:
+        backend.hook(module, None, partial(backend.join, gather=True))
 
 
 def _own_columns(shard: Shard, x: Tensor) -> Tensor:
@@ -92,7 +95,7 @@ def _own_columns(shard: Shard, x: Tensor) -> Tensor:
     return x[..., shard.rank * width : (shard.rank + 1) * width]
 
 
-def shard_layer(layer: Any, style: str, size: int) -> Any:
+def shard_layer(layer: Module, style: str, size: int) -> Module:
     """Make a quantized linear layer column- or row-parallel over `size` processes, in place."""
     if style not in STYLES:
         raise unknown_choice("style", style, STYLES)
@@ -100,14 +103,15 @@ def shard_layer(layer: Any, style: str, size: int) -> Any:
     method = packed_method(layer)
     if method is None or method.layout.experts or method.shard:
         raise QuantizationError("shard_layer takes a quantized dense layer that is still whole")
-    weight, shard = method.weight(layer), Shard(STYLES[style], backend.rank(size), size)
+    weight = method.weight(layer)
+    shard = Shard(STYLES[style], backend.rank(size), size)
     if reason := shard.obstacle(Layer("", shape=weight.shape), weight.scheme):
         raise QuantizationError(f"the layer cannot be divided: {reason}")
     method.shard = shard
     method.store(layer, weight)
-    if (bias := layer.bias) is not None:
+    if (bias := backend.bias(layer)) is not None:
         part = shard.floats(np.array(backend.array(bias.cpu())))
         backend.resize(bias, part.shape)
         backend.write(bias, part)
-    connect({"": layer}, Slot("", "linear", weight.shape, lambda: layer), shard, backend)
+    _connect(layer, shard, backend)
     return layer

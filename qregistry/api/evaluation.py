@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Tensor, to_numpy
+from qregistry.base.arrays import Module, Tensor, to_numpy
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.calibration import Calibration
 from qregistry.calibration.harness import Harness
@@ -59,7 +59,7 @@ def evaluate(
     text: str | PathLike,
     *,
     reference: str | PathLike | None = None,
-    calibration: Any = None,
+    calibration: object = None,
     activations: str = "native",
     windows: int = 8,
     length: int = 512,
@@ -75,13 +75,15 @@ def evaluate(
         load_options: As for `load`, but the dtype is float32 by default.
     """
     check_activations(activations)
-    content, specs = read_text(text), list(specs) or [None]
+    content = read_text(text)
+    specs = list(specs) or [None]
     reference = model if reference is None else reference
     options = None if calibration is None else Calibration.of(calibration)
     _check(model, specs, reference, options, content)
     load_options.setdefault("dtype", "float32")
     load_model = partial(load, **load_options)
-    original, scores = load_model(reference), []
+    original = load_model(reference)
+    scores = []
     remote = load_options.get("trust_remote_code", False)
     tokenizer = load_tokenizer(original, trust_remote_code=remote)
     with error_context(text):
@@ -102,7 +104,11 @@ def evaluate(
 
 
 def _check(
-    model: Any, specs: list[Spec], reference: Any, options: Calibration | None, content: str
+    model: str | PathLike,
+    specs: list[Spec],
+    reference: str | PathLike,
+    options: Calibration | None,
+    content: str,
 ) -> None:
     """Refuse what can be refused before any model is loaded."""
     if Checkpoint.of(reference).quantization_block():
@@ -120,7 +126,7 @@ def _check(
         )
 
 
-def first_windows(model: Any, ids: np.ndarray, count: int, length: int) -> np.ndarray:
+def first_windows(model: Module, ids: np.ndarray, count: int, length: int) -> np.ndarray:
     """[count, length] tokens, or as many as the text and the model allow."""
     length = min(length, len(ids), Harness(model).setting("max_position_embeddings") or length)
     if length < 2 or count < 1:
@@ -135,13 +141,18 @@ class Reference:
     The predictions wait in the file `spool`: one window's can take hundreds of megabytes.
     """
 
-    def __init__(self, model: Any, ids: np.ndarray, spool: IO[bytes], progress: Progress) -> None:
+    def __init__(
+        self, model: Module, ids: np.ndarray, spool: IO[bytes], progress: Progress
+    ) -> None:
         harness = Harness(model)
         if harness.setting("is_encoder_decoder") or not hasattr(harness.model, "generate"):
             raise QuantizationError(
                 f"eval needs a causal language model, not a {type(harness.model).__name__}"
             )
-        self.harness, self.ids, self.spool, self.progress = harness, ids, spool, progress
+        self.harness = harness
+        self.ids = ids
+        self.spool = spool
+        self.progress = progress
         self.inputs: dict[str, dict[int, np.ndarray]] = {}
         found = harness.backend.slots(model)
         slots = [slot for slot in found if slot.kind != "embedding" and not slot.obstacle]
@@ -157,11 +168,13 @@ class Reference:
         self.layers = {slot.name: slot.open() for slot in slots}
         harness.backend.move(harness.model, harness.backend.on_device("cpu"))
 
-    def score(self, label: str, model: Any) -> Score:
+    def score(self, label: str, model: Module) -> Score:
         self.spool.seek(0)
-        harness, rows = Harness(model), []
+        harness = Harness(model)
+        rows = []
         for number, window in enumerate(self.ids):
-            expected, found = np.load(self.spool), _predict(harness, window)
+            expected = np.load(self.spool)
+            found = _predict(harness, window)
             if found.shape != expected.shape:
                 raise QuantizationError("its vocabulary differs from the reference model's")
             agreement = np.mean(found.argmax(1) == expected.argmax(1))
@@ -184,7 +197,8 @@ class Reference:
     def _layer_errors(self, harness: Harness) -> Iterator[tuple[str, float]]:
         backend = harness.backend
         for name, layer in quantized_layers(harness.model):
-            method, missed, total = layer.quant_method, 0.0, 0.0
+            method = layer.quant_method
+            missed = total = 0.0
             name = re.sub(r"\.0\.(\w+)\.stack$", r".\1", name)  # a list's stack
             dtype = method.dtype(layer)
             for number, x in self.inputs.get(name, {}).items():
@@ -222,13 +236,12 @@ def _loss(predictions: np.ndarray, window: np.ndarray) -> float:
 def _stored_bits(layout: Layout) -> int:
     """As a checkpoint holds the layer, without the kernels' padding."""
     grid = layout.scheme.weight
-    per_group = (
-        8 * np.dtype(SCALE_CARRIERS[grid.scale]).itemsize + grid.number.bits * grid.zero_point
-    )
+    per_group = 8 * np.dtype(SCALE_CARRIERS[grid.scale]).itemsize
+    if grid.zero_point:
+        per_group += grid.number.bits
     rows, columns = grid.scale_shape((layout.n, layout.k))
-    return (layout.experts or 1) * (
-        layout.n * layout.k * grid.number.bits + rows * columns * per_group
-    )
+    each = layout.n * layout.k * grid.number.bits + rows * columns * per_group
+    return (layout.experts or 1) * each
 
 
 def _channel_factors(rounded: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,7 @@
 """Batches of a model's inputs, from text, from the model itself or from the user."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,13 @@ from .harness import Harness
 from .options import Calibration
 from .text import is_text, read_text, read_texts, windows
 
-MIN_TOKENS, TOKENS_PER_INPUT = 16384, 8
+MIN_TOKENS = 16384
+TOKENS_PER_INPUT = 8
 BATCH_TOKENS = 2048
 SAMPLED_AT_ONCE = 64  # sequences
 
 
-def batches_for(harness: Harness, options: Calibration, widest: int, cache: bool) -> list[Any]:
+def batches_for(harness: Harness, options: Calibration, widest: int, cache: bool) -> list[object]:
     """`widest` is the largest layer's number of inputs; `cache` asks for all key positions."""
     data = options.data
     if not isinstance(data, str | PathLike):
@@ -59,10 +59,12 @@ def sample(harness: Harness, count: int, length: int, options: Calibration) -> n
     """[count, length] tokens from the model's own distribution, each row after a random prompt."""
     if harness.setting("is_encoder_decoder") or not hasattr(harness.model, "generate"):
         raise _cannot_sample(harness)
-    rng, ids = np.random.default_rng(options.seed), np.full((count, length), -1, np.int64)
+    rng = np.random.default_rng(options.seed)
+    ids = np.full((count, length), -1, np.int64)
     ids[:, 0] = rng.integers(harness.setting("vocab_size"), size=count)
     if isinstance(begin := harness.setting("bos_token_id"), int):  # texts come with it and without
-        ids[::2, 1], ids[::2, 0] = ids[::2, 0], begin
+        ids[::2, 1] = ids[::2, 0]
+        ids[::2, 0] = begin
     keyword = "cache" if "cache" in harness.parameters else "past_key_values"
     rounds = np.array_split(ids, ceil_div(count, SAMPLED_AT_ONCE))
     for number, rows in enumerate(rounds):
@@ -86,18 +88,19 @@ def _cannot_sample(harness: Harness) -> QuantizationError:
     )
 
 
-def _batches(harness: Harness, items: list[Any]) -> list[Any]:
-    batches, shapes = [_as_batch(harness, item) for item in items], list[Any]()
+def _batches(harness: Harness, items: list[object]) -> list[object]:
+    batches = [_as_batch(harness, item) for item in items]
+    shapes: list[Sequence[int]] = []
     harness.map(lambda tensor: shapes.append(tensor.shape), batches)
     if shapes and all(0 in shape for shape in shapes):
         raise QuantizationError("the calibration batches are empty")
     return batches
 
 
-def _as_batch(harness: Harness, item: Any) -> Any:
+def _as_batch(harness: Harness, item: object) -> object:
     """Loaders yield lists for tuples, and tokenizers their own kind of mapping."""
 
-    def tensor(value: Any) -> Any:
+    def tensor(value: object) -> object:
         return harness.tensor(value) if isinstance(value, np.ndarray) else value
 
     if isinstance(item, Mapping):

@@ -21,19 +21,19 @@ from .harness import Harness, alike
 
 @dataclass
 class FoldSite:
-    """`ties` gives the source's channel behind each input of the readers."""
+    """`ties` gives the source's channel behind each input of the consumers."""
 
     harness: Harness
     source: str
-    readers: list[str]
+    consumers: list[str]
     ties: np.ndarray
 
     @classmethod
-    def propose(cls, harness: Harness, source: str, readers: list[str]) -> "FoldSite | None":
+    def propose(cls, harness: Harness, source: str, consumers: list[str]) -> "FoldSite | None":
         """The inputs may be the source's last outputs, or the values of shared key heads."""
         attention = harness.modules[source.rpartition(".")[0]]
-        fold = cls(harness, source, readers, np.empty(0))
-        ties = np.arange(fold._weight(readers[0]).shape[1])
+        fold = cls(harness, source, consumers, np.empty(0))
+        ties = np.arange(fold._weight(consumers[0]).shape[1])
         repeats, size = (getattr(attention, n, 0) for n in ("num_key_value_groups", "head_dim"))
         if fold.into_matrix and isinstance(repeats, int) and repeats and size:
             ties = ties // (repeats * size) * size + ties % size
@@ -47,7 +47,7 @@ class FoldSite:
     def holds(self, run: Callable[[], np.ndarray], expected: Array) -> bool:
         """Whether scaling leaves the result of `run` as it is. The model is left unchanged."""
         backend = self.harness.backend
-        tensors = [*self._source_tensors(), *map(self._weight, self.readers)]
+        tensors = [*self._source_tensors(), *map(self._weight, self.consumers)]
         saved = [tensor.clone() for tensor in tensors]
         powers = 2.0 ** np.random.default_rng(0).choice([-1, 1], self.ties.max() + 1)
         # float16 loses the last bits of its smallest weights.
@@ -60,19 +60,22 @@ class FoldSite:
                 backend.write(tensor, backend.array(values))
 
     def apply(self, factors: np.ndarray) -> np.ndarray:
-        """Scale the readers' columns up and the source down. Returns the factors as they fell."""
-        source, readers = self._scale_all(factors)
-        for name, fold in (dict.fromkeys(self.readers, readers) | {self.source: source}).items():
+        """Scale the consumers' columns up and the source down. Returns the factors as they fell."""
+        source, consumers = self._scale_all(factors)
+        for name, fold in (
+            dict.fromkeys(self.consumers, consumers) | {self.source: source}
+        ).items():
             module = self.harness.modules[name]
             set_fold(module, (fold_of(module) or Fold()).then(fold))
-        return readers.columns
+        return consumers.columns
 
     def _scale_all(self, factors: np.ndarray) -> tuple[Fold, Fold]:
-        """Returns what was done to the source, and to the readers."""
-        harness, own = self.harness, self.per_channel(factors)
+        """Returns what was done to the source, and to the consumers."""
+        harness = self.harness
+        own = self.per_channel(factors)
         weight, *bias = self._source_tensors()
         divisor = np.concatenate([np.ones(weight.shape[0] - len(own), np.float32), own])
-        if not self.into_matrix:  # the readers make up for the rounding of a 16-bit norm
+        if not self.into_matrix:  # the consumers make up for the rounding of a 16-bit norm
             before = to_numpy(harness.array(weight)).copy()
             harness.backend.write(weight, before / divisor)
             after = to_numpy(harness.array(weight))
@@ -82,12 +85,12 @@ class FoldSite:
         for tensor in bias:
             self._scale(tensor, 1 / divisor)
         factors = divisor[-len(own) :][self.ties]
-        for reader in self.readers:
-            self._scale(self._weight(reader), factors)
+        for consumer in self.consumers:
+            self._scale(self._weight(consumer), factors)
         return Fold(rows=1 / divisor), Fold(columns=factors)
 
     def per_channel(self, factors: np.ndarray) -> np.ndarray:
-        """The factor of each of the source's channels that the readers see."""
+        """The factor of each of the source's channels that the consumers see."""
         return factors[np.unique(self.ties, return_index=True)[1]]
 
     def _scale(self, tensor: Tensor, factors: np.ndarray) -> None:
@@ -95,8 +98,10 @@ class FoldSite:
         self.harness.backend.write(tensor, values * asarray_like(values, factors))
 
     def _weight(self, name: str) -> Tensor:
-        module, backend = self.harness.modules[name], self.harness.backend
-        return module.weight if module.weight.ndim == 1 else backend.float_weight(module)
+        module = self.harness.modules[name]
+        return (
+            module.weight if module.weight.ndim == 1 else self.harness.backend.float_weight(module)
+        )
 
     def _source_tensors(self) -> list[Tensor]:
         bias = self.harness.backend.parameters(self.harness.modules[self.source]).get("bias")
@@ -110,19 +115,20 @@ class Trace:
         self.harness = harness
         self.slots = {slot.name: slot for slot in harness.backend.slots(harness.model)}
         self.calls: Counter[str] = Counter()
-        self._sets: list[tuple[str, list[str]]] = []
+        self._groups: list[tuple[str, list[str]]] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        previous, latest = "", None
+        previous = ""
+        latest = None
 
         def record(name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
             nonlocal previous, latest
             if name in self.slots:
                 x = (*args, *kwargs.values())[0]
                 if x is not latest:
-                    self._sets.append((previous, []))
-                self._sets[-1][1].append(name)
+                    self._groups.append((previous, []))
+                self._groups[-1][1].append(name)
                 latest = x
             previous = name
             self.calls[name] += 1
@@ -131,15 +137,16 @@ class Trace:
         with self.harness.wrapped([(name, partial(record, name)) for name in self._unshared()]):
             yield
 
-    def sets(self) -> list[tuple[str, list[str]]]:
-        """Layers that run once and read one tensor, each set after the module just before it."""
-        return [(s, names) for s, names in self._sets if all(self.calls[n] == 1 for n in names)]
+    def groups(self) -> list[tuple[str, list[str]]]:
+        """Layers that run once and read one tensor, each group after the module just before it."""
+        return [(s, names) for s, names in self._groups if all(self.calls[n] == 1 for n in names)]
 
-    def fold(self, stage: str, source: str, readers: list[str]) -> FoldSite | None:
+    def fold(self, stage: str, source: str, consumers: list[str]) -> FoldSite | None:
         """A fold that is worth a trial. A layer that the first batch skips could read it too."""
-        if self.slots[readers[0]].layers()[0].is_expert:  # another library may stack them
+        if self.slots[consumers[0]].layers()[0].is_expert:  # another library may stack them
             return None
-        inside, width = f"{stage}.".lstrip("."), self.slots[readers[0]].shape[1]
+        inside = f"{stage}.".lstrip(".")
+        width = self.slots[consumers[0]].shape[1]
         idle = any(
             name.startswith(inside) and not self.calls[name] and slot.shape[1] == width
             for name, slot in self.slots.items()
@@ -147,7 +154,7 @@ class Trace:
         )
         if idle or not source or not source.startswith(inside) or self.calls[source] != 1:
             return None
-        return FoldSite.propose(self.harness, source, readers)
+        return FoldSite.propose(self.harness, source, consumers)
 
     def _unshared(self) -> Iterator[str]:
         """Norms and linear layers whose tensors are theirs alone, and not offloaded."""

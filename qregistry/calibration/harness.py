@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from qregistry.backend import Slot, backend_of
-from qregistry.base.arrays import Array, Tensor, cast, to_numpy
+from qregistry.base.arrays import Array, Module, Tensor, cast, to_numpy
 from qregistry.base.errors import QuantizationError
 
 Wrapper = Callable[..., Any]  # takes the forward pass, then its arguments
+Tap = tuple[str, Wrapper]  # after a module's name
 
 
 class Harness:
     """A model, its modules by name."""
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.backend = model, backend_of(model)
+    def __init__(self, model: Module) -> None:
+        self.model = model
+        self.backend = backend_of(model)
         self.modules = dict(self.backend.modules(model))
         self.parameters = inspect.signature(model.forward).parameters
         self.anchor = self.backend.empty(next(iter(self.backend.state(model).values())), (1,))
@@ -33,16 +35,18 @@ class Harness:
         """Those of the keywords that the model's forward pass names."""
         return {key: value for key, value in keywords.items() if key in self.parameters}
 
-    def is_function(self, batch: Any) -> bool:
+    def is_function(self, batch: object) -> bool:
         """paddleformers makes tensors callable."""
         return callable(batch) and not self.backend.is_tensor(batch)
 
-    def call(self, batch: Any, **defaults: Any) -> Any:
+    def call(self, batch: object, **defaults: Any) -> Any:
         """Run a batch: one input, a tuple or a dict of arguments, or a function of the model."""
         if self.is_function(batch):
             return batch(self.model)
         batch = self.map(lambda t: self.backend.move(t, self.anchor), batch)
-        args = () if isinstance(batch, Mapping) else batch if type(batch) is tuple else (batch,)
+        args = batch if type(batch) is tuple else (batch,)
+        if isinstance(batch, Mapping):
+            args = ()
         taken = list(self.parameters)[: len(args)]
         keywords = {k: v for k, v in self.accepted(**defaults).items() if k not in taken}
         try:
@@ -83,14 +87,14 @@ class Harness:
         return np.concatenate(found)
 
     @contextmanager
-    def wrapped(self, wrappers: list[tuple[str, Wrapper]]) -> Iterator[None]:
+    def wrapped(self, wrappers: list[Tap]) -> Iterator[None]:
         """While this lasts, the named modules' forward passes go through the wrappers."""
         with ExitStack() as undo:
             for name, wrapper in wrappers:
                 undo.enter_context(intercepted(self.modules[name], "forward", wrapper))
             yield
 
-    def taps(self, slot: Slot, listen: Callable[[int, Tensor], None]) -> list[tuple[str, Wrapper]]:
+    def taps(self, slot: Slot, listen: Callable[[int, Tensor], None]) -> list[Tap]:
         """Wrappers that pass each input of a float layer to `listen`, after its expert's number."""
 
         def single(expert: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -113,9 +117,10 @@ class Harness:
 
 
 @contextmanager
-def intercepted(owner: Any, method: str, wrapper: Wrapper) -> Iterator[None]:
+def intercepted(owner: object, method: str, wrapper: Wrapper) -> Iterator[None]:
     """Send one object's calls of a method through a wrapper."""
-    own, before = vars(owner), vars(owner).get(method)
+    own = vars(owner)
+    before = own.get(method)
     own[method] = partial(wrapper, getattr(owner, method))
     try:
         yield

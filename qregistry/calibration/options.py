@@ -33,13 +33,13 @@ class Calibration(Options):
     length: Annotated[Integer, Field(ge=2)] = 256
     rounding: Annotated[Literal["auto", "gptq", "nearest"], Lower] = "auto"
     scaling: Annotated[Literal["auto", "fold", "all", "none"], Lower] = "auto"
-    device: Any = None
+    device: object = None
     seed: Annotated[Integer, Field(ge=0)] = 0
     tokenizer: Any = None
     progress: Progress = lambda stage, done, total: None
 
     @classmethod
-    def of(cls, given: Any) -> "Calibration":
+    def of(cls, given: object) -> "Calibration":
         """A mapping holds options if it has the name of one, and is one batch otherwise."""
         if not isinstance(given, cls):
             named = isinstance(given, Mapping) and given.keys() & cls.keys()

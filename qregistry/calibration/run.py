@@ -1,12 +1,11 @@
 """The course of a calibration: for each block, watch it in float, scale it, then quantize it."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import to_numpy
+from qregistry.base.arrays import Module, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate, warn
 from qregistry.config.base import Decision
 from qregistry.loading import models
@@ -14,25 +13,26 @@ from qregistry.numerics.scheme import Scheme
 
 from .data import batches_for
 from .folding import FoldSite, Trace
-from .harness import Harness, Wrapper
+from .harness import Harness, Tap
 from .options import Calibration
-from .shared_inputs import Recipe, SharedInputGroup
-from .stages import Stages, block_of
+from .shared_inputs import SharedInputGroup, Techniques
+from .stages import StageRunner, block_of
 from .statistics import CacheRanges
 
-MOMENT_BYTES = 1 << 32  # gathered in one pass over the batches
+HESSIAN_BYTES = 1 << 32  # gathered in one pass over the batches
 
 
 def calibrate(
-    model: Any,
+    model: Module,
     chosen: list[tuple[Slot, Decision]],
-    applied: models.QuantizationState,
-    calibration: Any,
+    state: models.QuantizationState,
+    calibration: object,
     activations: str,
 ) -> None:
-    """Quantize the chosen layers in place, and fill in the KV scales if `applied` has a cache."""
-    options, harness = Calibration.of(calibration), Harness(model)
-    if applied.shards:
+    """Quantize the chosen layers in place, and fill in the KV scales if `state` has a cache."""
+    options = Calibration.of(calibration)
+    harness = Harness(model)
+    if state.shards:
         raise QuantizationError("calibration needs the whole model; load it on one rank")
     layers = {
         slot.name: (slot, scheme)
@@ -41,7 +41,7 @@ def calibrate(
         if slot.kind != "embedding" and not decision.by_own_layers
     }
     with harness.backend.evaluating(model):
-        _Run(harness, options, layers, applied, activations).run()
+        _Run(harness, options, layers, state, activations).run()
     for slot, decision in chosen:
         if slot.name not in layers:
             assert decision.owner is not None
@@ -54,14 +54,19 @@ class _Run:
         harness: Harness,
         options: Calibration,
         layers: dict[str, tuple[Slot, Scheme]],
-        applied: models.QuantizationState,
+        state: models.QuantizationState,
         activations: str,
     ) -> None:
-        self.harness, self.options, self.layers = harness, options, layers
-        self.applied, self.activations = applied, activations
-        self.recipes = {name: Recipe.of(scheme, options) for name, (_, scheme) in layers.items()}
+        self.harness = harness
+        self.options = options
+        self.layers = layers
+        self.state = state
+        self.activations = activations
+        self.techniques = {
+            name: Techniques.of(scheme, options) for name, (_, scheme) in layers.items()
+        }
         self.device = None if options.device is None else harness.backend.on_device(options.device)
-        self.cached = applied.cache is not None and applied.cache.type != "block_wise_fp8"
+        self.cached = state.cache is not None and state.cache.type != "block_wise_fp8"
         self.ranges = {
             name: CacheRanges(harness)
             for name, module in harness.modules.items()
@@ -69,20 +74,25 @@ class _Run:
         }
         widest = max((slot.shape[1] for slot, _ in layers.values()), default=0)
         batches = batches_for(harness, options, widest, self.cached)
-        self.stages, self.trace = Stages(harness, batches, use_cache=self.cached), Trace(harness)
+        self.runner = StageRunner(harness, batches, use_cache=self.cached)
+        self.trace = Trace(harness)
         self.no_folds = models.AdapterNeeds.of(harness.model).no_folds
         self.untouched = True
         self.spoiled: list[str] = []
         self.unreached: list[str] = []
 
     def run(self) -> None:
-        names, moving, blocks = [*self.layers, *self.ranges], self.device is not None, []
-        tuned = any(r.compensate or r.fold or r.column_scale for r in self.recipes.values())
+        names = [*self.layers, *self.ranges]
+        moving = self.device is not None
+        blocks = []
+        tuned = any(
+            each.gptq or each.fold or each.column_scale for each in self.techniques.values()
+        )
         # A function may run a whole pipeline, which is too slow for trials.
-        if (tuned or moving) and not any(map(self.harness.is_function, self.stages.batches)):
+        if (tuned or moving) and not any(map(self.harness.is_function, self.runner.batches)):
             with self.trace.recording():
-                self.stages.run("")
-            blocks = self.stages.find_blocks(names)
+                self.runner.run("")
+            blocks = self.runner.find_blocks(names)
         if moving and not blocks:
             warn("this model cannot be run block by block, so it is calibrated where it is")
         members: dict[str, list[str]] = {stage: [] for stage in (*blocks, "")}
@@ -91,16 +101,19 @@ class _Run:
         if not members[""]:
             del members[""]
         for done, (stage, own) in enumerate(members.items(), 1):
-            with self.stages.visit(stage, self.device):
+            with self.runner.visit(stage, self.device):
                 self._stage(stage, own)
             self.options.progress("calibrating", done, len(members))
-        if cache := self.applied.cache:
+        if cache := self.state.cache:
             found = {name: own.scales(cache) for name, own in self.ranges.items() if own.ends}
-            self.applied.cache_scales |= found
+            self.state.cache_scales |= found
+        self._report(tuned)
+
+    def _report(self, tuned: bool) -> None:
         plain = all(s.algorithm == "rtn" and s == s.dynamic() for _, s in self.layers.values())
         if plain and not (tuned or self.cached):
             warn("calibration changes nothing: no scale is static, and no rounding takes data")
-        if self.no_folds and any(recipe.fold for recipe in self.recipes.values()):
+        if self.no_folds and any(each.fold for each in self.techniques.values()):
             warn(f"calibration folds no channel factors, as {self.no_folds} could not follow them")
         if self.spoiled:
             warn(f"calibration left out tokens with NaN or infinity in {abbreviate(self.spoiled)}")
@@ -109,38 +122,43 @@ class _Run:
                 "no batch reached these layers, so they are uncalibrated: "
                 f"{abbreviate(self.unreached)}"
             )
-        if self.cached and not self.applied.cache_scales:
+        if self.cached and not self.state.cache_scales:
             warn("no batch stored keys and values in a cache, so it keeps dynamic scales")
 
     def _stage(self, stage: str, names: list[str]) -> None:
         """Later layers go first: what they read, and fold their factors into, is still float."""
-        waiting = list(self._readers(stage, [name for name in names if name in self.layers]))
-        taps: list[Any] = [(name, self.ranges[name].tap) for name in names if name in self.ranges]
+        waiting = list(self._groups(stage, [name for name in names if name in self.layers]))
+        taps: list[Tap] = [(name, self.ranges[name].tap) for name in names if name in self.ranges]
         while True:
-            sets = [waiting.pop()] if waiting else []
-            while waiting and sum(r.moment_bytes for r in (*sets, waiting[-1])) <= MOMENT_BYTES:
-                sets.append(waiting.pop())
-            self._watch(stage, sets, taps, last=not waiting)
-            while sets:
-                self._fold(sets[0])
-                sets.pop(0).quantize()
+            groups = [waiting.pop()] if waiting else []
+            while (
+                waiting
+                and sum(each.hessian_bytes for each in (*groups, waiting[-1])) <= HESSIAN_BYTES
+            ):
+                groups.append(waiting.pop())
+            self._watch(stage, groups, taps, last=not waiting)
+            while groups:
+                self._fold(groups[0])
+                groups.pop(0).quantize()
             if not waiting:
                 return
             taps = []
 
     def _watch(
-        self, stage: str, sets: list[SharedInputGroup], taps: list[tuple[str, Wrapper]], last: bool
+        self, stage: str, groups: list[SharedInputGroup], taps: list[Tap], last: bool
     ) -> None:
-        step = self.stages.advance if last else self.stages.run
-        with self.harness.wrapped(taps + [tap for readers in sets for tap in readers.taps()]):
-            for number, batch in enumerate(self.stages.batches):
+        step = self.runner.advance if last else self.runner.run
+        with self.harness.wrapped(taps + [tap for group in groups for tap in group.taps()]):
+            for number, batch in enumerate(self.runner.batches):
                 mask = self._unpadded(batch)
-                for readers in sets:
-                    readers.mask = mask
+                for group in groups:
+                    group.mask = mask
                 step(stage, number)
-        for readers in sets:
-            self.spoiled += readers.names * any(inputs.spoiled for inputs in readers.inputs)
-            self.unreached += readers.names * all(not inputs.count for inputs in readers.inputs)
+        for group in groups:
+            if any(inputs.spoiled for inputs in group.inputs):
+                self.spoiled += group.names
+            if not any(inputs.count for inputs in group.inputs):
+                self.unreached += group.names
         if self.spoiled and self.untouched:  # later, stopping would leave half a model
             raise QuantizationError(
                 f"the calibration data gives NaN or infinity in {abbreviate(self.spoiled)}; check "
@@ -148,39 +166,40 @@ class _Run:
             )
         self.untouched = False
 
-    def _fold(self, readers: SharedInputGroup) -> None:
-        factors = readers.fold_factors()
-        if factors is not None and readers.fold and readers.fold.into_matrix:
-            attention = self.ranges.get(readers.fold.source.rpartition(".")[0])
+    def _fold(self, group: SharedInputGroup) -> None:
+        factors = group.fold_factors()
+        if factors is not None and group.fold and group.fold.into_matrix:
+            attention = self.ranges.get(group.fold.source.rpartition(".")[0])
             if attention:
                 attention.divide_values(factors)
 
-    def _readers(self, stage: str, left: list[str]) -> Iterator[SharedInputGroup]:
+    def _groups(self, stage: str, left: list[str]) -> Iterator[SharedInputGroup]:
         """A stage's layers in the order of their calls, together where they read one input."""
 
         def run() -> np.ndarray:
-            return self.harness.values(self.stages.run(stage))
+            return self.harness.values(self.runner.run(stage))
 
-        def readers(members: list[str], fold: FoldSite | None = None) -> SharedInputGroup:
+        def group(members: list[str], fold: FoldSite | None = None) -> SharedInputGroup:
             layers = [self.layers[name] for name in members]
             return SharedInputGroup(
-                self.harness, layers, self.recipes[members[0]], self.activations, fold
+                self.harness, layers, self.techniques[members[0]], self.activations, fold
             )
 
         # Around finished blocks, a trial could not see what a fold does to them.
-        provable, expected = stage or not self.stages.finished, None
-        for source, members in self.trace.sets():
-            if not set(members) <= set(left) or len({self.recipes[n] for n in members}) > 1:
+        provable = stage or not self.runner.finished
+        expected = None
+        for source, members in self.trace.groups():
+            if not set(members) <= set(left) or len({self.techniques[n] for n in members}) > 1:
                 continue
-            wanted = provable and self.recipes[members[0]].fold and not self.no_folds
+            wanted = provable and self.techniques[members[0]].fold and not self.no_folds
             fold = self.trace.fold(stage, source, members) if wanted else None
             if fold and expected is None:
                 expected = run()
-            yield readers(members, fold if fold and fold.holds(run, expected) else None)
+            yield group(members, fold if fold and fold.holds(run, expected) else None)
             left = [name for name in left if name not in members]
-        yield from (readers([name]) for name in left)
+        yield from (group([name]) for name in left)
 
-    def _unpadded(self, batch: Any) -> np.ndarray | None:
+    def _unpadded(self, batch: object) -> np.ndarray | None:
         mask = batch.get("attention_mask") if isinstance(batch, dict) else None
         if mask is None or len(mask.shape) != 2 or self.harness.setting("is_encoder_decoder"):
             return None

@@ -1,12 +1,12 @@
 """Layers that read one input: from its statistics to their quantized weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Array, Tensor, asarray_like, namespace, to_numpy
+from qregistry.base.arrays import Array, Module, Tensor, asarray_like, namespace, to_numpy
 from qregistry.base.errors import error_context
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layers.linear import PackedLinearMethod
@@ -14,31 +14,35 @@ from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.quantizers.channels import ROWS, Channels, choose_factors, static_scales
 from qregistry.numerics.quantizers.gptq import Compensator
 from qregistry.numerics.scheme import Scheme
+from qregistry.numerics.weight import QuantizedWeight
 
 from .folding import FoldSite
-from .harness import Harness, Wrapper
+from .harness import Harness, Tap
 from .options import Calibration
-from .statistics import Inputs
+from .statistics import InputStatistics
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Techniques:
     """What the options mean for a scheme. Layers share statistics only if they share this."""
 
-    compensate: bool
+    gptq: bool
     fold: bool
     column_scale: bool  # factors that cannot be folded stay in the layer
     hadamard: int
 
     @classmethod
-    def of(cls, scheme: Scheme, options: Calibration) -> "Recipe":
-        plain, free = scheme.algorithm == "rtn", not scheme.hadamard  # a rotation mixes channels
-        scaling = options.scaling if options.scaling != "auto" else "none" if plain else "fold"
+    def of(cls, scheme: Scheme, options: Calibration) -> "Techniques":
+        plain = scheme.algorithm == "rtn"
+        scaling = options.scaling
+        if scaling == "auto":
+            scaling = "none" if plain else "fold"
+        unrotated = not scheme.hadamard  # a rotation mixes channels
         return cls(
-            options.rounding == "gptq" or (options.rounding == "auto" and not plain),
-            free and not scheme.column_scale and scaling != "none",
-            free and (scheme.column_scale or scaling == "all"),
-            scheme.hadamard,
+            gptq=options.rounding == "gptq" or (options.rounding == "auto" and not plain),
+            fold=unrotated and not scheme.column_scale and scaling != "none",
+            column_scale=unrotated and (scheme.column_scale or scaling == "all"),
+            hadamard=scheme.hadamard,
         )
 
 
@@ -53,16 +57,17 @@ class SharedInputGroup:
 
     harness: Harness
     layers: list[tuple[Slot, Scheme]]
-    recipe: Recipe
+    techniques: Techniques
     activations: str
     fold: FoldSite | None = None
     mask: np.ndarray | None = None  # the present batch's tokens that are not padding
     factors: dict[int, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        slot, recipe = self.layers[0][0], self.recipe
+        slot, _ = self.layers[0]
         self.inputs = [
-            Inputs(slot.shape[1], recipe.hadamard, recipe.compensate) for _ in slot.layers()
+            InputStatistics(slot.shape[1], self.techniques.hadamard, self.techniques.gptq)
+            for _ in slot.layers()
         ]
 
     @property
@@ -70,13 +75,14 @@ class SharedInputGroup:
         return [slot.name for slot, _ in self.layers]
 
     @property
-    def moment_bytes(self) -> int:
-        return 4 * self.layers[0][0].shape[1] ** 2 * len(self.inputs) * self.recipe.compensate
+    def hessian_bytes(self) -> int:
+        width = self.layers[0][0].shape[1]
+        return 4 * width**2 * len(self.inputs) if self.techniques.gptq else 0
 
-    def taps(self) -> list[tuple[str, Wrapper]]:
-        latest: tuple[Any, str] = None, ""
+    def taps(self) -> list[Tap]:
+        latest: tuple[Tensor | None, str] = None, ""
 
-        def tap(slot: Slot) -> list[tuple[str, Wrapper]]:
+        def tap(slot: Slot) -> list[Tap]:
             def listen(expert: int, x: Tensor) -> None:
                 nonlocal latest
                 if x is latest[0] and slot.name != latest[1]:
@@ -104,33 +110,32 @@ class SharedInputGroup:
 
     def quantize(self) -> None:
         """Turn the layers. An expert that saw no token is rounded as it is without calibration."""
-        backend, opened = self.harness.backend, [slot.open() for slot, _ in self.layers]
-        experts: list[Any] = list(range(self.layers[0][0].experts)) or [None]
+        backend = self.harness.backend
+        opened = [slot.open() for slot, _ in self.layers]
+        experts: list[int | None] = [*range(self.layers[0][0].experts)] or [None]
         seen = any(inputs.count for inputs in self.inputs)
-        in_layer = seen and self.recipe.column_scale and not self.fold
+        in_layer = seen and self.techniques.column_scale and not self.fold
         for number, expert in enumerate(experts):
             own = in_layer and self.inputs[number].count
             if own and (factors := self._choose(opened, expert)) is not None:
                 self.factors[number] = factors
         # Experts share one input range: engines expect it, and a rare expert has seen too little.
-        ends = [
-            (i.low / self._factors(n), i.high / self._factors(n)) for n, i in enumerate(self.inputs)
-        ]
-        low, high = np.stack(ends, axis=1)
+        low = np.stack([each.low / self._factors(n) for n, each in enumerate(self.inputs)])
+        high = np.stack([each.high / self._factors(n) for n, each in enumerate(self.inputs)])
         methods = [PackedLinearMethod(s, backend, self.activations) for _, s in self.layers]
         for layer, method in zip(opened, methods, strict=True):
             method.create_weights(layer)
         for number, expert in enumerate(experts):
-            rounder, factors = self._rounder(number), self._factors(number)
+            quantizer = self._quantizer(number)
+            factors = self._factors(number)
             for (slot, asked), layer, method in zip(self.layers, opened, methods, strict=True):
-                weight, extras = self.harness.array(backend.float_weight(layer, expert)), {}
+                weight = self.harness.array(backend.float_weight(layer, expert))
+                extras = {}
                 if in_layer:
-                    weight, extras["column_scale"] = (
-                        weight * asarray_like(weight, factors),
-                        1 / factors,
-                    )
+                    weight = weight * asarray_like(weight, factors)
+                    extras["column_scale"] = 1 / factors
                 with error_context(slot.name or "the layer"):
-                    done = rounder(weight, method.scheme)
+                    done = quantizer(weight, method.scheme)
                     scheme = replace(done.scheme, column_scale=in_layer)
                     if seen and asked.input and asked.input.static:
                         scheme = replace(scheme, input=asked.input)
@@ -143,32 +148,35 @@ class SharedInputGroup:
     def _factors(self, number: int) -> np.ndarray:
         return self.factors.get(number, np.ones_like(self.inputs[number].low))
 
-    def _rounder(self, number: int) -> Any:
+    def _quantizer(self, number: int) -> Callable[[Array, Scheme], QuantizedWeight]:
         """A function from a scaled float weight and its scheme to the quantized weight."""
-        inputs, factors = self.inputs[number], self._factors(number)
+        inputs = self.inputs[number]
+        factors = self._factors(number)
         if not inputs.count:
             return lambda w, scheme: quantize_weight(w, scheme, loops=loops_for(w))
-        if self.recipe.compensate:
-            moments = inputs.moments()
-            moments /= asarray_like(moments, factors)
-            moments /= asarray_like(moments, factors[:, None])
-            return Compensator(moments, loops_for(moments))
+        if self.techniques.gptq:
+            hessian = inputs.hessian()
+            hessian /= asarray_like(hessian, factors)
+            hessian /= asarray_like(hessian, factors[:, None])
+            return Compensator(hessian, loops_for(hessian))
         energy = inputs.energy / factors**2
         energy /= energy.max()
         return lambda w, scheme: quantize_weight(w, scheme, asarray_like(w, energy), loops_for(w))
 
     def _choose(
-        self, opened: list[Any], expert: int | None, ties: np.ndarray | None = None
+        self, opened: list[Module], expert: int | None, ties: np.ndarray | None = None
     ) -> np.ndarray | None:
-        inputs, backend = self.inputs[expert or 0], self.harness.backend
+        inputs = self.inputs[expert or 0]
         price = inputs.energy
-        if self.recipe.compensate:  # only the part that other columns cannot make up for counts
-            moments: Array = inputs.moments()
-            linalg = namespace(moments).linalg
-            price = 1 / to_numpy(linalg.diagonal(linalg.inv(moments)))
+        if self.techniques.gptq:  # only the part that other columns cannot make up for counts
+            hessian: Array = inputs.hessian()
+            linalg = namespace(hessian).linalg
+            price = 1 / to_numpy(linalg.diagonal(linalg.inv(hessian)))
         layers = []
         for layer, (slot, scheme) in zip(opened, self.layers, strict=True):
-            rows = backend.float_weight(layer, expert)[:: max(1, slot.shape[0] // ROWS)]
+            rows = self.harness.backend.float_weight(layer, expert)[
+                :: max(1, slot.shape[0] // ROWS)
+            ]
             scheme = replace(scheme, input=None) if self.activations == "a16" else scheme
             layers.append((to_numpy(self.harness.array(rows)), scheme))
         return choose_factors(layers, Channels(price, inputs.low, inputs.high, inputs.sample), ties)

@@ -5,16 +5,17 @@ and the pass ends after the block in question. The last stage, "", is the whole 
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from qregistry.base.arrays import Tensor
 from qregistry.base.errors import QuantizationError, error_context
 
-from .harness import Harness, alike
+from .harness import Harness, Tap, alike
 
 _BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
@@ -23,22 +24,25 @@ class _Stop(BaseException):
     """Ends a forward pass. A model's own `except Exception` lets it through."""
 
 
-class Stages:
+class StageRunner:
     """`defaults` are keywords for the model's forward pass."""
 
-    def __init__(self, harness: Harness, batches: list[Any], **defaults: Any) -> None:
-        self.harness, self.batches, self.defaults = harness, batches, defaults
+    def __init__(self, harness: Harness, batches: list[object], **defaults: object) -> None:
+        self.harness = harness
+        self.batches = batches
+        self.defaults = defaults
         self.finished: list[str] = []
         self.memory: list[dict[str, Any]] = [{} for _ in batches]  # each list's latest output
-        self.device: Any = None
+        self.device: Tensor | None = None
 
     def run(self, stage: str, number: int = 0) -> Any:
         """A stage's output for one batch; None if the batch does not reach that block."""
-        harness, move = self.harness, self.harness.backend.move
+        harness = self.harness
+        move = harness.backend.move
         memory = harness.map(lambda t: t.clone(), self.memory[number])  # models work in place
 
-        def recall(family: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-            return memory[family] if family in memory else forward(*args, **kwargs)
+        def recall(block_list: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            return memory[block_list] if block_list in memory else forward(*args, **kwargs)
 
         def stop(forward: Callable, *args: Any, **kwargs: Any) -> None:
             if self.device is None:
@@ -46,11 +50,10 @@ class Stages:
             args, kwargs = harness.map(lambda t: move(t, self.device), (args, kwargs))
             raise _Stop(harness.map(lambda t: move(t, harness.anchor), forward(*args, **kwargs)))
 
-        wrappers: list[Any] = [(name, partial(recall, _family(name))) for name in self.finished]
-        with (
-            harness.wrapped(wrappers + [(stage, stop)] * bool(stage)),
-            error_context(f"batch {number}"),
-        ):
+        wrappers: list[Tap] = [(name, partial(recall, _list_of(name))) for name in self.finished]
+        if stage:
+            wrappers.append((stage, stop))
+        with harness.wrapped(wrappers), error_context(f"batch {number}"):
             try:
                 output = harness.call(self.batches[number], **self.defaults)
             except _Stop as stopped:
@@ -61,13 +64,14 @@ class Stages:
         """Run a batch through a stage for the last time."""
         output = self.run(stage, number)
         if stage and output is not None:
-            self.memory[number][_family(stage)] = output
+            self.memory[number][_list_of(stage)] = output
         return output
 
     @contextmanager
-    def visit(self, stage: str, device: Any = None) -> Iterator[None]:
+    def visit(self, stage: str, device: Tensor | None = None) -> Iterator[None]:
         """Hold a block on a device; afterwards it is back home, and finished."""
-        block, move = self.harness.modules[stage], self.harness.backend.move
+        block = self.harness.modules[stage]
+        move = self.harness.backend.move
         self.device = device if stage else None
         try:
             if self.device is not None:
@@ -78,11 +82,11 @@ class Stages:
                 move(block, self.harness.anchor)
         self.finished.append(stage)
 
-    def find_blocks(self, layers: Iterable[str]) -> list[str]:
+    def find_blocks(self, layers: list[str]) -> list[str]:
         """The blocks around these layers, in order; none unless a staged run equals a plain one."""
-        harness, layers = self.harness, list(layers)
-        families = {_family(block_of(n)) for n in layers if block_of(n) not in ("", n)}
-        blocks = [n for n in harness.modules if n and block_of(n) == n and _family(n) in families]
+        harness = self.harness
+        lists = {_list_of(block_of(n)) for n in layers if block_of(n) not in ("", n)}
+        blocks = [n for n in harness.modules if n and block_of(n) == n and _list_of(n) in lists]
         calls: list[tuple[str, np.ndarray]] = []
 
         def record(name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +101,7 @@ class Stages:
             return []
         if any(block_of(layer) not in blocks for layer in layers):
             calls.append(("", _digest(harness.values(whole))))
-        trial = Stages(harness, self.batches[:1], **self.defaults)
+        trial = StageRunner(harness, self.batches[:1], **self.defaults)
         for name, expected in calls:
             try:
                 with trial.visit(name):
@@ -115,10 +119,10 @@ def block_of(name: str) -> str:
     return match[0] if match else ""
 
 
-def _family(block: str) -> str:
+def _list_of(block: str) -> str:
     return block.rpartition(".")[0]
 
 
 def _digest(values: np.ndarray) -> np.ndarray:
     """Enough of an output to recognize it."""
-    return values[:: len(values) >> 14 | 1].copy()
+    return values[:: (len(values) >> 14) | 1].copy()

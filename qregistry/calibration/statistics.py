@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qregistry.base.arrays import Array, asarray_like, namespace, to_numpy
+from qregistry.base.arrays import Array, Tensor, asarray_like, namespace, to_numpy
 from qregistry.loading.cache_scales import CacheScales
 from qregistry.numerics.hadamard import rotate
 from qregistry.numerics.scheme import CacheScheme
@@ -14,11 +14,11 @@ from qregistry.numerics.scheme import CacheScheme
 from .harness import Harness, intercepted
 
 SAMPLE = 256  # tokens that are kept
-LOUDEST = 8.0  # a token's length counts up to this many times the median
+LONGEST = 8.0  # a token's length counts up to this many times the median
 
 
-class Inputs:
-    """Statistics of inputs [tokens, K], after any rotation. All but the moments are numpy.
+class InputStatistics:
+    """Statistics of inputs [tokens, K], after any rotation. All but the Hessian are numpy.
 
     Attributes:
         count: The tokens seen.
@@ -26,13 +26,15 @@ class Inputs:
         sample: A random choice of the tokens.
     """
 
-    def __init__(self, width: int, hadamard: int = 0, with_moments: bool = False) -> None:
-        self.hadamard, self.with_moments = hadamard, with_moments
+    def __init__(self, width: int, hadamard: int = 0, with_hessian: bool = False) -> None:
+        self.hadamard = hadamard
+        self.with_hessian = with_hessian
         self.count = self.spoiled = 0
         self.low, self.high, self._squares = np.zeros((3, width), np.float32)
-        self.sample, self._lots = np.empty((0, width), np.float32), np.empty(0)
-        self._sum: Array = 0
-        self._waiting: list[Array] = []  # an expert's few tokens are smaller than their moments
+        self.sample = np.empty((0, width), np.float32)
+        self._draws = np.empty(0)  # the sample is the tokens with the lowest random numbers
+        self._sum: Array | int = 0
+        self._waiting: list[Array] = []  # an expert's few tokens are smaller than their Hessian
 
     def add(self, rows: Array) -> None:
         xp = namespace(rows)
@@ -43,43 +45,44 @@ class Inputs:
             return
         self.low = np.minimum(self.low, to_numpy(xp.min(rows, axis=0)))
         self.high = np.maximum(self.high, to_numpy(xp.max(rows, axis=0)))
-        rows *= asarray_like(rows, self._muting(to_numpy(xp.linalg.vector_norm(rows, axis=1))))[
-            :, None
-        ]
+        lengths = to_numpy(xp.linalg.vector_norm(rows, axis=1))
+        rows *= asarray_like(rows, self._clipping(lengths)[:, None])
         self._squares += to_numpy(xp.sum(rows * rows, axis=0))
-        lots = np.random.default_rng(self.count).random(len(rows))
-        drawn = np.argsort(lots)[:SAMPLE]
-        lots = np.concatenate([self._lots, lots[drawn]])
-        kept = np.argsort(lots)[:SAMPLE]
+        draws = np.random.default_rng(self.count).random(len(rows))
+        drawn = np.argsort(draws)[:SAMPLE]
+        draws = np.concatenate([self._draws, draws[drawn]])
+        kept = np.argsort(draws)[:SAMPLE]
         self.sample = np.concatenate([self.sample, to_numpy(rows[asarray_like(rows, drawn)])])[kept]
-        self._lots, self.count = lots[kept], self.count + len(rows)
-        if self.with_moments:
+        self._draws = draws[kept]
+        self.count += len(rows)
+        if self.with_hessian:
             self._waiting.append(rows)
             if sum(map(len, self._waiting)) >= rows.shape[1]:
-                self._sum, self._waiting = self._products(), []
+                self._sum = self._gram()
+                self._waiting = []
 
     @property
     def energy(self) -> np.ndarray:
         """Each channel's mean square, damped."""
         return self._squares / self.count + self._damping()
 
-    def moments(self) -> Array:
+    def hessian(self) -> Array:
         """The mean of x x', damped so that it is safely positive definite."""
-        moments = self._products() / self.count
-        diagonal = asarray_like(moments, np.arange(len(moments)))
-        moments[diagonal, diagonal] += asarray_like(moments, self._damping())
-        return moments
+        hessian = self._gram() / self.count
+        diagonal = asarray_like(hessian, np.arange(len(hessian)))
+        hessian[diagonal, diagonal] += asarray_like(hessian, self._damping())
+        return hessian
 
-    def _muting(self, lengths: np.ndarray) -> np.ndarray:
+    def _clipping(self, lengths: np.ndarray) -> np.ndarray:
         """A text's first token can be 1,000 times longer than the rest, but matters no more.
 
         At its full weight, GPTQ would spoil every other token's result for its sake.
         """
         known = np.concatenate([lengths, np.linalg.norm(self.sample, axis=1)])
-        limit = LOUDEST * float(np.median(known[known > 0])) if known.any() else 1.0
+        limit = LONGEST * float(np.median(known[known > 0])) if known.any() else 1.0
         return limit / np.maximum(lengths, limit)
 
-    def _products(self) -> Array:
+    def _gram(self) -> Array:
         if not self._waiting:
             return self._sum
         rows = namespace(self._waiting[0]).concat(self._waiting)
@@ -111,14 +114,16 @@ class CacheRanges:
                     undo.enter_context(intercepted(cache, "update", self._update))
             return forward(*args, **kwargs)
 
-    def _update(self, update: Callable, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-        for side, tensor in (("k", keys), ("v", values)):
+    def _update(
+        self, update: Callable, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        for prefix, tensor in (("k", keys), ("v", values)):
             states = self.harness.array(tensor)  # [batch, heads, tokens, head size]
             xp = namespace(states)
             states = xp.where(xp.isfinite(states), states, 0.0)
             low, high = (to_numpy(end(states, axis=(0, 2))) for end in (xp.min, xp.max))
-            before = self.ends.get(side, (0, 0))
-            self.ends[side] = np.stack([np.minimum(low, before[0]), np.maximum(high, before[1])])
+            before = self.ends.get(prefix, (0, 0))
+            self.ends[prefix] = np.stack([np.minimum(low, before[0]), np.maximum(high, before[1])])
         return update(keys, values, *args, **kwargs)
 
     def divide_values(self, factors: np.ndarray) -> None:
@@ -128,17 +133,20 @@ class CacheRanges:
 
     def scales(self, scheme: CacheScheme) -> CacheScales:
         """Plain FP8 gets one scale per layer: finer ones gain nothing, and engines want one."""
-        number, found = scheme.number, {}
+        number = scheme.number
+        found = {}
         whole = number.is_float and not scheme.zero_point
-        axes = () if scheme.per_channel else (0, 1) if whole else (1,)
-        for side, (low, high) in self.ends.items():
+        axes: tuple[int, ...] = (0, 1) if whole else (1,)
+        if scheme.per_channel:
+            axes = ()
+        for prefix, (low, high) in self.ends.items():
             low, high = low.min(axes).reshape(-1), high.max(axes).reshape(-1)
             if scheme.zero_point:
                 step = (high - low) / np.float32(number.max - number.min)
             else:
                 step = np.maximum(-low, high) / np.float32(number.max)
-            step = found[f"{side}_scale"] = np.where(step > 0, step, np.float32(1))
+            step = found[f"{prefix}_scale"] = np.where(step > 0, step, np.float32(1))
             if scheme.zero_point:
                 zero = number.min - low / step
-                found[f"{side}_zero_point"] = zero if number.is_float else np.round(zero)
+                found[f"{prefix}_zero_point"] = zero if number.is_float else np.round(zero)
         return CacheScales(**found)

@@ -26,7 +26,8 @@ def look_up(layout: Layout, buffers: Mapping[str, Tensor], ids: Tensor, backend:
     device, as in a float embedding, and its row is NaN.
     """
     check_buffers(layout, buffers, backend)
-    codes, dtype = buffers["codes"], backend.dtype(buffers[layout.tag])
+    codes = buffers["codes"]
+    dtype = backend.dtype(buffers[layout.tag])
     device = backend.device(codes)
     if "int" not in backend.dtype(ids):
         raise QuantizationError(f"an embedding takes integer ids, not {backend.dtype(ids)}")
@@ -48,7 +49,8 @@ def look_up(layout: Layout, buffers: Mapping[str, Tensor], ids: Tensor, backend:
 
 def _effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Array:
     """`layout.unpack(arrays, rows).effective()`, without the index arrays that it would upload."""
-    scheme, count = layout.scheme, len(rows)
+    scheme = layout.scheme
+    count = len(rows)
     at = rows // TILE, slice(None), rows % layout.scale_rows
     values = _code_values(layout, arrays, rows).reshape(count, layout.chunks, layout.chunk)
     if scheme.weight.zero_point:
@@ -70,7 +72,8 @@ def _effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) ->
 
 
 def _code_values(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Array:
-    codes, number = layout.unpack_codes(arrays["codes"], rows), layout.scheme.weight.number
+    codes = layout.unpack_codes(arrays["codes"], rows)
+    number = layout.scheme.weight.number
     if number.has_code_map:
         return number.decode(codes, bitcast(arrays["code_map"], "float32")[rows])
     if number.is_float:

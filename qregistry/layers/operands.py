@@ -97,9 +97,13 @@ def check_experts(layout: Layout, experts: Tensor | None, tokens: int) -> None:
         return
     if not layout.experts:
         raise QuantizationError("this layer is dense, and takes no expert numbers")
-    shape = list(experts.shape)
-    if len(shape) != 1 or (shape[0] % tokens or not shape[0] if tokens else shape[0]):
-        raise QuantizationError(f"{shape} expert numbers do not fit {tokens} tokens")
+    shape = experts.shape
+    if tokens:
+        fits = len(shape) == 1 and shape[0] > 0 and shape[0] % tokens == 0
+    else:
+        fits = tuple(shape) == (0,)
+    if not fits:
+        raise QuantizationError(f"{list(shape)} expert numbers do not fit {tokens} tokens")
 
 
 def state_mismatch(layout: Layout, state: Mapping[str, Tensor], prefix: str) -> str | None:

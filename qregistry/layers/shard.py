@@ -3,11 +3,13 @@
 A weight is always quantized whole and then sliced, so it does not change with the number of ranks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint import Checkpoint
 from qregistry.naming.names import Layer
 from qregistry.numerics.scheme import Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
@@ -39,6 +41,13 @@ class Shard:
     size: int
     sections: tuple[int, ...] = ()  # the rows of fused parts of unequal size; each is divided
 
+    def of_heads(self, heads: int) -> "Shard":
+        """The same rank's part of whole heads. Where ranks outnumber them, neighbours share one."""
+        if heads % self.size and self.size % heads:
+            raise QuantizationError(f"{heads} heads cannot be divided over {self.size} ranks")
+        sharing = max(1, self.size // heads)
+        return replace(self, rank=self.rank // sharing, size=self.size // sharing)
+
     def shape(self, shape: Shape) -> Shape:
         n, k = shape
         return (n, k // self.size) if self.style.axis else (n // self.size, k)
@@ -63,11 +72,25 @@ class Shard:
 
     def obstacle(self, layer: Layer, scheme: Scheme | None) -> str | None:
         assert layer.shape is not None
-        length, unit = layer.shape[self.style.axis], self.style.parts
+        if self.size == 1:
+            return None
+        length = layer.shape[self.style.axis]
+        unit = self.style.parts
         if scheme and self.style.axis:
             if scheme.permuted and layer.is_expert:
                 return "experts in activation order cannot be divided"
             unit = max(scheme.hadamard or 1, scheme.weight.number.column_multiple)
-        if length % (unit * self.size) and self.size > 1:
+        if length % (unit * self.size):
             return f"its width {length} is not {self.size} times a multiple of {unit}"
         return None
+
+
+def section_heights(parts: int, rows: int, checkpoint: Checkpoint) -> list[int]:
+    """The rows of gate and up, or of q, k and v, in a fused layer; none if they are unknown."""
+    shares = [1] * parts
+    if parts == 3:
+        queries = checkpoint.setting("num_attention_heads") or 0
+        keys = checkpoint.setting("num_key_value_heads") or queries
+        shares = [queries, keys, keys]
+    total = sum(shares)
+    return [rows // total * share for share in shares] if total and not rows % total else []

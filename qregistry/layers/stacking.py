@@ -12,7 +12,9 @@ ROW_ARRAYS = {"codes", "scales", "zeros", "second_scale", "code_map"}
 
 def pack_stack(layout: Layout, weights: Sequence[QuantizedWeight]) -> dict[str, Array]:
     """The buffers of experts that all have this layout, with an axis of experts in front."""
-    xp, count, names = namespace(weights[0].codes), len(weights), weights[0].arrays().keys()
+    xp = namespace(weights[0].codes)
+    count = len(weights)
+    names = weights[0].arrays().keys()
     if count == 1:
         return {name: array[None] for name, array in layout.pack(weights[0]).items()}
     height, width = layout.scheme.weight.group_shape((layout.n, layout.k))

@@ -2,15 +2,15 @@
 
 import copy
 import importlib.util
-from typing import Any
 
 import numpy as np
 
 from qregistry.api.models import quantize
 from qregistry.backend import BACKENDS, Backend, get_backend
+from qregistry.base.arrays import Module
 from qregistry.config.flags import Spec
 from qregistry.config.resolution import resolve
-from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.linear import packed_method
 
 SHAPES = ((64, 256), (70, 200))
 ROWS = (1, 3, 70)
@@ -39,16 +39,19 @@ def check_method(spec: Spec, backend: str | None = None, max_error: float = 0.35
 
 
 def _check_layer(spec: Spec, backend: Backend, shape: tuple[int, int], most: float) -> np.ndarray:
-    rng, (n, k) = np.random.default_rng(0), shape
+    rng = np.random.default_rng(0)
+    n, k = shape
     weight = rng.standard_normal(shape, np.float32) / k**0.5
     weight[1] = 0
-    bias, x = rng.standard_normal(n, np.float32), rng.standard_normal((max(ROWS), k), np.float32)
+    bias = rng.standard_normal(n, np.float32)
+    x = rng.standard_normal((max(ROWS), k), np.float32)
     layer = backend.linear(weight, bias)
-    like = layer.bias
+    like = backend.bias(layer)
+    assert like is not None
     quantize(layer, spec, activations="native")
     assert hasattr(layer, "quant_method"), "a plain linear layer must be quantized"
 
-    def run(inputs: np.ndarray, on: Any = layer) -> np.ndarray:
+    def run(inputs: np.ndarray, on: Module = layer) -> np.ndarray:
         return np.array(backend.array(on(backend.tensor(inputs, like)).cpu()))
 
     y = run(x)
@@ -62,7 +65,7 @@ def _check_layer(spec: Spec, backend: Backend, shape: tuple[int, int], most: flo
     assert run(x[:6].reshape(2, 3, k)).shape == (2, 3, n), "leading dimensions must be kept"
     assert run(x[:0]).shape == (0, n), "an empty batch must give an empty result"
     assert np.allclose(run(x * 0), bias, atol=1e-6), "zeros in must give the bias out"
-    if isinstance(method := layer.quant_method, PackedLinearMethod):
+    if method := packed_method(layer):
         method.activations = "a16"
         exact = x @ np.array(backend.array(method.dequantize(layer, effective=True).cpu())).T + bias
         assert _error(run(x), exact) < 1e-4, "the kernel must multiply by the dequantized weight"

@@ -93,7 +93,7 @@ def test_moments_that_do_not_fit_are_gathered_in_several_passes(framework, batch
         runs.append(model(batches[0]))
 
     whole = qr.quantize(network(framework), "wint4", run)
-    monkeypatch.setattr("qregistry.calibration.run.MOMENT_BYTES", 4 * (96**2 + WIDTH**2))
+    monkeypatch.setattr("qregistry.calibration.run.HESSIAN_BYTES", 4 * (96**2 + WIDTH**2))
     assert snapshot(qr.quantize(network(framework), "wint4", run)) == snapshot(whole)
     assert len(runs) == 1 + 4
 

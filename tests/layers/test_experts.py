@@ -8,7 +8,7 @@ import pytest
 import qregistry as qr
 from qregistry.config.methods.mixed import CCQ
 from qregistry.loading.models import quantized_layers
-from qregistry.numerics.elements import decode_ccq
+from qregistry.numerics import elements
 from qregistry.numerics.quantizers import quantize_weight
 from support import MOE_MODELS, Framework, error, tiny_model, to_numpy
 
@@ -168,7 +168,9 @@ def test_paddle_experts_can_still_be_called_one_by_one(rng):
 
 
 def test_ccq_decodes_fastdeploys_worked_example():
-    values = decode_ccq(np.array([[200]], np.uint8), np.array([[100.25, 1234.4]], np.float32))
+    values = elements.CCQ.decode(
+        np.array([[200]], np.uint8), np.array([[100.25, 1234.4]], np.float32)
+    )
     assert values.tolist() == [[9, -20, 4, 4]]
 
 
