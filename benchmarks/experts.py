@@ -30,14 +30,16 @@ GPU_TARGETS = [
 ]
 
 
-def float_experts(stage, kind, count, hidden, inner):
+def float_experts(testbed, kind, count, hidden, inner):
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "moe_intermediate_size": inner}
     config = transformers.AutoConfig.for_model(
         kind, num_hidden_layers=1, num_experts=count, num_local_experts=count, **sizes
     )
     with torch.device("meta"):
         experts = transformers.AutoModel.from_config(config).layers[0].mlp.experts
-    experts = experts.to(stage.like.dtype).to_empty(device=stage.like.device).requires_grad_(False)
+    experts = (
+        experts.to(testbed.like.dtype).to_empty(device=testbed.like.device).requires_grad_(False)
+    )
     for parameter in experts.parameters():
         parameter.normal_(std=hidden**-0.5)
     return experts
@@ -83,14 +85,14 @@ def first_products(experts, inputs, ids):
     return up[top] @ inputs[0][0], (down[top] @ inputs[1][: len(top), :, None])[..., 0]
 
 
-def one_race(stage, experts, quantized, hummings, tokens, top_k):
+def one_race(testbed, experts, quantized, hummings, tokens, top_k):
     """Each call has its own routing, so that few tokens do not find their experts in the cache."""
     count, hidden, inner = stacks(experts)[1].shape
     x, middle = (
-        stage.tensor(stage.random(*s)) for s in ((tokens, hidden), (tokens * top_k, inner))
+        testbed.tensor(testbed.random(*s)) for s in ((tokens, hidden), (tokens * top_k, inner))
     )
     turns = max(2, min(16, 2 * count // (tokens * top_k)))
-    if stage.device.type == "cpu":
+    if testbed.device.type == "cpu":
         routes = list(torch.randperm(count).view(-1, 1, top_k).expand(-1, tokens, -1))
     else:
         routes = [torch.rand(tokens, count, device=x.device).topk(top_k)[1] for _ in range(turns)]
@@ -99,7 +101,7 @@ def one_race(stage, experts, quantized, hummings, tokens, top_k):
     if tokens > 64:  # batched_mm would copy a weight for every token
         del modules["transformers batched_mm"]
     makers = {n: lambda ids, m=m: partial(m, x, ids, shares) for n, m in modules.items()}
-    if stage.device.type == "cuda":
+    if testbed.device.type == "cuda":
         for label, module in quantized.items():
             makers[f"{label} products"] = partial(our_products, module, (x, middle))
         for label, layers in hummings.items():
@@ -123,23 +125,23 @@ def one_race(stage, experts, quantized, hummings, tokens, top_k):
             calls[name], records[name]["error"] = [make(ids) for ids in routes], error
         else:
             records[name]["problem"] = f"wrong: off by {error:.2g}"
-    times = bench.race(stage, calls, eager=["transformers eager"])
+    times = bench.time_calls(testbed, calls, eager=["transformers eager"])
     return [record | times.get(name, {}) for name, record in records.items()]
 
 
-def measure(stage, model, labels, rows):
+def measure(testbed, model, labels, rows):
     kind, count, top_k, hidden, inner = MODELS[model]
-    on_cpu = stage.device.type == "cpu"
+    on_cpu = testbed.device.type == "cpu"
     if on_cpu:  # one token's work does not depend on how many experts it leaves alone
         count = 2 * top_k
-    experts = float_experts(stage, kind, count, hidden, inner)
+    experts = float_experts(testbed, kind, count, hidden, inner)
     quantized, hummings = {}, {}
     for label in labels:
         holder = torch.nn.ModuleDict({"experts": copy.deepcopy(experts)})
         spec = {"quantization": SCHEMES[label], "algorithm": "rtn"}  # as fast to run, quick to make
-        quantized[label] = qr.quantize(holder.bfloat16(), spec).to(stage.like.dtype).experts
+        quantized[label] = qr.quantize(holder.bfloat16(), spec).to(testbed.like.dtype).experts
         if not on_cpu and importlib.util.find_spec("humming"):
-            scheme, dtype = quantized[label].down_proj.quant_method.scheme, stage.like.dtype
+            scheme, dtype = quantized[label].down_proj.quant_method.scheme, testbed.like.dtype
             try:
                 hummings[label] = [
                     humming_layer(w.contiguous(), scheme, dtype) for w in stacks(experts)
@@ -147,7 +149,7 @@ def measure(stage, model, labels, rows):
             except Exception as error:
                 print(f"humming {label} refuses {model}: {error!r:.200}")
     for tokens in rows or ((1,) if on_cpu else (1, 4, 16, 64, 512, 4096)):
-        for record in one_race(stage, experts, quantized, hummings, tokens, top_k):
+        for record in one_race(testbed, experts, quantized, hummings, tokens, top_k):
             yield record | {"model": model}
 
 
@@ -157,16 +159,16 @@ def main():
     options.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     options.add_argument("--rows", nargs="+", type=int)
     args = options.parse_args()
-    stage, records = bench.open_stage("torch", args.device, args.dtype), []
-    on_cpu = stage.device.type == "cpu"
+    testbed, records = bench.Testbed("torch", args.device, args.dtype), []
+    on_cpu = testbed.device.type == "cpu"
     torch.manual_seed(0)
-    with stage.inference():
+    with testbed.inference():
         for model in args.models or list(MODELS)[: 1 if on_cpu else None]:
-            records += measure(stage, model, args.schemes, args.rows)
+            records += measure(testbed, model, args.schemes, args.rows)
     targets = CPU_TARGETS if on_cpu else GPU_TARGETS
-    if off_hopper(stage):
+    if off_hopper(testbed):
         targets = off_hopper_targets(tuple(SCHEMES), ("transformers",))
-    report(stage, targets, records, args.json)
+    report(testbed, targets, records, args.json)
 
 
 if __name__ == "__main__":

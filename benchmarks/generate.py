@@ -125,7 +125,7 @@ def main():
     options.add_argument("--tokens", type=int)
     options.add_argument("--rounds", type=int, default=3)
     args = options.parse_args()
-    stage = bench.open_stage(args.backend, args.device, args.dtype)
+    stage = bench.Testbed(args.backend, args.device, args.dtype)
     model, run, targets = "SmolLM2-135M", on_cpu, CPU_TARGETS
     if stage.device.type == "cuda":
         model, run, targets = "Llama-3-8B", on_gpu, GPU_TARGETS

@@ -16,7 +16,7 @@ import transformers
 from targets import ANY, Target, parser, report
 
 import qregistry as qr
-from qregistry.bench.timing import open_stage, race
+from qregistry.bench import Testbed, time_calls
 from qregistry.kernels.cache.codec import CacheCodec, dynamic_table, static_table
 from qregistry.kernels.cache.reference import CacheSpec, kernel_for
 from qregistry.kernels.cache.store import Tokens
@@ -48,7 +48,7 @@ def attention(stage, path):
             ]
     records = [
         {"model": f"{CONTEXT} tokens", "rows": BATCH, "name": name, **times}
-        for name, times in race(stage, calls).items()
+        for name, times in time_calls(stage, calls).items()
     ]
     report(stage, [Target(tuple(calls)[1:], ANY, ("unquantized",), 1.0)], records, path)
 
@@ -98,7 +98,7 @@ if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("what", choices=("attention", "decode", "memory"))
     args = arguments.parse_args()
-    stage = open_stage("torch", args.device, args.dtype)
+    stage = Testbed("torch", args.device, args.dtype)
     with stage.inference():
         if args.what == "attention":
             attention(stage, args.json)

@@ -82,19 +82,19 @@ def scheme_of(label, shape):
     return Scheme(scheme.weight) if mode == "a16" else scheme
 
 
-def on_cpu(stage, model, labels, rows):
+def on_cpu(testbed, model, labels, rows):
     for shape in MODELS[model]:
         case = bench.Case(shape, {label: scheme_of(label, shape) for label in labels})
         peers = "torch int4", "onnxruntime int4", "torch float32"
-        yield from bench.measure(stage, case, rows, peers=peers)
+        yield from bench.measure(testbed, case, rows, peers=peers)
 
 
-def on_gpu(stage, model, labels, rows):
+def on_gpu(testbed, model, labels, rows):
     for label in labels:
         print(model, label, file=sys.stderr)
         for shape in MODELS[model]:
             case = bench.Case(shape, {label: scheme_of(label, shape)})
-            for record in bench.measure(stage, case, rows, SCHEMES[label][1]):
+            for record in bench.measure(testbed, case, rows, SCHEMES[label][1]):
                 yield (record := record | {"scheme": label})
                 if record["name"] == label and record["rows"] == 1:
                     least = record["bytes"] / H100_BYTES_PER_US
@@ -108,22 +108,24 @@ def main():
     options.add_argument("--schemes", nargs="+", choices=SCHEMES)
     options.add_argument("--rows", nargs="+", type=int)
     args = options.parse_args()
-    stage, records = bench.open_stage(args.backend, args.device, args.dtype), []
-    if stage.device.type == "cpu":
+    testbed, records = bench.Testbed(args.backend, args.device, args.dtype), []
+    if testbed.device.type == "cpu":
         # Paddle's own float layer uses one thread, which would flatter the others.
-        targets = cpu_targets(("torch float32",) + ("float",) * (stage.dtype == "float32"))
+        targets = cpu_targets(("torch float32",) + ("float",) * (testbed.dtype == "float32"))
         for model in args.models or ["4096x4096"]:
-            found = on_cpu(stage, model, args.schemes or WEIGHT_ONLY, args.rows or (1, 4, 48, 256))
+            found = on_cpu(
+                testbed, model, args.schemes or WEIGHT_ONLY, args.rows or (1, 4, 48, 256)
+            )
             records += [record | {"model": model} for record in found]
     else:
         targets = [*GPU_TARGETS, EVERY_LAYER]
-        if off_hopper(stage):
+        if off_hopper(testbed):
             targets = off_hopper_targets(tuple(SCHEMES), ("float",))
         for model in args.models or list(MODELS)[1:]:
             rows = args.rows or (TUNED_ROWS if model == "Llama-3-8B" else UNTUNED_ROWS)
-            found = on_gpu(stage, model, args.schemes or SCHEMES, rows)
+            found = on_gpu(testbed, model, args.schemes or SCHEMES, rows)
             records += [record | {"model": model} for record in found]
-    report(stage, targets, records, args.json)
+    report(testbed, targets, records, args.json)
 
 
 if __name__ == "__main__":

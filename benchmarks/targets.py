@@ -28,9 +28,9 @@ class Target:
 ANY = (1, math.inf)
 
 
-def off_hopper(stage):
-    """Whether the stage is a GPU for which the targets are set against the unquantized layer."""
-    return stage.device.type != "cpu" and stage.device.capability != 90
+def off_hopper(testbed):
+    """Whether the testbed is a GPU for which the targets are set against the unquantized layer."""
+    return testbed.device.type != "cpu" and testbed.device.capability != 90
 
 
 def off_hopper_targets(schemes, unquantized):
@@ -90,13 +90,13 @@ def _ratio(target, own, race):
     return sum(theirs for theirs, _ in pairs) / sum(ours for _, ours in pairs)
 
 
-def report(stage, targets, records, path):
+def report(testbed, targets, records, path):
     verdicts = list(judge(targets, records))
-    print("{backend} on {device} ({hardware}), {dtype}\n".format(**stage.describe()))
+    print("{backend} on {device} ({hardware}), {dtype}\n".format(**testbed.describe()))
     for name, problem in {(r["name"], r["problem"]) for r in records if "problem" in r}:
         print(f"{name}: {problem}")
     if verdicts:
         print_table(list(verdicts[0]), [verdict.values() for verdict in verdicts])
     print(f"\n{sum(v['verdict'] == 'met' for v in verdicts)} of {len(verdicts)} targets met")
     if path:
-        path.write_text(json.dumps(stage.describe() | {"results": records, "verdicts": verdicts}))
+        path.write_text(json.dumps(testbed.describe() | {"results": records, "verdicts": verdicts}))

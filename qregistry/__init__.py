@@ -7,7 +7,7 @@ from . import formats
 from .api.generation import generate
 from .api.models import load, load_weights, quantize, read_weight
 from .api.updating import update_weights
-from .api.weights import PackedWeight, WeightReader, multiply, pack_weight
+from .api.weights import PackedWeight, WeightReader, multiply, pack_weight, quantize_weight
 from .base.errors import QuantizationError, QuantizationWarning
 from .base.performance import PerformanceWarning
 from .config.base import METHODS, QuantConfig
@@ -17,7 +17,7 @@ from .config.resolution import resolve
 from .layers.linear import LinearMethod
 from .naming.names import Layer
 from .numerics.scheme import Grid, Scheme
-from .numerics.weight import QuantizedWeight
+from .numerics.weight import QuantizedWeight, concatenate
 from .writing import save
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ __all__ = [
     "WeightReader",
     "add_argument",
     "components",
+    "concatenate",
     "evaluate",
     "formats",
     "generate",
@@ -56,6 +57,7 @@ __all__ = [
     "parse_quant_config",
     "parse_quantization",
     "quantize",
+    "quantize_weight",
     "read_weight",
     "register",
     "resolve",

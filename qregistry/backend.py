@@ -2,23 +2,22 @@
 
 import importlib.util
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
-
-from qregistry.base.arrays import Array, Module, Tensor
+from qregistry.base.arrays import FLOATS, Array, Module, Tensor
 from qregistry.base.errors import QuantizationError
 from qregistry.base.registry import Registry
 from qregistry.kernels.matmul.reference import Buffers
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import Layout
-from qregistry.naming.names import Kind, Layer
-from qregistry.numerics.scheme import Shape
+from qregistry.naming.names import Kind, Layer, classify, expert_names
+from qregistry.numerics.scheme import Scheme, Shape
 
 Movable = TypeVar("Movable")
+BufferSpecs = Mapping[str, tuple[tuple[int, ...], str | None]]  # None is the layer's float type
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,24 @@ class Slot:
     name: str
     kind: Kind
     shape: Shape
-    open: Callable[[], Any]
+    open: Callable[[], Module]
     experts: int = 0
     obstacle: str | None = None
 
+    @classmethod
+    def dense(
+        cls, layer: Module, name: str, shape: Shape, embedding: bool = False, plain: bool = True
+    ) -> "Slot":
+        """A linear layer's or an embedding's. A `plain` one adds nothing to the forward pass."""
+        kind = classify(name, "linear")
+        if embedding or kind == "embedding":  # the class knows better than the name
+            kind = "embedding" if embedding else "linear"
+        obstacle = None if plain else f"{type(layer).__name__} has its own forward pass"
+        return cls(name, kind, shape, lambda: layer, obstacle=obstacle)
+
     def layers(self) -> list[Layer]:
         """Itself, or each expert of a stack, under the names that checkpoints use."""
-        parent, _, leaf = self.name.rpartition(".")
-        names = [f"{parent}.{e}.{leaf}" for e in range(self.experts)] or [self.name]
+        names = expert_names(self.name, self.experts) or [self.name]
         return [Layer(name, self.kind, self.shape) for name in names]
 
 
@@ -64,72 +73,103 @@ class Multiplier(Protocol):
     ) -> Tensor: ...
 
 
-class Backend(Runtime):
-    """Registered under its framework's import name, in the entry-point group qregistry.backends."""
+@dataclass
+class TimedLayer:
+    """One way to multiply by a weight, for `qregistry bench`.
+
+    Attributes:
+        build: Makes a layer with its own copy of the weight.
+        nbytes: About what one copy holds.
+        tolerance: The relative error beyond which its result is wrong.
+        as_input: Turns a float32 array into the layer's input, outside the timing.
+        weight: The float32 matrix that the tolerance refers to, if not the unquantized one.
+    """
 
     name: str
-    library: str | None = None  # the model library that builds its models
+    build: Callable[[], Callable]
+    nbytes: int
+    tolerance: float
+    as_input: Callable[[Array], object]
+    weight: Array | None = None
+
+
+class Backend(Runtime):
+    """Registered under its framework's import name, in the entry-point group qregistry.backends.
+
+    The abstract methods, with `Runtime`'s, are required. With them a backend can quantize,
+    calibrate, save, load and update. Each of the others has a default that suits a simple
+    framework, or else raises an error that names the missing feature.
+
+    Attributes:
+        library: The model library that builds its models.
+        cpu_floats: The types in which it computes on a CPU.
+    """
+
+    name: str
+    library: str | None = None
+    cpu_floats: Collection[str] = FLOATS
 
     def __reduce__(self) -> tuple:
         return get_backend, (self.name,)  # copies and pickles of a model share the one backend
 
-    # Float models
+    # Required: tensors
 
     @abstractmethod
-    def linear(self, weight: np.ndarray, bias: np.ndarray | None = None) -> Any:
-        """A new float32 linear layer with a weight [N, K], for conformance checks."""
+    def is_tensor(self, value: object) -> bool: ...
 
     @abstractmethod
-    def slot(self, layer: Any, name: str) -> Slot | None:
-        """A single float layer's slot; None if it is of no kind that can be quantized."""
-
-    @abstractmethod
-    def slots(self, model: Any) -> Iterator[Slot]:
-        """Every float layer and stack of experts. The model itself may be one."""
-
-    @abstractmethod
-    def modules(self, model: Any) -> Iterator[tuple[str, Any]]:
-        """The model and every module in it, by name."""
-
-    @abstractmethod
-    def float_weight(self, layer: Any, expert: int | None = None) -> Tensor:
-        """A view of a float layer's weight as [N, K]."""
-
-    @abstractmethod
-    def state(self, model: Any) -> Mapping[str, Tensor]:
-        """The tensors that a checkpoint must fill. Tied ones are the same object."""
-
-    @abstractmethod
-    def is_transposed(self, layer: Any) -> bool:
-        """Whether a float layer holds its weight as [K, N]."""
-
-    def full_precision(self) -> AbstractContextManager[None]:
-        """For a while, ignore the caller's modes that change results, such as autocast."""
-        return nullcontext()
-
-    # Quantized layers
-
-    @abstractmethod
-    def allocate(
-        self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
-    ) -> None:
-        """Make these the layer's only buffers, zeroed. The dtype None is its float type."""
+    def on_device(self, device: object) -> Tensor:
+        """A small float32 tensor on a device that the user named, such as `cpu` or `cuda:1`."""
 
     @abstractmethod
     def write(self, tensor: Tensor, array: Array) -> None:
         """Copy into a tensor, converting the type; on return the device holds the values."""
 
-    @abstractmethod
-    def resize(self, tensor: Tensor, shape: tuple[int, ...]) -> None:
-        """Give a model's tensor another shape, if it differs. Its values are then undefined."""
+    # Required: float models
 
     @abstractmethod
-    def drop_weight(self, layer: Any) -> None:
+    def linear(
+        self, weight: Array, bias: Array | None = None, like: Tensor | None = None
+    ) -> Module:
+        """A new linear layer with a weight [N, K]: float32, or of the type and device of `like`."""
+
+    @abstractmethod
+    def modules(self, model: Module) -> Iterator[tuple[str, Module]]:
+        """The model and every module in it, by name."""
+
+    @abstractmethod
+    def state(self, model: Module) -> Mapping[str, Tensor]:
+        """The tensors that a checkpoint must fill. Tied ones are the same object."""
+
+    @abstractmethod
+    def parameters(self, layer: Module) -> Mapping[str, Tensor]:
+        """A module's own parameters, by name."""
+
+    @abstractmethod
+    def slot(self, layer: Module, name: str) -> Slot | None:
+        """A single float layer's slot; None if it is of no kind that can be quantized."""
+
+    @abstractmethod
+    def float_weight(self, layer: Module, expert: int | None = None) -> Tensor:
+        """A view of a float layer's weight as [N, K]."""
+
+    # Required: quantized layers
+
+    @abstractmethod
+    def allocate(self, layer: Module, buffers: BufferSpecs) -> None:
+        """Make these the layer's only buffers, zeroed."""
+
+    @abstractmethod
+    def buffers(self, layer: Module) -> Buffers:
+        """A module's own buffers, by name."""
+
+    @abstractmethod
+    def drop_weight(self, layer: Module) -> None:
         """Let go of the float weight."""
 
     @abstractmethod
-    def adopt(self, layer: Any, method: object) -> None:
-        """Turn a layer, in place, into one whose forward pass is `method.apply`."""
+    def adopt(self, layer: Module, method: object) -> None:
+        """Give a layer the `quant_method`, and `method.apply(layer, x)` for its forward pass."""
 
     @abstractmethod
     def multiply(
@@ -141,23 +181,20 @@ class Backend(Runtime):
         experts: Tensor | None,
         activations: str,
     ) -> Tensor:
-        """Check the operands, and `packing.run` them: for any leading dimensions of x, with
-        gradients, and under the framework's compiler."""
+        """Check the operands and `packing.run` them, for any leading dimensions of x.
 
-    @abstractmethod
-    def buffers(self, layer: Module) -> Buffers:
-        """A module's own buffers, by name."""
+        Gradients and the framework's compiler are dealt with here too.
+        """
 
-    @abstractmethod
-    def parameters(self, layer: Module) -> Mapping[str, Tensor]:
-        """A module's own parameters, by name."""
+    # Optional: models
 
-    @abstractmethod
-    def is_tensor(self, value: object) -> bool: ...
+    def slots(self, model: Module) -> Iterator[Slot]:
+        """Every float layer and stack of experts. The model itself may be one."""
+        return filter(None, [self.slot(layer, name) for name, layer in self.modules(model)])
 
-    @abstractmethod
-    def on_device(self, device: object) -> Tensor:
-        """A small float32 tensor on a device that the user named, such as `cpu` or `cuda:1`."""
+    def is_transposed(self, layer: Module | None) -> bool:
+        """Whether a float layer holds its weight as [K, N]."""
+        return False
 
     def bias(self, layer: Module) -> Tensor | None:
         return getattr(layer, "bias", None)
@@ -170,26 +207,79 @@ class Backend(Runtime):
         """Any tensor on the device where a layer computes. Offloaded buffers lie elsewhere."""
         return self.buffers(layer)["codes"]
 
-    def has_gpu(self) -> bool:
-        return False
+    def has_memory(self, tensor: Tensor) -> bool:
+        """Whether there is memory behind all of a tensor's elements."""
+        return bool(tensor.data_ptr())
 
-    def is_compiling(self) -> bool:
-        """Whether the framework's compiler is tracing the caller."""
-        return False
+    def finish(self, model: Module) -> None:
+        """Called once a model's layers have been replaced."""
+
+    def expert_inputs(
+        self, module: Module, leaf: str, *args: Any, **kwargs: Any
+    ) -> Iterator[tuple[int, Tensor]]:
+        """What each expert of the stack `leaf` multiplies when its module gets these arguments."""
+        raise self._lacks("calibration of experts in one parameter")
+
+    # Optional: modes
+
+    def full_precision(self) -> AbstractContextManager[None]:
+        """For a while, ignore the caller's modes that change results, such as autocast."""
+        return nullcontext()
 
     def evaluating(self, model: Module) -> AbstractContextManager[None]:
         """For a while, no gradients and no dropout."""
         return nullcontext()
 
+    def inference(self, like: Tensor) -> AbstractContextManager[None]:
+        """For a while, no gradients, and the device of `like` is the current one."""
+        return nullcontext()
+
+    def is_compiling(self) -> bool:
+        """Whether the framework's compiler is tracing the caller."""
+        return False
+
+    # Optional: GPUs
+
+    def has_gpu(self) -> bool:
+        return False
+
+    def gpu_name(self, like: Tensor) -> str:
+        raise self._lacks("GPU support")
+
     def move(self, thing: Movable, like: Tensor) -> Movable:
         """A tensor, or a module in place, on the device of `like`."""
         return thing
 
-    def expert_inputs(
-        self, module: Module, leaf: str, *args: Tensor, **kwargs: Tensor
-    ) -> Iterator[tuple[int, Tensor]]:
-        """What each expert of a stack `leaf` multiplies when its module gets these arguments."""
-        raise self._lacks("calibration of experts in one parameter")
+    def synchronize(self) -> None:
+        """Wait for the current GPU."""
+
+    def assert_in_range(self, ids: Tensor, count: int) -> None:
+        """Have a GPU fail, without waiting for it, if an id is not one of `count` rows."""
+
+    def capture(self, calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
+        """Record a CUDA graph. The result replays it, and returns the device's seconds."""
+        raise self._lacks("CUDA graphs")
+
+    # Optional: tensor parallelism
+
+    def rank(self, size: int) -> int:
+        """This process's number among `size`, after joining them if that has not happened."""
+        raise self._lacks("tensor parallelism")
+
+    def join(self, y: Tensor, gather: bool) -> Tensor:
+        """The ranks' results side by side along the last axis, or else their sum."""
+        raise self._lacks("tensor parallelism")
+
+    def hook(self, module: Module, before: Callable | None, after: Callable) -> None:
+        """Pass a module's input through `before`, and its output through `after`."""
+        raise self._lacks("tensor parallelism")
+
+    def resize(self, tensor: Tensor, shape: tuple[int, ...]) -> None:
+        """Give a model's tensor another shape, if it differs. Its values are then undefined."""
+        if tuple(tensor.shape) != tuple(shape):
+            raise self._lacks("tensor parallelism")
+
+    # Optional: training and benchmarks
 
     def trainable_linear(self) -> Callable[..., Tensor]:
         """The function (matmuls, x, weight, bias) that runs a trainable layer under autograd."""
@@ -199,32 +289,12 @@ class Backend(Runtime):
         """The layers whose parent multiplies by their weight itself, and cannot be told not to."""
         return []
 
+    def peers(self, weight: Array, scheme: Scheme, like: Tensor) -> Iterable[TimedLayer]:
+        """Other kernels within the framework's reach that compete with a scheme on a device."""
+        return ()
+
     def _lacks(self, feature: str) -> QuantizationError:
         return QuantizationError(f"the {self.name} backend has no {feature}")
-
-    def has_memory(self, tensor: Tensor) -> bool:
-        """Whether there is memory behind all of a tensor's elements."""
-        return bool(tensor.data_ptr())
-
-    def assert_in_range(self, ids: Tensor, count: int) -> None:
-        """Have a GPU fail, without waiting for it, if an id is not one of `count` rows."""
-
-    def finish(self, model: Any) -> None:
-        """Called once a model's layers have been replaced."""
-
-    # Tensor parallelism
-
-    def rank(self, size: int) -> int:
-        """This process's number among `size`, after joining them if that has not happened."""
-        raise QuantizationError(f"the {self.name} backend has no tensor parallelism")
-
-    def join(self, y: Tensor, gather: bool) -> Tensor:
-        """The ranks' results side by side along the last axis, or else their sum."""
-        raise NotImplementedError
-
-    def hook(self, module: Any, before: Callable | None, after: Callable) -> None:
-        """Pass a module's input through `before`, and its output through `after`."""
-        raise NotImplementedError
 
 
 BACKENDS: Registry[Backend] = Registry("backend", "qregistry.backends", Backend)
@@ -244,7 +314,7 @@ def get_backend(name: str | None = None) -> Backend:
     return BACKENDS.get(name)
 
 
-def backend_of(model: Any) -> Backend:
+def backend_of(model: object) -> Backend:
     """The backend of a framework's layer or tensor."""
     for cls in type(model).__mro__:
         if (root := cls.__module__.partition(".")[0]) in BACKENDS:

@@ -1,26 +1,25 @@
 """The Paddle backend: finding layers, turning them into quantized ones, and calling them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from qregistry.backend import Backend, Multiplier, Slot
+from qregistry.backend import Backend, BufferSpecs, Multiplier, Slot
 from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError
-from qregistry.layers.linear import LinearMethod
 from qregistry.layers.operands import check_bias, check_buffers, check_experts, wrong_width
-from qregistry.layers.packed import product_of
+from qregistry.layers.packed import kernel_for_input
 from qregistry.naming.names import classify
 
-from . import precision
+from . import modes
 from .distributed import Distributed
 from .experts import ExpertLinear, FloatStack, QuantStack, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear
 from .runtime import PaddleRuntime
-from .state import check_state_dicts
 
 _reshape = paddle._C_ops.reshape  # half the host time of the public one
 
@@ -44,12 +43,13 @@ class QuantHead(QuantLinear):
         return super().forward(input)
 
 
-class _Product(paddle.autograd.PyLayer):
+class _Matmul(paddle.autograd.PyLayer):
     """Passes gradients to the input. It keeps only the packed weight for that."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, run: Callable, gradient: Callable) -> Tensor:
-        ctx.gradient, ctx.rows = gradient, x.shape[0]
+        ctx.gradient = gradient
+        ctx.rows = x.shape[0]
         return run(x)
 
     @staticmethod
@@ -61,11 +61,12 @@ class _Product(paddle.autograd.PyLayer):
 
 
 class _BiasGradient(paddle.autograd.PyLayer):
-    """The identity on a product that already includes its bias."""
+    """The identity on a result that already includes its bias."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, bias: Tensor) -> Tensor:
-        ctx.needs_y, ctx.dtype = not y.stop_gradient, bias.dtype
+        ctx.needs_y = not y.stop_gradient
+        ctx.dtype = bias.dtype
         return y.clone()
 
     @staticmethod
@@ -75,31 +76,34 @@ class _BiasGradient(paddle.autograd.PyLayer):
 
 class PaddleBackend(PaddleRuntime, Distributed, Backend):
     name = "paddle"
+    cpu_floats = ("float32",)
     library = "paddleformers"
-    evaluating = staticmethod(precision.evaluating)
-    full_precision = staticmethod(precision.full_precision)
+    evaluating = staticmethod(modes.evaluating)
+    inference = staticmethod(modes.inference)
+    full_precision = staticmethod(modes.full_precision)
 
-    def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
-        layer = nn.Linear(*weight.shape[::-1], bias_attr=False if bias is None else None)
+    def linear(
+        self, weight: Array, bias: Array | None = None, like: Tensor | None = None
+    ) -> nn.Linear:
+        n, k = weight.shape
+        layer = nn.Linear(k, n, nn.initializer.Constant(), False if bias is None else None)
+        if like is not None:
+            layer.to(like.place, like.dtype)
         self.write(layer.weight, weight.T)
         if bias is not None:
             self.write(layer.bias, bias)
         return layer
 
-    def slot(self, layer: Any, name: str) -> Slot | None:
+    def slot(self, layer: nn.Layer, name: str) -> Slot | None:
         if isinstance(layer, FloatStack):
             k, n = layer.members[0].weight.shape
             return Slot(name, classify(name, "expert"), (n, k), lambda: layer, len(layer.members))
         base = next((cls for cls in (nn.Linear, nn.Embedding) if isinstance(layer, cls)), None)
         if isinstance(layer, Quantized) or not (base or _is_head(layer)) or 0 in layer.weight.shape:
             return None
-        n, k = layer.weight.shape[:: -1 if base is nn.Linear else 1]
-        kind = "embedding" if base is nn.Embedding else classify(name, "linear")
-        if kind == "embedding" and base is nn.Linear:
-            kind = "linear"
+        n, k = layer.weight.shape[::-1] if base is nn.Linear else layer.weight.shape
         plain = base is None or type(layer).forward is base.forward
-        obstacle = None if plain else f"{type(layer).__name__} has its own forward pass"
-        return Slot(name, kind, (n, k), lambda: layer, obstacle=obstacle)
+        return Slot.dense(layer, name, (n, k), base is nn.Embedding, plain)
 
     def slots(self, model: nn.Layer) -> Iterator[Slot]:
         stacked: set[str] = set()
@@ -115,22 +119,20 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
             raise QuantizationError(f"a Paddle Layer is expected, not a {type(model).__name__}")
         return model.named_sublayers(include_self=True)
 
-    def float_weight(self, layer: Any, expert: int | None = None) -> Tensor:
+    def float_weight(self, layer: nn.Layer, expert: int | None = None) -> Tensor:
         layer = layer if expert is None else layer.members[expert]
         return layer.weight.detach().T if self.is_transposed(layer) else layer.weight
 
     def state(self, model: nn.Layer) -> Mapping[str, Tensor]:
         return model.state_dict()
 
-    def is_transposed(self, layer: Any) -> bool:
+    def is_transposed(self, layer: nn.Layer) -> bool:
         kind = type(layer)
         if kind.__module__.startswith("paddleformers") and kind.__name__.endswith("Gate"):
             return True  # a router
         return isinstance(layer, nn.Linear | ExpertLinear) and not isinstance(layer, QuantHead)
 
-    def allocate(
-        self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
-    ) -> None:
+    def allocate(self, layer: nn.Layer, buffers: BufferSpecs) -> None:
         holder = layer.members[0] if isinstance(layer, FloatStack) else layer
         like = holder._parameters.get("weight")
         like = list(layer._buffers.values())[-1] if like is None else like
@@ -152,13 +154,13 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
             memory = paddle.empty(list(shape), tensor.dtype)
             tensor.get_tensor()._share_data_with(memory.get_tensor())
 
-    def drop_weight(self, layer: Any) -> None:
+    def drop_weight(self, layer: nn.Layer) -> None:
         if isinstance(layer, FloatStack):
             layer.release()
         else:
             del layer._parameters["weight"]
 
-    def adopt(self, layer: Any, method: LinearMethod) -> None:
+    def adopt(self, layer: nn.Layer, method: object) -> None:
         kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding, nn.Linear: QuantLinear}
         layer.quant_method = method
         cls = next((to for of, to in kinds.items() if isinstance(layer, of)), QuantHead)
@@ -185,6 +187,31 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
     def has_gpu(self) -> bool:
         return paddle.device.cuda.device_count() > 0
 
+    def gpu_name(self, like: Tensor) -> str:
+        return paddle.device.cuda.get_device_name(like.place.gpu_device_id())
+
+    def synchronize(self) -> None:
+        paddle.device.synchronize()
+
+    def capture(self, calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
+        from paddle.device.cuda.graphs import CUDAGraph
+
+        graph = CUDAGraph()
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+
+        def replay(times: int = 8) -> float:
+            self.synchronize()
+            start = time.perf_counter()
+            for _ in range(times):
+                graph.replay()
+            self.synchronize()
+            return (time.perf_counter() - start) / times
+
+        return replay
+
     def on_device(self, device: object) -> Tensor:
         try:
             return paddle.zeros([1], "float32").to(str(device).replace("cuda", "gpu"))
@@ -194,7 +221,8 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
     def move(self, thing: Any, like: Tensor) -> Any:
         return thing.to(device=like.place)
 
-    buffers_for = staticmethod(lambda layer, x: layer._buffers)
+    def buffers_for(self, layer: nn.Layer, x: Tensor) -> Mapping[str, Tensor]:
+        return layer._buffers
 
     def multiply(
         self,
@@ -228,7 +256,7 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         if bias is not None:
             check_bias(layout, bias, self)
             offsets = _converted(bias, place, dtype)
-        key = dtype, place.is_gpu_place() and (place.gpu_device_id(),)
+        key = dtype, place.gpu_device_id() if place.is_gpu_place() else None
 
         def run(rows: Tensor) -> Tensor:
             rows = rows if rows.is_contiguous() else rows.contiguous()
@@ -236,10 +264,12 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
 
         def gradient(dy: Tensor) -> Tensor:
             check_buffers(layout, buffers, self)
-            return product_of(packing.spec, "a16", self, dy).input_gradient(dy, buffers, experts)
+            return kernel_for_input(packing.spec, "a16", self, dy).input_gradient(
+                dy, buffers, experts
+            )
 
         learning = paddle.is_grad_enabled()
-        y = _Product.apply(rows, run, gradient) if learning and not x.stop_gradient else run(rows)
+        y = _Matmul.apply(rows, run, gradient) if learning and not x.stop_gradient else run(rows)
         if learning and bias is not None and not bias.stop_gradient:
             y = _BiasGradient.apply(y, bias)
         return y if len(shape) == 2 or experts is not None else _reshape(y, [*shape[:-1], layout.n])
@@ -259,4 +289,3 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
 
 
 BACKEND = PaddleBackend()
-check_state_dicts()

@@ -41,7 +41,7 @@ class Distributed:
     def join(self, y: Tensor, gather: bool) -> Tensor:
         return _Join.apply(y, gather)
 
-    def hook(self, module: Any, before: Callable | None, after: Callable) -> None:
+    def hook(self, module: paddle.nn.Layer, before: Callable | None, after: Callable) -> None:
         if before:
             module.register_forward_pre_hook(lambda _, xs: (before(xs[0]), *xs[1:]))
         module.register_forward_post_hook(lambda _, xs, y: after(y))

@@ -67,19 +67,16 @@ class QuantExperts(nn.LayerList):
         leaves = {canonical(leaf): leaf for leaf, _ in self[0].named_children()}
 
         def project(usual: str, x: Tensor) -> Tensor:
-            members: list[Any] = [
-                getattr(expert, leaves.get(usual, usual), None) for expert in self
-            ]
+            leaf = leaves.get(usual, usual)
+            members: list[Any] = [getattr(expert, leaf, None) for expert in self]
             if not isinstance(members[0], ExpertLinear):
                 raise QuantizationError(f"these experts have no quantized {usual}; call each one")
             y = members[0].source[0](x, experts).astype("float32")
             if members[0].bias is None:
                 return y
             biases = [member.bias.astype("float32") for member in members]
-            return (
-                y
-                + paddle.stack([*biases, paddle.zeros_like(biases[0])])[experts.clip(0, len(self))]
-            )
+            biases.append(paddle.zeros_like(biases[0]))  # for tokens with no expert here
+            return y + paddle.stack(biases)[experts.clip(0, len(self))]
 
         if "gate_up_proj" in leaves:
             gate, up = project("gate_up_proj", hidden_states).chunk(2, axis=-1)
@@ -88,22 +85,16 @@ class QuantExperts(nn.LayerList):
         hidden = getattr(self[0], "act_fn", nn.functional.silu)(gate) * up
         each = project("down_proj", hidden.astype(hidden_states.dtype))
         each = each.reshape([*top_k_index.shape, hidden_states.shape[-1]])
-        return (
-            (each * top_k_weights.astype("float32").unsqueeze(-1))
-            .sum(1)
-            .astype(hidden_states.dtype)
-        )
+        weighted = each * top_k_weights.astype("float32").unsqueeze(-1)
+        return weighted.sum(1).astype(hidden_states.dtype)
 
 
 def stack_slots(layer: nn.Layer, name: str) -> Iterator[Slot]:
     """A slot for each projection that all the experts of a list have in one shape."""
-    if (
-        not isinstance(layer, nn.LayerList)
-        or name.rpartition(".")[2] != "experts"
-        or not len(layer)
-    ):
+    is_experts = isinstance(layer, nn.LayerList) and name.rpartition(".")[2] == "experts"
+    if not is_experts or not len(layer) or layer[0] is None:
         return
-    for leaf, _ in layer[0].named_children() if layer[0] is not None else ():
+    for leaf, _ in layer[0].named_children():
         members: list[Any] = [getattr(expert, leaf, None) for expert in layer]
         plain = all(type(member) is nn.Linear for member in members)
         if plain and len({tuple(member.weight.shape) for member in members}) == 1:

@@ -5,7 +5,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from qregistry.layers.embedding import look_up
-from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.linear import packed_method
 
 
 class Quantized(nn.Layer):
@@ -20,12 +20,10 @@ class Quantized(nn.Layer):
     @property
     def weight(self) -> Tensor:
         """A dequantized copy in Paddle's order, for code that multiplies by a layer's weight."""
-        method = self.quant_method
-        if not isinstance(method, PackedLinearMethod):
+        method = packed_method(self)
+        if method is None:
             raise AttributeError("weight")  # Paddle then looks among the parameters
-        weight = method.dequantize(self, effective=True).astype(
-            self._buffers[method.layout.tag].dtype
-        )
+        weight = method.dequantize(self, effective=True).astype(method.dtype(self))
         return weight if isinstance(self, nn.Embedding) else weight.mT
 
     def extra_repr(self) -> str:

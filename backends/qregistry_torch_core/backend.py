@@ -1,20 +1,20 @@
 """The torch backend: finding layers, turning them into quantized ones, and calling them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qregistry.backend import Backend, Multiplier, Slot
+from qregistry.backend import Backend, BufferSpecs, Multiplier, Slot, TimedLayer
 from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError
-from qregistry.layers.linear import LinearMethod
 from qregistry.layers.operands import check_bias, check_buffers, check_experts, wrong_width
 from qregistry.naming.families import PLAIN_CLASSES, TRANSPOSED_CLASSES
 from qregistry.naming.names import classify
+from qregistry.numerics.scheme import Scheme
 
-from . import fold_state, ops, precision
+from . import fold_state, modes, ops
 from .distributed import Distributed
 from .experts import FloatStack, expert_inputs, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
@@ -27,21 +27,35 @@ def _is_transposed_linear(layer: nn.Module) -> bool:
     return type(layer).__name__ in TRANSPOSED_CLASSES and hasattr(layer, "nf")
 
 
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether its forward pass only multiplies by its own weight, or looks rows up in it."""
+    if "weight" not in layer._parameters or getattr(layer, "max_norm", None):
+        return False
+    inherited = type(layer).forward in (nn.Linear.forward, nn.Embedding.forward)
+    return inherited or type(layer).__name__ in (*PLAIN_CLASSES, *TRANSPOSED_CLASSES)
+
+
 class TorchBackend(TorchRuntime, Distributed, Backend):
     name = "torch"
     library = "transformers"
-    evaluating = staticmethod(precision.evaluating)
+    evaluating = staticmethod(modes.evaluating)
     expert_inputs = staticmethod(expert_inputs)
-    full_precision = staticmethod(precision.full_precision)
+    has_memory = staticmethod(has_memory)
+    inference = staticmethod(modes.inference)
+    full_precision = staticmethod(modes.full_precision)
 
-    def linear(self, weight: Array, bias: Array = None) -> nn.Linear:
-        layer = nn.Linear(*weight.shape[::-1], bias=bias is not None)
+    def linear(
+        self, weight: Array, bias: Array | None = None, like: Tensor | None = None
+    ) -> nn.Linear:
+        like = torch.empty(0) if like is None else like
+        layer = nn.Linear(*weight.shape[::-1], bias=bias is not None, device="meta")
+        layer.to(like.dtype).to_empty(device=like.device)
         self.write(layer.weight, weight)
         if bias is not None:
             self.write(layer.bias, bias)
         return layer
 
-    def slot(self, layer: Any, name: str) -> Slot | None:
+    def slot(self, layer: nn.Module, name: str) -> Slot | None:
         if isinstance(layer, Quantized):
             return None
         if isinstance(layer, FloatStack):
@@ -52,17 +66,8 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         weight = self.float_weight(layer)
         if weight.dim() != 2 or not weight.numel():
             return None
-        base = nn.Embedding if isinstance(layer, nn.Embedding) else nn.Linear
-        plain = type(layer).forward is base.forward or type(layer).__name__ in (
-            *PLAIN_CLASSES,
-            *TRANSPOSED_CLASSES,
-        )
-        plain = plain and "weight" in layer._parameters and not getattr(layer, "max_norm", None)
-        kind = "embedding" if base is nn.Embedding else classify(name, "linear")
-        if kind == "embedding" and base is nn.Linear:
-            kind = "linear"
-        obstacle = None if plain else f"{type(layer).__name__} has its own forward pass"
-        return Slot(name, kind, tuple(weight.shape), lambda: layer, obstacle=obstacle)
+        embedding = isinstance(layer, nn.Embedding)
+        return Slot.dense(layer, name, tuple(weight.shape), embedding, _is_plain(layer))
 
     def slots(self, model: nn.Module) -> Iterator[Slot]:
         for name, module in list(self.modules(model)):
@@ -76,19 +81,17 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             raise QuantizationError(f"a torch Module is expected, not a {type(model).__name__}")
         return model.named_modules()
 
-    def float_weight(self, layer: Any, expert: int | None = None) -> Tensor:
+    def float_weight(self, layer: nn.Module, expert: int | None = None) -> Tensor:
         weight = layer.weight if expert is None else layer.weight[expert]
         return weight.T if _is_transposed_linear(layer) else weight
 
     def state(self, model: nn.Module) -> Mapping[str, Tensor]:
         return model.state_dict(keep_vars=True)
 
-    def is_transposed(self, layer: Any) -> bool:
+    def is_transposed(self, layer: nn.Module) -> bool:
         return hasattr(layer, "nf") or getattr(layer, "is_transposed", False)
 
-    def allocate(
-        self, layer: Any, buffers: Mapping[str, tuple[tuple[int, ...], str | None]]
-    ) -> None:
+    def allocate(self, layer: nn.Module, buffers: BufferSpecs) -> None:
         like = layer._parameters.get("weight")
         like = list(layer._buffers.values())[-1] if like is None else like
         layer._buffers.clear()
@@ -109,12 +112,12 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         if tensor.shape != shape:
             tensor.data = tensor.new_empty(shape)
 
-    def drop_weight(self, layer: Any) -> None:
+    def drop_weight(self, layer: nn.Module) -> None:
         if _is_transposed_linear(layer):
             layer.in_features, layer.out_features = layer.weight.shape
         del layer._parameters["weight"]
 
-    def adopt(self, layer: Any, method: LinearMethod) -> None:
+    def adopt(self, layer: nn.Module, method: object) -> None:
         kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding}
         layer.quant_method = method
         layer.__class__ = next(
@@ -148,6 +151,22 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
 
     def has_gpu(self) -> bool:
         return torch.cuda.is_available()
+
+    def gpu_name(self, like: Tensor) -> str:
+        return torch.cuda.get_device_name(like.device)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def capture(self, calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
+        from .bench import capture
+
+        return capture(calls)
+
+    def peers(self, weight: Array, scheme: Scheme, like: Tensor) -> Iterable[TimedLayer]:
+        from .bench import cpu_peers, gpu_peers
+
+        return cpu_peers(weight, scheme) if like.is_cpu else gpu_peers(weight, scheme, like.dtype)
 
     def is_compiling(self) -> bool:
         return torch.compiler.is_compiling()
@@ -216,11 +235,9 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             )
         return y if len(shape) == 2 or experts is not None else y.view(*shape[:-1], layout.n)
 
-    def anchor(self, layer: Any) -> Tensor:
+    def anchor(self, layer: nn.Module) -> Tensor:
         hook = offloading_hook(layer)
         return torch.empty(0, device=hook.execution_device) if hook else layer._buffers["codes"]
-
-    has_memory = staticmethod(has_memory)
 
     def assert_in_range(self, ids: Tensor, count: int) -> None:
         inside = ((ids >= 0) & (ids < count)).all()

@@ -29,11 +29,11 @@ class _Join(torch.autograd.Function):
         raise QuantizationError("a tensor-parallel model is for inference; it gives no gradients")
 
 
-def _before(change: Callable, module: Any, arguments: tuple) -> tuple:
+def _before(change: Callable, module: torch.nn.Module, arguments: tuple) -> tuple:
     return change(arguments[0]), *arguments[1:]
 
 
-def _after(change: Callable, module: Any, arguments: tuple, y: Tensor) -> Tensor:
+def _after(change: Callable, module: torch.nn.Module, arguments: tuple, y: Tensor) -> Tensor:
     return change(y)
 
 
@@ -53,7 +53,7 @@ class Distributed:
     def join(self, y: Tensor, gather: bool) -> Tensor:
         return _Join.apply(y, gather)
 
-    def hook(self, module: Any, before: Callable | None, after: Callable) -> None:
+    def hook(self, module: torch.nn.Module, before: Callable | None, after: Callable) -> None:
         if before:
             module.register_forward_pre_hook(partial(_before, before))
         module.register_forward_hook(partial(_after, after))

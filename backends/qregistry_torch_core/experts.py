@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,21 +36,18 @@ def stack_slots(module: nn.Module, name: str) -> Iterator[Slot]:
         yield Slot(full, kind, (n, k), partial(_open, module, leaf), count, obstacle)
 
 
-def _open(module: Any, leaf: str) -> nn.Module:
+def _open(module: nn.Module, leaf: str) -> nn.Module:
     weight = module._parameters.pop(leaf)
     module.add_module(leaf, FloatStack(weight.mT if module.is_transposed else weight))
     # With accelerate's hooks in place, the forward pass that they wrap is `_old_forward`.
-    setattr(
-        module,
-        "_old_forward" if hasattr(module, "_hf_hook") else "forward",
-        WeaklyBound(forward, module),
-    )
+    attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+    setattr(module, attribute, WeaklyBound(forward, module))
     module._is_hf_initialized = True
     return module._modules[leaf]
 
 
 def forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """[T, H] for each token's experts [T, k] and their weights. It never waits for the device."""
     experts = top_k_index.reshape(-1).to(torch.int32)
@@ -64,8 +60,9 @@ def forward(
     return (each * top_k_weights[..., None]).sum(-2).to(x.dtype).view(hidden_states.shape)
 
 
-def project(module: Any, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
-    stack, bias = getattr(module, leaf), getattr(module, f"{leaf}_bias", None)
+def project(module: nn.Module, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
+    stack = getattr(module, leaf)
+    bias = getattr(module, f"{leaf}_bias", None)
     if isinstance(stack, nn.Module):
         return stack(x, experts, bias)
     # A rule left this projection in float.
@@ -79,10 +76,11 @@ def project(module: Any, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
 
 
 def expert_inputs(
-    module: Any, leaf: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: nn.Module, leaf: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Iterator[tuple[int, Tensor]]:
     """What each expert of a stacked projection multiplies in this call of its module."""
-    experts, x = top_k_index.reshape(-1), hidden_states.reshape(-1, hidden_states.shape[-1])
+    experts = top_k_index.reshape(-1)
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
     if leaf != "down_proj":
         x = x.repeat_interleave(top_k_index.shape[-1], dim=0)
     elif module.has_gate:

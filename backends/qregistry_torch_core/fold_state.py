@@ -21,7 +21,7 @@ def track(model: nn.Module) -> None:
 
 def _record(model: nn.Module, state: Mapping, prefix: str, metadata: dict[str, Any]) -> None:
     metadata[FOLD] = {
-        name: [torch.from_numpy(side) for side in fold]
+        name: [torch.from_numpy(factors) for factors in fold]
         for name, module in model.named_modules()
         if (fold := fold_of(module))
     }
@@ -34,8 +34,8 @@ def _restore(
     modules = {name: module for name, module in model.named_modules() if name in loaded}
     if FOLD in metadata:
         for name, module in modules.items():
-            sides = metadata[FOLD].get(name)
-            set_fold(module, sides and Fold(*(side.cpu().numpy() for side in sides)))
+            saved = metadata[FOLD].get(name)
+            set_fold(module, saved and Fold(*(factors.cpu().numpy() for factors in saved)))
     elif any(_gets_other_codes(m, state.get(f"{prefix}{n}.codes")) for n, m in modules.items()):
         warn(
             "these are not the weights that this model was calibrated with, so its channel factors "

@@ -1,4 +1,4 @@
-"""One product for layers that read the same input, with no second copy of their weights.
+"""One matmul for layers that read the same input, with no second copy of their weights.
 
 Packed buffers are tile-major, so layers whose buffers lie one after the other in memory already
 are the fused layer. `arrange` puts them so, and they stay so when the model is moved or copied.
@@ -19,17 +19,18 @@ from qregistry.kernels import matmul_for, problem_for
 from qregistry.kernels.matmul.reference import MatmulKernel
 from qregistry.layers.linear import PackedLinearMethod
 from qregistry.layers.operands import check_buffers
+from qregistry.layers.stacking import ROW_ARRAYS
 from qregistry.layout import TILE, Layout
 from qregistry.naming.names import FUSED
 
 from .layers import QuantLinear
 from .memory import has_memory
 from .runtime import RUNTIME
-from .siblings import BY_ROWS, Siblings, adjacent, over
+from .siblings import Siblings, adjacent, over
 
 
 def is_plain(layer: Any) -> bool:
-    """Whether a layer's forward pass is one packed product and nothing more."""
+    """Whether a layer's forward pass is one packed matmul and nothing more."""
     method = getattr(layer, "quant_method", None)
     return type(layer) is QuantLinear and type(method) is PackedLinearMethod and not method.switch
 
@@ -67,7 +68,7 @@ class Projections:
         self.held = [_aliases(layer) for layer in layers]  # a fused view owns no memory
         biases: list = [_bias(layer, like) for layer in layers]
         layout = _joint_layout(layers)
-        names = BY_ROWS.intersection(layout.buffers if layout else ())
+        names = ROW_ARRAYS.intersection(layout.buffers if layout else ())
         parts = {name: [buffers[name] for buffers in self.held] for name in names}
         if layout and all(map(adjacent, parts.values())):
             buffers = self.held[0] | {name: _span(each) for name, each in parts.items()}
@@ -90,10 +91,11 @@ class Projections:
     def _packed(
         self, layer: Any, layout: Layout, buffers: dict, bias: Tensor | None, like: Tensor
     ) -> Callable[[Tensor], Tensor]:
-        device, dtype = RUNTIME.device(like), RUNTIME.dtype(like)
-        problem = problem_for(layout, device, dtype, layer.quant_method.activations)
-        self.matmuls.append(product := matmul_for(problem, layer.quant_method.backend, like))
-        return lambda x: product(x, buffers, bias)
+        method = layer.quant_method
+        spec = problem_for(layout, RUNTIME.device(like), RUNTIME.dtype(like), method.activations)
+        kernel = matmul_for(spec, method.backend, like)
+        self.matmuls.append(kernel)
+        return lambda x: kernel(x, buffers, bias)
 
 
 def _check(layer: Any, like: Tensor) -> None:
@@ -101,9 +103,11 @@ def _check(layer: Any, like: Tensor) -> None:
     if is_plain(layer):
         method = layer.quant_method
         check_buffers(method.layout, layer._buffers, method.backend)
-        outputs, weight = method.layout.n, layer.codes
+        outputs = method.layout.n
+        weight = layer.codes
     else:
-        outputs, weight = len(layer.weight), layer.weight
+        weight = layer.weight
+        outputs = len(weight)
     if weight.device != like.device or not has_memory(weight):
         raise QuantizationError(f"a layer's weight holds no values on {like.device}")
     bias = layer.bias
@@ -136,9 +140,10 @@ def _joint_layout(layers: Sequence[Any]) -> Layout | None:
     """The layout of these layers as one, if that gives exactly their outputs side by side."""
     if not _alike(layers):
         return None
-    first, layouts = layers[0], [layer.quant_method.layout for layer in layers]
+    first = layers[0]
+    layouts = [layer.quant_method.layout for layer in layers]
     layout = layouts[0]
-    for name in layout.buffers.keys() - BY_ROWS:  # these act on the input
+    for name in layout.buffers.keys() - ROW_ARRAYS:  # these act on the input
         if not all(torch.equal(each._buffers[name], first._buffers[name]) for each in layers[1:]):
             return None
     # Each part keeps its own scales, even if it had one for the whole tensor.
@@ -148,6 +153,7 @@ def _joint_layout(layers: Sequence[Any]) -> Layout | None:
 
 
 def _span(parts: Sequence[Tensor]) -> Tensor:
-    first, nbytes = parts[0], sum(part.nbytes for part in parts)
+    first = parts[0]
+    nbytes = sum(part.nbytes for part in parts)
     memory = torch._C._construct_storage_from_data_pointer(first.data_ptr(), first.device, nbytes)
     return over(memory, first)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qregistry.base.errors import QuantizationError
-from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.linear import packed_method
 from qregistry.layers.operands import check_state, state_mismatch
 
 from . import ops
@@ -35,8 +35,8 @@ class Quantized(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For code that reads a layer's weight. It is dequantized only if its values are used."""
-        method = self.quant_method
-        if not isinstance(method, PackedLinearMethod):
+        method = packed_method(self)
+        if method is None:
             raise AttributeError("weight")  # torch then looks among the parameters
         if not torch.compiler.is_compiling():
             return LazyWeight(self)
@@ -44,19 +44,19 @@ class Quantized(nn.Module):
         return ops.rows(ids, self.packed(), method.spec)
 
     def extra_repr(self) -> str:
-        method = self.quant_method
-        if not isinstance(method, PackedLinearMethod):
-            return type(method).__name__
+        method = packed_method(self)
+        if method is None:
+            return type(self.quant_method).__name__
         experts = f"{method.layout.experts} x " if method.layout.experts else ""
         return f"{experts}{method.layout.k} -> {method.layout.n}, {method.scheme}"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and isinstance(self.quant_method, PackedLinearMethod):
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "weight" and packed_method(self):
             if isinstance(value, LazyWeight) and value.layer is self:  # as PEFT does to unload
                 return
             raise QuantizationError(READ_ONLY)
         super().__setattr__(name, value)
-        if name == "_hf_hook" and isinstance(self.quant_method, PackedLinearMethod):
+        if name == "_hf_hook" and packed_method(self):
             take_over_buffers(self, self.quant_method.buffer_names)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -75,7 +75,7 @@ class Quantized(nn.Module):
         errors: list[str],
     ) -> None:
         """torch would cast packed bits as if they were numbers, and load any part that fits."""
-        if isinstance(method := self.quant_method, PackedLinearMethod):
+        if method := packed_method(self):
             if mismatch := state_mismatch(method.layout, state, prefix):
                 errors.append(mismatch)
                 return

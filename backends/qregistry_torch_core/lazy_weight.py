@@ -27,7 +27,7 @@ class ReadOnly(Tensor):
     dense: Tensor
 
     @staticmethod
-    def __new__(cls: Any, dense: Tensor) -> "ReadOnly":
+    def __new__(cls, dense: Tensor) -> "ReadOnly":
         place = {"dtype": dense.dtype, "device": dense.device}
         self = Tensor._make_wrapper_subclass(cls, dense.shape, dense.stride(), **place)
         self.dense = dense
@@ -83,10 +83,10 @@ class LazyWeight(ReadOnly):
     _is_hf_initialized = True
 
     @staticmethod
-    def __new__(cls: Any, layer: Any) -> "LazyWeight":
+    def __new__(cls, layer: Any) -> "LazyWeight":
         layout = layer.quant_method.layout
         tag = layer._buffers[layout.tag]
-        shape = (layout.experts,) * bool(layout.experts) + (layout.n, layout.k)
+        shape = (layout.experts, layout.n, layout.k) if layout.experts else (layout.n, layout.k)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=tag.dtype, device=tag.device)
         self.layer = layer
         return self

@@ -2,7 +2,7 @@
 
 accelerate would keep buffers on the GPU, or else put them on the meta device between calls. An
 offloaded layer instead keeps them itself, in host memory or in a mapped file, and uploads them for
-each product. So it can be filled, updated and saved like any other layer.
+each call. So it can be filled, updated and saved like any other layer.
 """
 
 import os
@@ -30,8 +30,10 @@ def take_over_buffers(layer: nn.Module, names: Collection[str]) -> None:
     hook = offloading_hook(layer)
     if hook is None or isinstance(hook.weights_map, ChainMap):
         return
-    stored, buffers = hook.weights_map, layer._buffers
-    prefix, source = getattr(stored, "prefix", ""), getattr(stored, "dataset", stored)
+    stored = hook.weights_map
+    buffers = layer._buffers
+    prefix = getattr(stored, "prefix", "")
+    source = getattr(stored, "dataset", stored)
     in_memory = getattr(source, "state_dict", source)
     on_disk = _belongs_on_disk(prefix, in_memory, getattr(source, "index", {}))
     if on_disk:

@@ -1,4 +1,4 @@
-"""The product as a torch operator, for autograd and compilers. Eager inference goes around it."""
+"""The matmul as a torch operator, for autograd and compilers. Eager inference goes around it."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from qregistry.backend import backend_of
 from qregistry.base.errors import QuantizationError
 from qregistry.layers.embedding import look_up
 from qregistry.layers.operands import check_bias, check_buffers, check_experts
-from qregistry.layers.packed import layout_of, product_of
+from qregistry.layers.packed import kernel_for_input, layout_of
 
 from .runtime import RUNTIME
 
@@ -26,7 +26,8 @@ def _checked(
     x: Tensor, width: int, buffers: list[Tensor], experts: Tensor | None, spec: str
 ) -> dict[str, Tensor]:
     """The buffers by name. Anyone may call an operator, so it trusts none of its arguments."""
-    layout, named = layout_of(spec), _named(buffers, spec)
+    layout = layout_of(spec)
+    named = _named(buffers, spec)
     check_buffers(layout, named, backend_of(x))
     check_experts(layout, experts, len(x))
     if x.shape[1:] != (width,):
@@ -44,7 +45,7 @@ def _check_devices(x: Tensor, *others: Tensor | None) -> None:
             )
 
 
-def _beside(tensor: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+def _converted(tensor: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
     return None if tensor is None else tensor.to(x.device, dtype).contiguous()
 
 
@@ -63,14 +64,21 @@ def linear(
         check_bias(layout, bias, backend_of(x))
     if not len(x):
         return x.new_empty(0, layout.n)
-    product = product_of(spec, mode, RUNTIME, x)
-    return product(
-        x.contiguous(), named, _beside(bias, x, x.dtype), _beside(experts, x, torch.int32)
+    kernel = kernel_for_input(spec, mode, RUNTIME, x)
+    return kernel(
+        x.contiguous(), named, _converted(bias, x, x.dtype), _converted(experts, x, torch.int32)
     )
 
 
 @linear.register_fake
-def _(x: Tensor, buffers: Any, bias: Any, experts: Tensor | None, spec: str, mode: str) -> Tensor:
+def _(
+    x: Tensor,
+    buffers: list[Tensor],
+    bias: Tensor | None,
+    experts: Tensor | None,
+    spec: str,
+    mode: str,
+) -> Tensor:
     _check_devices(x, *buffers, bias, experts)
     return x.new_empty((x if experts is None else experts).shape[0], layout_of(spec).n)
 
@@ -83,25 +91,27 @@ def input_gradient(dy: Tensor, buffers: list[Tensor], experts: Tensor | None, sp
         raise QuantizationError(f"{len(experts)} expert numbers do not fit {len(dy)} gradients")
     if not len(dy):
         return dy.new_empty(0, layout.k)
-    product = product_of(spec, "a16", RUNTIME, dy)
-    return product.input_gradient(dy.contiguous(), named, _beside(experts, dy, torch.int32))
+    kernel = kernel_for_input(spec, "a16", RUNTIME, dy)
+    return kernel.input_gradient(dy.contiguous(), named, _converted(experts, dy, torch.int32))
 
 
 @input_gradient.register_fake
-def _(dy: Tensor, buffers: Any, experts: Any, spec: str) -> Tensor:
+def _(dy: Tensor, buffers: list[Tensor], experts: Tensor | None, spec: str) -> Tensor:
     _check_devices(dy, *buffers, experts)
     return dy.new_empty(dy.shape[0], layout_of(spec).k)
 
 
 def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
     x, buffers, bias, experts, ctx.spec, _ = inputs
-    ctx.rows, ctx.has_bias = x.shape[0], bias is not None
+    ctx.rows = x.shape[0]
+    ctx.has_bias = bias is not None
     ctx.save_for_backward(experts, *buffers)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple:
     experts, *buffers = ctx.saved_tensors
-    dx, dbias = input_gradient(dy, buffers, experts, ctx.spec), None
+    dx = input_gradient(dy, buffers, experts, ctx.spec)
+    dbias = None
     if experts is None:
         dbias = dy.sum(0) if ctx.has_bias else None
     else:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from qregistry.base.arrays import trim_heap
+from qregistry.layers.stacking import ROW_ARRAYS
 
 from .memory import has_memory
 from .offloading import offloading_hook
-
-BY_ROWS = {"codes", "scales", "zeros", "second_scale", "code_map"}
 
 
 class Siblings:
@@ -43,7 +42,7 @@ class Siblings:
         layers = [layer for member in self.members if member and (layer := member()) is not None]
         if len(layers) < len(self.members) or any(map(offloading_hook, layers)):
             return
-        moved = [name for name in sorted(BY_ROWS) if _line_up(layers, name)]
+        moved = [name for name in sorted(ROW_ARRAYS) if _line_up(layers, name)]
         if moved:
             _return_memory(layers[0].codes.device)
 
@@ -53,7 +52,8 @@ def _line_up(layers: Sequence[nn.Module], name: str) -> bool:
     parts: list = [layer._buffers.get(name) for layer in layers]
     if not _can_line_up(parts) or adjacent(parts):
         return False
-    memory, start = torch.cat(parts).untyped_storage(), 0
+    memory = torch.cat(parts).untyped_storage()
+    start = 0
     for layer, part in zip(layers, parts, strict=True):
         # A storage of its own keeps savers from taking the parts for tied tensors.
         layer._buffers[name] = over(memory[start : start + part.nbytes], part)

@@ -1,6 +1,7 @@
 """Reading, packing and multiplying by a weight with no layer involved, as serving engines do."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from os import PathLike
 from typing import Literal, TypeAlias
@@ -21,7 +22,7 @@ from qregistry.layers.shard import STYLES, Shard, section_heights
 from qregistry.layout import Layout
 from qregistry.loading import Plan
 from qregistry.loading.mapping import Source, Sources
-from qregistry.naming.names import Layer, parts_of, without_numbers
+from qregistry.naming.names import Layer, classify, parts_of, without_numbers
 from qregistry.numerics.quantizers import expert_batches, quantize_stack
 from qregistry.numerics.scheme import Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight, concatenate
@@ -67,6 +68,19 @@ class PackedWeight(Packing):
     def dequantize(self) -> Tensor:
         """float32 [out, in], or [experts, out, in]: what `multiply` multiplies by."""
         return self.floats(self.buffers, effective=True)
+
+
+def quantize_weight(
+    weight: Tensor | Array, quantization: Spec | Scheme, name: str = "linear"
+) -> QuantizedWeight:
+    """Quantize floats [out, in] where they lie, to slice or fuse them before `pack_weight`."""
+    (floats, *_), experts = _matrices(weight)
+    if experts or isinstance(floats, QuantizedWeight):
+        raise QuantizationError("quantize_weight takes one float matrix [out, in]")
+    scheme = _scheme(quantization, name, floats.shape, experts)
+    is_array = isinstance(weight, np.ndarray)
+    with nullcontext() if is_array else backend_of(weight).full_precision():
+        return quantize_stack([floats], scheme, loops_for(floats))[0]
 
 
 def pack_weight(
@@ -171,19 +185,20 @@ class WeightReader:
         read_whole = cache(self._read_whole)  # the parts may all lie in one stored matrix
         weights, floats = [], []
         for part, source in self._parts(name).items():
-            shard = Shard(_SPLITS[split], rank, size)
-            layer = Layer(part, shape=source.shape([self._planned[n].shape for n in source.names]))
             scheme = self._planned[source.names[0]].scheme
+            stored = [read_whole(each) for each in source.names]
+            whole = source.weight(stored) if scheme else source.floats(stored)
+            layer = Layer(part, classify(part, "linear"), whole.shape)
+            shard = Shard(_SPLITS[split], rank, size)
             with error_context(part):
                 if kv_heads and split == "rows" and layer.leaf in ("k_proj", "v_proj"):
                     shard = shard.of_heads(kv_heads)
                 if reason := shard.obstacle(layer, scheme):
                     raise QuantizationError(reason)
-            wholes = [read_whole(stored) for stored in source.names]
-            if scheme:
-                weights.append(shard.weight(source.weight(wholes)))
+            if isinstance(whole, QuantizedWeight):
+                weights.append(shard.weight(whole))
             else:
-                floats.append(shard.floats(source.floats(wholes)))
+                floats.append(shard.floats(whole))
         with error_context(f"{name}, whose parts can be read one by one"):
             if weights and floats:
                 raise QuantizationError("some are float, and some quantized")

@@ -1,4 +1,4 @@
-"""Which layers are timed, who competes, and whether each result is right."""
+"""Which layers are timed, beside which others, and whether each result is right."""
 
 import copy
 import math
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from qregistry.backend import backend_of
-from qregistry.base.arrays import Array, cast, to_numpy
+from qregistry.backend import TimedLayer, backend_of
+from qregistry.base.arrays import FLOATS, Array, Tensor, cast, to_numpy
 from qregistry.base.errors import QuantizationError
 from qregistry.checkpoint import Checkpoint
 from qregistry.config.flags import Spec
@@ -23,7 +23,8 @@ from qregistry.naming.names import ORDINARY
 from qregistry.numerics.scheme import Scheme, Shape
 
 from .peers import error_of, onnxruntime
-from .timing import Contestant, Stage, race
+from .testbed import Testbed
+from .timing import cold_copies, time_calls
 
 FLOAT = "float"
 ROUNDING = 0.01  # the error that 16-bit arithmetic may leave
@@ -57,7 +58,8 @@ def cases_for(
         if own and not specs:
             stored = {name: own.scheme_for(name, shape) for name, shape in layers}
             stored |= {entry.name: entry.scheme for entry in entries}
-    specs = specs or ["wint4"] * (not any(stored.values()))
+    if not specs and not any(stored.values()):
+        specs = ["wint4"]
     configs = {str(spec): resolve(spec) for spec in specs}
     alike: Counter[tuple] = Counter()
     for name, shape in layers:
@@ -89,32 +91,35 @@ def _from_config(checkpoint: Checkpoint) -> list[tuple[str, Shape]]:
 
 
 def measure(
-    stage: Stage,
+    testbed: Testbed,
     case: Case,
     rows: Sequence[int],
     activations: str = "auto",
     peers: tuple[str, ...] = ("",),
 ) -> Iterator[dict[str, Any]]:
-    """A record for each contestant and number of rows. `peers` are beginnings of their names.
+    """A record for each layer and number of rows. `peers` are beginnings of their names.
 
     A record has `us`, or else the `problem` for which there is no time: a wrong result, or a peer's
     own refusal. `error` is the relative distance from the unquantized product.
     """
     n, k = case.shape
-    with stage.inference():
-        weight = stage.random(n, k) / math.sqrt(k)
-        contestants = _contestants(stage, weight, case, activations, peers)
+    with testbed.inference():
+        weight = testbed.random(n, k) / math.sqrt(k)
+        timed_layers = _timed_layers(testbed, weight, case, activations, peers)
         layers: dict[str, list] = {}
         for m in rows:
-            x, calls, records = stage.random(m, k), {}, {}
-            for name, each in contestants.items():
+            x = testbed.random(m, k)
+            calls, records = {}, {}
+            for name, each in timed_layers.items():
                 own = name == FLOAT or name in case.schemes
                 record = {"shape": [n, k], "count": case.count, "rows": m, "name": name}
                 records[name] = record | {"peer": not own, "bytes": each.nbytes}
                 try:
                     if name not in layers:
-                        layers[name] = [each.build() for _ in range(stage.copies(each.nbytes))]
-                    inputs = each.take(x)
+                        layers[name] = [
+                            each.build() for _ in range(cold_copies(testbed, each.nbytes))
+                        ]
+                    inputs = each.as_input(x)
                     records[name] |= _check(each, layers[name][-1](inputs), x, weight)
                 except Exception as error:  # peers refuse shapes and devices in many ways
                     if own:
@@ -122,58 +127,71 @@ def measure(
                     records[name]["problem"] = f"refused: {str(error).strip():.80}".splitlines()[0]
                 if "problem" not in records[name]:
                     calls[name] = [partial(layer, inputs) for layer in layers[name]]
-            times = race(stage, calls)
+            times = time_calls(testbed, calls)
             yield from (record | times.get(name, {}) for name, record in records.items())
 
 
-def distance(found: Any, expected: Any) -> float:
+def distance(found: Array | Tensor, expected: Array | Tensor) -> float:
     """The relative error, for arrays or any framework's tensors."""
     found, expected = (to_numpy(_as_array(each)) for each in (found, expected))
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
-def _as_array(values: Any) -> Array:
+def _as_array(values: Array | Tensor) -> Array:
     is_tensor = hasattr(values, "data_ptr")
     return cast(backend_of(values).array(values) if is_tensor else values, "float32")
 
 
-def _check(contestant: Contestant, y: Any, x: Array, weight: Array) -> dict[str, Any]:
+def _check(layer: TimedLayer, y: Array | Tensor, x: Array, weight: Array) -> dict[str, Any]:
     rows = np.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS)).astype(int).tolist()
     y, x = _as_array(y)[rows], x[rows]
     error = distance(y, x @ weight.T)
-    own = error if contestant.weight is None else distance(y, x @ contestant.weight.T)
-    if own <= contestant.tolerance:
+    own = error if layer.weight is None else distance(y, x @ layer.weight.T)
+    if own <= layer.tolerance:
         return {"error": error}
-    return {"problem": f"wrong: off by {own:.2g}, where {contestant.tolerance:.2g} is allowed"}
+    return {"problem": f"wrong: off by {own:.2g}, where {layer.tolerance:.2g} is allowed"}
 
 
-def _contestants(
-    stage: Stage, weight: Array, case: Case, activations: str, peers: tuple[str, ...]
-) -> dict[str, Contestant]:
-    nbytes = math.prod(case.shape) * (4 if stage.dtype == "float32" else 2)
-    found = [Contestant(FLOAT, partial(stage.linear, weight), nbytes, ROUNDING, stage.tensor)]
-    found += [_quantized(stage, weight, *each, activations) for each in case.schemes.items()]
+def _timed_layers(
+    testbed: Testbed, weight: Array, case: Case, activations: str, peers: tuple[str, ...]
+) -> dict[str, TimedLayer]:
+    found = [_float_layer(testbed, weight, FLOAT)]
+    found += [_quantized(testbed, weight, *each, activations) for each in case.schemes.items()]
     for scheme in case.schemes.values():
-        others = list(stage.peers(weight, scheme))
-        if stage.device.type == "cpu":
-            others += onnxruntime(weight, scheme)
-        found += [each for each in others if each.name.startswith(peers)]
+        found += [each for each in _peers(testbed, weight, scheme) if each.name.startswith(peers)]
     return {each.name: each for each in found}
 
 
+def _float_layer(testbed: Testbed, weight: Array, name: str) -> TimedLayer:
+    nbytes = math.prod(weight.shape) * FLOATS[testbed.dtype].itemsize
+    return TimedLayer(name, partial(testbed.linear, weight), nbytes, ROUNDING, testbed.tensor)
+
+
+def _peers(testbed: Testbed, weight: Array, scheme: Scheme) -> Iterator[TimedLayer]:
+    if not testbed.on_cpu:
+        yield from testbed.backend.peers(weight, scheme, testbed.like)
+        return
+    usual = Testbed(device="cpu")  # any backend can run beside torch, whose matmul is threaded
+    yield from usual.backend.peers(weight, scheme, usual.like)
+    if (usual.backend, usual.dtype) != (testbed.backend, testbed.dtype):
+        yield _float_layer(usual, weight, f"{usual.backend.name} {usual.dtype}")
+    yield from onnxruntime(weight, scheme)
+
+
 def _quantized(
-    stage: Stage, weight: Array, label: str, scheme: Scheme, activations: str
-) -> Contestant:
+    testbed: Testbed, weight: Array, label: str, scheme: Scheme, activations: str
+) -> TimedLayer:
     """The layer that `qregistry.quantize` would make."""
-    layer, method = stage.linear(weight), PackedLinearMethod(scheme, stage.backend, activations)
-    quantize_layer(layer, method, stage.backend)
-    problem = problem_for(method.layout, stage.device, stage.dtype, activations)
-    grid = scheme.input if problem.quantize_inputs else None
-    return Contestant(
+    layer = testbed.linear(weight)
+    method = PackedLinearMethod(scheme, testbed.backend, activations)
+    quantize_layer(layer, method, testbed.backend)
+    spec = problem_for(method.layout, testbed.device, testbed.dtype, activations)
+    grid = scheme.input if spec.quantize_inputs else None
+    return TimedLayer(
         label,
         partial(copy.deepcopy, layer),
         method.layout.nbytes,
         ROUNDING + (error_of(grid) if grid else 0),
-        stage.tensor,
+        testbed.tensor,
         method.weight(layer).effective(),
     )

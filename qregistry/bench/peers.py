@@ -6,13 +6,12 @@ from functools import cache
 
 import numpy as np
 
+from qregistry.backend import TimedLayer
 from qregistry.base.arrays import Array
 from qregistry.base.threads import thread_count
 from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.scheme import Grid, Scheme
 from qregistry.numerics.weight import QuantizedWeight
-
-from .timing import Contestant
 
 
 def error_of(grid: Grid) -> float:
@@ -31,7 +30,7 @@ def rounded(weight: Array, bits: int) -> tuple[QuantizedWeight, int]:
     return quantize_weight(weight, Scheme(Grid(f"int{bits}", (1, group)), algorithm="rtn")), group
 
 
-def onnxruntime(weight: np.ndarray, scheme: Scheme) -> Iterator[Contestant]:
+def onnxruntime(weight: np.ndarray, scheme: Scheme) -> Iterator[TimedLayer]:
     """`MatMulNBits` with float inputs."""
     bits = integer_bits(scheme)
     if not (bits and all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))):
@@ -42,21 +41,23 @@ def onnxruntime(weight: np.ndarray, scheme: Scheme) -> Iterator[Contestant]:
 
     def build() -> Callable:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = thread_count(), 4
-        # Its threads spin within a call, but must not take cores from the next contestant.
+        options.intra_op_num_threads = thread_count()
+        options.log_severity_level = 4  # fatal errors only
+        # Its threads spin within a call, but must not take cores from the next layer.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         session = onnxruntime.InferenceSession(graph(), options, ["CPUExecutionProvider"])
         return lambda x: session.run(None, {"x": x})[0]
 
     nbytes = weight.size * bits // 8
-    yield Contestant(f"onnxruntime int{bits}", build, nbytes, error_of(scheme.weight), np.asarray)
+    yield TimedLayer(f"onnxruntime int{bits}", build, nbytes, error_of(scheme.weight), np.asarray)
 
 
 def _nbits_graph(weight: np.ndarray, bits: int) -> bytes:
     from onnx import TensorProto, helper, numpy_helper
 
-    (n, k), (quantized, group) = weight.shape, rounded(weight, bits)
-    codes = quantized.codes.view(np.uint8) + np.uint8(1 << bits - 1)
+    n, k = weight.shape
+    quantized, group = rounded(weight, bits)
+    codes = quantized.codes.view(np.uint8) + np.uint8(1 << (bits - 1))
     codes = np.pad(codes, ((0, 0), (0, -k % group))).reshape(n, -1, group)
     if bits == 4:
         codes = codes[..., ::2] | codes[..., 1::2] << 4

@@ -9,6 +9,7 @@ from qregistry.base.arrays import Module, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate, warn
 from qregistry.config.base import Decision
 from qregistry.loading import models
+from qregistry.loading.state import AdapterNeeds, QuantizationState
 from qregistry.numerics.scheme import Scheme
 
 from .data import batches_for
@@ -25,7 +26,7 @@ HESSIAN_BYTES = 1 << 32  # gathered in one pass over the batches
 def calibrate(
     model: Module,
     chosen: list[tuple[Slot, Decision]],
-    state: models.QuantizationState,
+    state: QuantizationState,
     calibration: object,
     activations: str,
 ) -> None:
@@ -54,7 +55,7 @@ class _Run:
         harness: Harness,
         options: Calibration,
         layers: dict[str, tuple[Slot, Scheme]],
-        state: models.QuantizationState,
+        state: QuantizationState,
         activations: str,
     ) -> None:
         self.harness = harness
@@ -76,7 +77,7 @@ class _Run:
         batches = batches_for(harness, options, widest, self.cached)
         self.runner = StageRunner(harness, batches, use_cache=self.cached)
         self.trace = Trace(harness)
-        self.no_folds = models.AdapterNeeds.of(harness.model).no_folds
+        self.no_folds = AdapterNeeds.of(harness.model).no_folds
         self.untouched = True
         self.spoiled: list[str] = []
         self.unreached: list[str] = []

@@ -1,22 +1,15 @@
 """Looking up rows of a packed weight. It never waits for a GPU, so a CUDA graph can hold it."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
-
-import array_api_compat
-import numpy as np
+from collections.abc import Mapping
 
 from qregistry.backend import Backend
-from qregistry.base.arrays import Array, Tensor, asarray_like, bitcast, cast, namespace
+from qregistry.base.arrays import Array, Tensor, bitcast, cast, namespace
 from qregistry.base.errors import QuantizationError
+from qregistry.kernels.matmul.dequantize import constant_like, rotate_on_device, scale_values
 from qregistry.layout import TILE, Layout
-from qregistry.numerics.elements import decode_scale
-from qregistry.numerics.hadamard import sylvester
 
 from .operands import check_buffers
-
-_tables: dict[tuple, Array] = {}
 
 
 def look_up(layout: Layout, buffers: Mapping[str, Tensor], ids: Tensor, backend: Backend) -> Tensor:
@@ -55,7 +48,7 @@ def _effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) ->
     values = _code_values(layout, arrays, rows).reshape(count, layout.chunks, layout.chunk)
     if scheme.weight.zero_point:
         values -= arrays["zeros"][at][..., None]
-    scales = _scale_values(arrays["scales"][at], scheme.weight.scale)
+    scales = scale_values(arrays["scales"][at], scheme.weight.scale)
     if scheme.weight.second_scale:
         scales = scales * bitcast(arrays["second_scale"], "float32")[rows][:, None]
     values = (values * scales[..., None]).reshape(count, layout.width)
@@ -64,10 +57,7 @@ def _effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) ->
         ordered = xp.concat([values, values[:, :1]], axis=1)  # padding, column -1, lands last
         ordered[:, cast(arrays["columns"], "int64")] = values
         values = ordered
-    values = values[:, : layout.k]
-    if (block := scheme.hadamard) > 1:
-        matrix = _table(values, ("hadamard", block), partial(sylvester, block))
-        values = (values.reshape(-1, block) @ matrix).reshape(count, layout.k)
+    values = rotate_on_device(values[:, : layout.k], scheme.hadamard)
     return values * bitcast(arrays["column_scale"], "float32") if scheme.column_scale else values
 
 
@@ -77,20 +67,5 @@ def _code_values(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Ar
     if number.has_code_map:
         return number.decode(codes, bitcast(arrays["code_map"], "float32")[rows])
     if number.is_float:
-        return _table(codes, (number.name,), lambda: number.table)[cast(codes, "int64")]
-    return cast(codes, "float32")
-
-
-def _scale_values(bits: Array, kind: str) -> Array:
-    if kind != "e4m3":
-        return decode_scale(bits, kind)
-    every = partial(decode_scale, np.arange(256, dtype=np.uint8), kind)
-    return _table(bits, (kind,), every)[cast(bits, "int64")]
-
-
-def _table(like: Array, name: tuple, make: Callable[[], np.ndarray]) -> Array:
-    """A small constant beside `like`, uploaded once."""
-    key = name, type(like), str(array_api_compat.device(like))
-    if key not in _tables:
-        _tables[key] = asarray_like(like, make())
-    return _tables[key]
+        return constant_like(codes, number.name, lambda: number.table)[cast(codes, "int64")]
+    return number.decode(codes)

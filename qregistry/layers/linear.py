@@ -43,7 +43,6 @@ class LinearMethod(NeedsPatches, ABC):
 class UnshardedWeight(NamedTuple):
     """Enough to cut another weight like a layer's: its shape, and each expert's first row."""
 
-    shard: Shard
     shape: Shape
     weights: dict[int | None, QuantizedWeight]
 
@@ -114,7 +113,7 @@ class PackedLinearMethod(Packing, LinearMethod):
         No address changes, unless the first weight needs another layout than the present one.
         """
         if self.shard:
-            self.whole = self.whole or UnshardedWeight(self.shard, weights[0].shape, {})
+            self.whole = self.whole or UnshardedWeight(weights[0].shape, {})
             for expert, weight in enumerate(weights, first):
                 row = replace(weight.rows(np.arange(1)), scheme=weight.scheme)
                 key = expert if self.layout.experts else None
@@ -141,9 +140,9 @@ class PackedLinearMethod(Packing, LinearMethod):
         buffers = self.backend.buffers(layer)
         floats = self.place(layer, floats)
         row = self.first_row(buffers, expert, floats)  # which also checks the buffers
-        if self.whole:
+        if self.shard and self.whole:
             row = self.whole.weights[expert].map(lambda array: asarray_like(floats, array))
-            weight = self.whole.shard.weight(quantize_like(row, self.whole.shape, floats))
+            weight = self.shard.weight(quantize_like(row, self.whole.shape, floats))
         else:
             weight = quantize_like(row, (self.layout.n, self.layout.k), floats)
         return self.pack(buffers, [weight], expert or 0)
@@ -151,7 +150,7 @@ class PackedLinearMethod(Packing, LinearMethod):
     def batches(self, layer: Module, shape: Shape) -> list[range]:
         """The experts of this shape to quantize at a time. A dense layer is one batch of one."""
         on_cpu = self.backend.device(self.backend.buffers(layer)["codes"]).type == "cpu"
-        return list(expert_batches(self.layout.experts or 1, shape, on_cpu))
+        return expert_batches(self.layout.experts or 1, shape, on_cpu)
 
     def place(self, layer: Module, array: Array) -> Array:
         """An array on the device where the layer computes."""
@@ -160,13 +159,6 @@ class PackedLinearMethod(Packing, LinearMethod):
     def _plan(self, slot: Slot) -> Layout:
         shape = self.shard.shape(slot.shape) if self.shard else slot.shape
         return Layout.plan(self.scheme, shape).stacked(slot.experts)
-
-    def store_stack(self, layer, weights, first):  # type: ignore[no-untyped-def]
-        self.store(layer, *weights, first=first)
-
-    def store_shard(self, layer, weight, shard, expert=None):  # type: ignore[no-untyped-def]
-        self.shard = shard
-        self.store(layer, weight, first=expert or 0)
 
     # Reading it
 

@@ -109,7 +109,7 @@ class Packing:
         """Multiply a contiguous x [M, K] by checked operands. `key` is x's dtype and device."""
         kernel = self._kernels.get((key, activations))
         if kernel is None:
-            kernel = product_of(self.spec, activations, self.backend, x)
+            kernel = kernel_for_input(self.spec, activations, self.backend, x)
             self._kernels[key, activations] = kernel
         return kernel(x, buffers, bias, experts)
 
@@ -127,10 +127,10 @@ def layout_of(spec: str) -> Layout:
     return Layout(**fields | {"scheme": Scheme.from_dict(fields["scheme"])})
 
 
-def product_of(spec: str, activations: str, runtime: Runtime, x: Tensor) -> MatmulKernel:
+def kernel_for_input(spec: str, activations: str, runtime: Runtime, x: Tensor) -> MatmulKernel:
     """The kernel of a layout for inputs of x's type and device."""
     dtype = runtime.dtype(x)
     if dtype not in FLOATS:
         raise QuantizationError(f"a quantized layer takes {', '.join(FLOATS)} inputs, not {dtype}")
-    problem = problem_for(layout_of(spec), runtime.device(x), dtype, activations)
-    return matmul_for(problem, runtime, x)
+    matmul = problem_for(layout_of(spec), runtime.device(x), dtype, activations)
+    return matmul_for(matmul, runtime, x)

@@ -16,7 +16,7 @@ import numpy as np
 from qregistry.api.models import load
 from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError
-from qregistry.bench import Stage, open_stage
+from qregistry.bench import Testbed
 from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.dispatch import missing_package
 
@@ -44,33 +44,33 @@ class Setup(NamedTuple):
     dtype: str | None = None
 
     def call(self, function: Callable[..., Found], *arguments: object) -> Found:
-        """`function(stage, *arguments)`."""
-        stage = _stage(self)
-        if refusal(stage):  # here a fallback is no fault
+        """`function(testbed, *arguments)`."""
+        testbed = _testbed(self)
+        if refusal(testbed):  # here a fallback is no fault
             warnings.simplefilter("ignore")
-        with stage.inference():
-            return function(stage, *arguments)
+        with testbed.inference():
+            return function(testbed, *arguments)
 
 
 @cache
-def _stage(setup: Setup) -> Stage:
+def _testbed(setup: Setup) -> Testbed:
     try:
-        return open_stage(*setup)
+        return Testbed(*setup)
     except QuantizationError as error:
         raise Unavailable(error) from error
 
 
-def refusal(stage: Stage) -> str | None:
+def refusal(testbed: Testbed) -> str | None:
     """Why this device has no fast kernels at all, if so."""
-    return missing_package("numba") if stage.device.type == "cpu" else cuda_refusal(stage.device)
+    return missing_package("numba") if testbed.on_cpu else cuda_refusal(testbed.device)
 
 
-def describe(stage: Stage) -> Found:
-    found = stage.describe()
-    if stage.device.type == "cuda" and not refusal(stage):
+def describe(testbed: Testbed) -> Found:
+    found = testbed.describe()
+    if testbed.device.type == "cuda" and not refusal(testbed):
         from qregistry.kernels.cuda.driver import open_gpu  # imports the bindings
 
-        found["hardware"] = open_gpu(stage.device).name  # with the driver's version
+        found["hardware"] = open_gpu(testbed.device).name  # with the driver's version
     return found
 
 
@@ -82,21 +82,21 @@ def versions() -> dict[str, str]:
     return found
 
 
-def random_model(stage: Stage, sizes: Mapping[str, int]) -> Module:
+def random_model(testbed: Testbed, sizes: Mapping[str, int]) -> Module:
     """A float Llama, built by the backend's model library."""
-    device = f"cuda:{stage.device.index}" if stage.device.type == "cuda" else "cpu"
+    device = f"cuda:{testbed.device.index}" if testbed.device.type == "cuda" else "cpu"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA | dict(sizes)))
         try:
             model = load(
-                folder, None, stage.backend.name, device, stage.dtype, dynamic_load_weight=True
+                folder, None, testbed.backend.name, device, testbed.dtype, dynamic_load_weight=True
             )
         except QuantizationError as error:
             if isinstance(error.__cause__, ModuleNotFoundError):
                 raise Unavailable(error) from error
             raise
-    matrix = cache(lambda shape: stage.random(*shape) / sizes["hidden_size"] ** 0.5)
-    for tensor in stage.backend.state(model).values():
+    matrix = cache(lambda shape: testbed.random(*shape) / sizes["hidden_size"] ** 0.5)
+    for tensor in testbed.backend.state(model).values():
         shape = tuple(tensor.shape)
-        stage.backend.write(tensor, matrix(shape) if shape[1:] else np.ones(shape, np.float32))
+        testbed.backend.write(tensor, matrix(shape) if shape[1:] else np.ones(shape, np.float32))
     return model

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import pairwise
 
 from qregistry.api.quantizing import quantize
-from qregistry.bench import Stage, cases_for, measure
+from qregistry.bench import Testbed, cases_for, measure
 from qregistry.bench.layers import FLOAT
-from qregistry.bench.timing import Generate
+from qregistry.bench.testbed import Generate
 from qregistry.kernels import KernelFailure
 from qregistry.loading.library import language_library
 
@@ -39,10 +39,10 @@ MODELS = {
 PROMPT, TOKENS = [3, 4, 5, 6], 32
 
 
-def layer(stage: Stage, peers: bool) -> Found:
+def layer(testbed: Testbed, peers: bool) -> Found:
     """Our layer and the float one, or else the peers."""
-    (case,) = cases_for(None, [METHOD], [SHAPES[stage.device.type]], stage.device.type)
-    records = measure(stage, case, ROWS, peers=("",) if peers else ())
+    (case,) = cases_for(None, [METHOD], [SHAPES[testbed.device.type]], testbed.device.type)
+    records = measure(testbed, case, ROWS, peers=("",) if peers else ())
     times = []
     for record in records:
         if record["peer"] != peers:
@@ -51,18 +51,18 @@ def layer(stage: Stage, peers: bool) -> Found:
             raise KernelFailure(f"{record['name']} at {record['rows']} rows is {record['problem']}")
         what = "layer {}x{}, M={}".format(*case.shape, record["rows"])
         result = {key: record[key] for key in ("us", "problem") if key in record}
-        times.append({"what": what, "name": _label(stage, record["name"])} | result)
+        times.append({"what": what, "name": _label(testbed, record["name"])} | result)
     if not times:
         raise Unavailable("no peer is installed")
     return {"times": times}
 
 
-def decoding(stage: Stage, peers: bool) -> Found:
+def decoding(testbed: Testbed, peers: bool) -> Found:
     """`qregistry.generate` on the float model and the quantized one, or else the peers."""
-    sizes = MODELS[stage.device.type]
-    model = random_model(stage, sizes)
+    sizes = MODELS[testbed.device.type]
+    model = random_model(testbed, sizes)
     if peers:
-        found = {name: _per_token(way) for name, way in stage.decoding_peers(model).items()}
+        found = {name: _per_token(way) for name, way in testbed.decoding_peers(model).items()}
     else:
         generate = partial(language_library(model).generate, model)
         found = {FLOAT: _per_token(generate)}
@@ -72,7 +72,7 @@ def decoding(stage: Stage, peers: bool) -> Found:
         raise Unavailable("no peer is installed")
     what = "token, {num_hidden_layers} layers of width {hidden_size}".format(**sizes)
     return {
-        "times": [{"what": what, "name": _label(stage, n), "us": us} for n, us in found.items()]
+        "times": [{"what": what, "name": _label(testbed, n), "us": us} for n, us in found.items()]
     }
 
 
@@ -83,7 +83,7 @@ def _per_token(generate: Generate) -> float:
     return 1e6 * statistics.median(later - earlier for earlier, later in pairwise(arrivals))
 
 
-def _label(stage: Stage, name: str) -> str:
-    if name == METHOD and refusal(stage):
+def _label(testbed: Testbed, name: str) -> str:
+    if name == METHOD and refusal(testbed):
         return f"{name} (fallback)"
-    return stage.dtype if name == FLOAT else name
+    return testbed.dtype if name == FLOAT else name

@@ -70,7 +70,7 @@ def test_rounds_are_interleaved(monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 2)
     order = []
     calls = {name: [lambda name=name: order.append(name)] * 2 for name in "ab"}
-    bench.race(bench.open_stage(device="cpu"), calls)
+    bench.time_calls(bench.Testbed(device="cpu"), calls)
     assert "".join(order[-8:]) == "aabbaabb"
 
 
@@ -112,7 +112,7 @@ def test_targets_are_judged_by_the_fastest_rival_and_a_wrong_result_misses(monke
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", ["wint4", "wfp8afp8", "block_wise_fp8", "w8a8"])
-def test_on_a_gpu_every_contestant_is_right_and_has_a_host_time(spec):
+def test_on_a_gpu_every_layer_is_right_and_has_a_host_time(spec):
     case = bench.Case((1024, 2048), {spec: qr.resolve(spec).scheme_for("proj", (1024, 2048))})
-    records = list(bench.measure(bench.open_stage("torch", "cuda"), case, [32]))
+    records = list(bench.measure(bench.Testbed("torch", "cuda"), case, [32]))
     assert [record for record in records if "host_us" not in record] == []

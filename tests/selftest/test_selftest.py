@@ -46,7 +46,7 @@ def small(monkeypatch):
     monkeypatch.setattr(timing, "MAX_COPIES", {"cpu": 2, "cuda": 2})
     monkeypatch.setattr(timing, "_ballast", lambda: np.ones(8))
     yield
-    setup._stage.cache_clear()
+    setup._testbed.cache_clear()
     dispatch.forget()
     if "paddle" in sys.modules:
         sys.modules["paddle"].set_device("cpu")

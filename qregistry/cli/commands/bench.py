@@ -51,15 +51,19 @@ def bench(
     specs = quantization or [given["quantization"]] if "quantization" in given else []
     timing = pkgutil.resolve_name("qregistry.bench:")
     with redirect_stdout(sys.stderr):  # peers print as they please
-        stage = timing.open_stage(given.get("backend"), given.get("device"), given.get("dtype"))
+        testbed = timing.Testbed(given.get("backend"), given.get("device"), given.get("dtype"))
         records = []
-        for case in timing.cases_for(model, specs, shapes, stage.device.type):
+        for case in timing.cases_for(model, specs, shapes, testbed.device.type):
             note("timing {}x{}".format(*case.shape))
-            records += timing.measure(stage, case, counts, mode)
+            records += timing.measure(testbed, case, counts, mode)
     if json:
-        print_json(stage.describe() | {"results": records})
+        print_json(testbed.describe() | {"results": records})
     else:
-        say("{backend} on {device} ({hardware}), {dtype}, cold caches\n".format(**stage.describe()))
+        say(
+            "{backend} on {device} ({hardware}), {dtype}, cold caches\n".format(
+                **testbed.describe()
+            )
+        )
         _print(records)
     if any("problem" in record and not record["peer"] for record in records):
         note("error: a layer of qregistry's own gave a wrong result")

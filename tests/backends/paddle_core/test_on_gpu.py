@@ -38,14 +38,14 @@ def test_cupy_quantizes_as_numpy_does(paddle_gpu, weight, spec):
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 3e-3), ("bfloat16", 2e-2)])
 def test_a_layer_multiplies_by_the_gpus_kernels(paddle_gpu, weight, rng, dtype, bound):
     from qregistry.kernels.matmul.cuda.kernel import GluonMatmul
-    from qregistry.layers.packed import product_of
+    from qregistry.layers.packed import kernel_for_input
 
     bias, x = rng.normal(size=N), paddle_gpu.tensor(rng.normal(size=(3, K)), dtype)
     layer = qr.quantize(paddle_gpu.linear(weight, bias, dtype), "wint4")
     expected = x.astype("float32").numpy() @ layer.dequantize().numpy().T + bias
     assert error(layer(x), expected) < bound
     method = layer.quant_method
-    assert type(product_of(method.spec, "auto", method.backend, x)) is GluonMatmul
+    assert type(kernel_for_input(method.spec, "auto", method.backend, x)) is GluonMatmul
 
 
 def test_gradients_reach_the_input(paddle_gpu, weight, rng):

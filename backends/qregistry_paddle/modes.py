@@ -1,4 +1,4 @@
-"""Results that do not depend on the modes that a caller has left on."""
+"""Switching the framework's global modes for a while, whatever a caller has left on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,3 +26,14 @@ def evaluating(model: nn.Layer) -> Iterator[None]:
     finally:
         for layer, training in modes:
             layer.training = training
+
+
+@contextmanager
+def inference(like: paddle.Tensor) -> Iterator[None]:
+    before = paddle.get_device()
+    paddle.set_device(f"gpu:{like.place.gpu_device_id()}" if like.place.is_gpu_place() else "cpu")
+    try:
+        with paddle.no_grad():
+            yield
+    finally:
+        paddle.set_device(before)

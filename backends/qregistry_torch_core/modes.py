@@ -1,4 +1,4 @@
-"""Results that do not depend on the modes that a caller has left on."""
+"""Switching the framework's global modes for a while, whatever a caller has left on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -51,3 +51,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def inference(like: torch.Tensor) -> Iterator[None]:
+    with torch.no_grad(), torch.cuda.device_of(like):
+        yield

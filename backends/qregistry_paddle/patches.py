@@ -1,4 +1,4 @@
-"""Checking a state dict before Paddle loads it.
+"""What qregistry changes in Paddle, once something is quantized: it checks state dicts.
 
 Paddle loads whichever tensors fit and only warns of the others, which would leave a packed layer
 with one scheme's codes under another's scales. It has no hook for a sublayer, hence the wrapper.
@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor, nn
 
 from qregistry.base.errors import QuantizationError
-from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.linear import packed_method
 from qregistry.layers.operands import check_state, state_mismatch
 
 State = Mapping[str, Tensor | np.ndarray]
@@ -20,8 +20,8 @@ State = Mapping[str, Tensor | np.ndarray]
 
 def _check(model: nn.Layer, state: State) -> None:
     for name, layer in model.named_sublayers(include_self=True):
-        method = vars(layer).get("quant_method")
-        if not isinstance(method, PackedLinearMethod):
+        method = packed_method(layer)
+        if method is None:
             continue
         prefix = f"{name}." if name else ""
         if mismatch := state_mismatch(method.layout, state, prefix):
@@ -44,7 +44,7 @@ def _checking(load: Callable) -> Callable:
     return checked
 
 
-def check_state_dicts() -> None:
-    """From now on. Models without packed layers load as before."""
+def apply() -> None:
+    """Models without packed layers load as before."""
     for name in ("set_state_dict", "set_dict", "load_dict"):
         setattr(nn.Layer, name, _checking(getattr(nn.Layer, name)))
