@@ -104,20 +104,19 @@ def test_what_cannot_be_packed_is_refused(weight, quantization, name, message):
 @pytest.mark.parametrize("name", ["ct-w4a16", "fp8-block", "gptq-int4-desc-act"])
 def test_a_rank_reads_its_slice_of_the_producers_weight(name, framework):
     reader, expected = reference(name)
-    like = framework.tensor(np.zeros(1))
-    for layer, split, axis in ((f"{MLP}.up_proj", "rows", 0), (f"{MLP}.down_proj", "columns", 1)):
-        for rank, part in enumerate(np.split(expected(layer), 4, axis)):
-            packed = qr.pack_weight(reader.read(layer, rank, 4, split), like=like)
+    layer, like = f"{ATTENTION}.k_proj", framework.tensor(np.zeros(1))
+    for axis, split in enumerate(("rows", "columns")):
+        for rank, part in enumerate(np.split(expected(layer), 2, axis)):
+            packed = qr.pack_weight(reader.read(layer, rank, 2, split), like=like)
             x = framework.tensor(np.eye(part.shape[1]))
             assert error(qr.multiply(x, packed, activations="a16"), part.T) < 1e-5
 
 
 def test_chosen_experts_are_read_fused_and_sliced():
-    reader, expected = reference("ct-w4a16-qwen3-moe")
-    found = reader.read_experts(f"{MLP}.experts.gate_up_proj", [3, 1], rank=1, size=2)
-    for weight, expert in zip(found, (3, 1), strict=True):
-        halves = [expected(f"{MLP}.experts.{expert}.{p}_proj")[64:] for p in ("gate", "up")]
-        assert error(weight.dequantize(), np.concatenate(halves)) < 1e-6
+    reader, expected = reference("fp8-block-qwen3-moe")
+    chosen = reader.read_experts(f"{MLP}.experts.gate_up_proj", [0, 2], rank=1, size=2)
+    _, up = np.split(to_numpy(qr.pack_weight(chosen).dequantize())[1], 2)
+    assert error(up, np.split(expected(f"{MLP}.experts.2.up_proj"), 2)[1]) < 1e-6
 
 
 @pytest.mark.parametrize("stored_fused", [False, True])

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import qregistry as qr
+from qregistry.loading.library import language_library
 from qregistry.loading.models import quantized_layers
 from support import DATA, MOE_MODELS, error, tiny_model
 
@@ -58,8 +59,8 @@ def test_a_stored_checkpoint_in_activation_order_runs_wholly_from_disk(tmp_path)
     assert torch.equal(logits(model), logits(whole))
     assert mapped_from(tmp_path, model) == {True}
     found, expected = [], []
-    qr.backend.get_backend("torch").generate(model, [3, 4], 3, found.append)
-    qr.backend.get_backend("torch").generate(whole, [3, 4], 3, expected.append)
+    language_library(model).generate(model, [3, 4], 3, found.append)
+    language_library(model).generate(whole, [3, 4], 3, expected.append)
     assert found == expected
 
 
