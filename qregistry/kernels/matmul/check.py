@@ -84,7 +84,7 @@ def sample(spec: MatmulSpec, rows: int, fan: int = 1) -> Sample:
     return Sample(replace(spec, layout=layout), x, buffers, bias, owners)
 
 
-def random_weight(layout: Layout, rng: np.random.Generator) -> tuple[Layout, dict[str, Array]]:
+def random_weight(layout: Layout, rng: "np.random.Generator") -> tuple[Layout, dict[str, Array]]:
     """Random buffers, and a layout of the same geometry in which any values in them are valid."""
     grid = layout.scheme.weight
     group = TILE // layout.scale_rows, layout.chunk
