@@ -40,14 +40,14 @@ class Loader(Matcher):
         self.ranks = ranks
 
     def prepare(self) -> None:
-        for each in self.targets:
+        for each in self.placements:
             shard = self.shards.get(each.slot.layers()[0].name)
             each.method = PackedLinearMethod(each.scheme, self.backend, self.activations, shard)
             each.layer = each.method.install_empty(each.slot)
 
     def fill(self) -> None:
         with self.backend.full_precision():
-            for each in self.targets:
+            for each in self.placements:
                 for batch in each.method.batches(each.layer, each.slot.shape):
                     self._fill(each, batch)
                 trim_heap()

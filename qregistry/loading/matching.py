@@ -43,7 +43,7 @@ class Matcher:
         self.empty = empty
         self.modules: dict[str, Module] = {}
         self.slots: dict[str, Slot] = {}
-        self.targets: list[Placement] = []
+        self.placements: list[Placement] = []
         self.shards: dict[str, Shard] = {}
         self.sources = Sources(plan.entries)
 
@@ -63,13 +63,14 @@ class Matcher:
         for slot in self.slots.values():
             with error_context(slot.name):
                 if placement := self._place_empty(slot) if self.empty else self._place(slot):
-                    self.targets.append(placement)
+                    self.placements.append(placement)
         if any(planned.format for planned in self.plan.entries.values()):
             self._refuse_unused(rename)
 
     def taken(self) -> set[str]:
         """The stored modules that go into quantized layers."""
-        return {name for each in self.targets for source in each.sources for name in source.names}
+        sources = (source for placement in self.placements for source in placement.sources)
+        return {name for source in sources for name in source.names}
 
     def unplaced(self) -> list[PlannedWeight]:
         """What the plan quantizes, but no layer of the model has taken."""

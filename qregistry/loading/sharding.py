@@ -17,7 +17,7 @@ def divide(
     matcher: Matcher, style_of: Callable[[Layer], str | None], ranks: int
 ) -> dict[str, Shard]:
     state = matcher.backend.state(matcher.model)
-    schemes = {placement.slot.name: placement.scheme for placement in matcher.targets}
+    schemes = {placement.slot.name: placement.scheme for placement in matcher.placements}
     owners = Counter(id(tensor) for tensor in state.values())
     layers = []
     for name, slot in matcher.slots.items():

@@ -120,8 +120,6 @@ class Contents:
     def _transposed_layers(self) -> tuple[str, ...]:
         return self.family.transposed_layers
 
-    is_gpt_oss = has_interleaved_experts
-
     def rename(self, change: Callable[[str], str]) -> None:
         self.tensors = {change(name): tensor for name, tensor in self.tensors.items()}
         self.cache_scales = {change(name): each for name, each in self.cache_scales.items()}

@@ -85,7 +85,7 @@ class QRegistryQuantizer(HfQuantizer):
         loader = self.loader
         assert loader is not None
         self.loader = None
-        for placement in loader.targets:
+        for placement in loader.placements:
             layer: nn.Module = placement.layer
             layer._non_persistent_buffers_set.clear()
         loader.fill()
@@ -120,12 +120,12 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     kept_wide = [
         re.compile(p.replace("*", ".*")) for p in model._get_dtype_plan(model.config.dtype)
     ]
-    for placement in loader.targets:
+    for placement in loader.placements:
         layer: nn.Module = placement.layer
         layer._non_persistent_buffers_set.update(loader.backend.buffers(layer))
         if any(pattern.search(f"{placement.slot.name}.weight") for pattern in kept_wide):
             layer.to(torch.float32)
-    quantized = {f"{each.slot.name}.weight" for each in loader.targets}
+    quantized = {f"{each.slot.name}.weight" for each in loader.placements}
     orphans = {
         name: source.removesuffix(".weight")
         for name, source in model.all_tied_weights_keys.items()
@@ -137,7 +137,7 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     }
     untie(model)
     # These tensors are ours to read, so transformers need not report them.
-    names = loader.taken() | {each.slot.name for each in loader.targets}
+    names = loader.taken() | {each.slot.name for each in loader.placements}
     patterns = {re.escape(without_numbers(name)).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
     patterns.add(r"\.[kv]_proj\.output_scale$")
