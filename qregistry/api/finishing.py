@@ -9,7 +9,6 @@ from qregistry.loading.folds import restore_folds
 from qregistry.loading.library import language_library, libraries_in
 from qregistry.loading.models import convert, select, warn_of_idle_options
 from qregistry.loading.state import QuantizationState
-from qregistry.steps import attach_stored
 
 
 def finish_loading(model: Module, loader: Loader, kv_cache: str | None = "auto") -> None:
@@ -50,4 +49,7 @@ def finish(model: Module, state: QuantizationState) -> None:
     backend_of(model).finish(model)
     if state.cache:
         language_library(model).attach_cache(model)
-    attach_stored(model)
+    if (policies := state.policies()) is not None:
+        from qregistry.steps.schedule import attach_stored  # `explain` never needs it
+
+        attach_stored(model, policies)

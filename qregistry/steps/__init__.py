@@ -2,12 +2,11 @@
 
 from qregistry.config.steps import StepPolicy, resolve_step_policy
 
-from .schedule import attach, attach_stored, detach, reset, schedule_of, set_step
+from .schedule import attach, detach, reset, schedule_of, set_step
 
 __all__ = [
     "StepPolicy",
     "attach",
-    "attach_stored",
     "detach",
     "reset",
     "resolve_step_policy",

@@ -112,10 +112,9 @@ def _attach(
     model.qregistry_schedule = schedule  # type: ignore[attr-defined]
 
 
-def attach_stored(model: Module) -> None:
-    """Attach the policy that came with the model's checkpoint or flag, if there is one."""
-    runtime = QuantizationState.of(model).policies()
-    if runtime is not None and (policy := requested({"runtime": runtime}, None)[0]):
+def attach_stored(model: Module, runtime: object) -> None:
+    """Attach the policy in the `runtime` block of a checkpoint or a flag, if there is one."""
+    if policy := requested({"runtime": runtime}, None)[0]:
         attach(model, policy)
 
 
