@@ -1,15 +1,13 @@
 """The packed KV cache in paddleformers models."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
 import paddle
 from paddle import Tensor
-from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 from paddleformers.transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from qregistry.cache.layer import PackedLayer, PackedStates, attending_directly
+from qregistry.cache.layer import PackedLayer, PackedStates
 from qregistry_paddle.backend import BACKEND
+
+from . import patches
 
 
 class StandIn:
@@ -22,23 +20,11 @@ class StandIn:
         return getattr(self.packed.floats, name)
 
 
-@contextmanager
-def wrapping_attention(wrap: Callable) -> Iterator[None]:
-    functions = dict(ALL_ATTENTION_FUNCTIONS)
-    for name, function in functions.items():
-        ALL_ATTENTION_FUNCTIONS.register(name, wrap(function))
-    try:
-        yield
-    finally:
-        for name, function in functions.items():
-            ALL_ATTENTION_FUNCTIONS.register(name, function)
-
-
 class QuantCacheLayer(PackedLayer, DynamicLayer):
     backend = BACKEND
     cache_class = Cache
     float_layers = DynamicLayer, DynamicSlidingWindowLayer
-    wrapping_attention = staticmethod(wrapping_attention)
+    wrapping_attention = staticmethod(patches.wrapping_attention)
     stand_in = staticmethod(StandIn)
     get_max_cache_shape = PackedLayer.get_max_length
 
@@ -53,5 +39,4 @@ class QuantCacheLayer(PackedLayer, DynamicLayer):
         super().crop(max_length or -self.cumulative_length)
 
 
-for name, function in dict(ALL_ATTENTION_FUNCTIONS).items():
-    ALL_ATTENTION_FUNCTIONS.register(name, attending_directly(function, flat=True))
+patches.read_packed_caches()

@@ -1,17 +1,17 @@
 """The packed KV cache in transformers models."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from qregistry.cache.layer import PackedLayer, PackedStates, attending_directly
+from qregistry.cache.layer import PackedLayer, PackedStates
 from qregistry_torch_core.backend import BACKEND
+
+from . import patches
 
 
 class PackedTensor(Tensor):
@@ -38,21 +38,11 @@ class PackedTensor(Tensor):
         return func(*args, **kwargs)
 
 
-@contextmanager
-def wrapping_attention(wrap: Callable) -> Iterator[None]:
-    find = ALL_ATTENTION_FUNCTIONS.get_interface
-    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args: wrap(find(*args))
-    try:
-        yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS.get_interface
-
-
 class QuantCacheLayer(PackedLayer, DynamicLayer):
     backend = BACKEND
     cache_class = Cache
     float_layers = DynamicLayer, DynamicSlidingWindowLayer
-    wrapping_attention = staticmethod(wrapping_attention)
+    wrapping_attention = staticmethod(patches.wrapping_attention)
     stand_in = staticmethod(PackedTensor)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: object, **__: object) -> tuple:
@@ -75,4 +65,4 @@ class QuantCacheLayer(PackedLayer, DynamicLayer):
             self.batch_select_indices(beam_idx.to(codes.device))
 
 
-ALL_ATTENTION_FUNCTIONS.register("sdpa", attending_directly(ALL_ATTENTION_FUNCTIONS["sdpa"]))
+patches.read_packed_caches()

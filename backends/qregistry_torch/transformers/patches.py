@@ -11,18 +11,21 @@ Once something is quantized:
 
 Once a model has a quantized KV cache (see `cache`):
 - The attention function `sdpa` reads packed keys and values directly.
+- While one forward pass shows what the model caches, all attention functions are watched.
 
 Only while qregistry loads a model (see `hub_kernels`):
 - Kernels are not fetched from the Hub unless the caller asks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils import cached_file
 
@@ -67,3 +70,19 @@ def _with_modelopt_block(get_config_dict: Callable) -> Callable:
         return config, rest
 
     return wrapped
+
+
+def read_packed_caches() -> None:
+    from qregistry.cache.layer import attending_directly  # most models never need it
+
+    ALL_ATTENTION_FUNCTIONS.register("sdpa", attending_directly(ALL_ATTENTION_FUNCTIONS["sdpa"]))
+
+
+@contextmanager
+def wrapping_attention(wrap: Callable) -> Iterator[None]:
+    find = ALL_ATTENTION_FUNCTIONS.get_interface
+    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args: wrap(find(*args))
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS.get_interface
