@@ -71,7 +71,7 @@ class Probe:
         if self.cache is None and isinstance(cache, self.layer_class.cache_class):
             self.first = module
             self.cache = cache
-            cache.update = partial(self._update, cache.update)
+            self.cache.update = partial(self._update, self.cache.update)
 
     def _update(
         self, update: Callable, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
@@ -80,7 +80,7 @@ class Probe:
         if keys is not None:
             index = args[0] if args else kwargs["layer_idx"]
             self.samples[index] = Sample(self._name, self._copy(keys), self._copy(values))
-            self._latest = self.samples[index], *result
+            self._latest = self.samples[index], result[0], result[1]
         return result
 
     def _attend(

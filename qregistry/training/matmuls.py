@@ -113,8 +113,9 @@ class LinearMatmuls:
     def _observe(self, amax: Tensor) -> None:
         device, seen = self.runtime.device, self.input_amax
         finite = amax - amax + amax  # infinity becomes NaN, which fmax passes over
-        moved = seen is None or device(seen) != device(amax)
-        self.input_amax = finite if moved else finite.fmax(seen)
+        if seen is not None and device(seen) == device(amax):
+            finite = finite.fmax(seen)
+        self.input_amax = finite
 
 
 def _copies(

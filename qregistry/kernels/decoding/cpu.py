@@ -20,6 +20,14 @@ SPAN = 128  # tokens in one task; few, since a small model has fewer key heads t
 
 
 class CpuStepKernels:
+    """What sits between a step's matmuls. Vectors are passed by address, in the model's type.
+
+    Attributes:
+        linear: One row through a float layer.
+        norm: (residual, delta, weight, epsilon, out): add `delta` to the residual, then RMSNorm.
+        gate: (gate, up, out): `silu(gate) * up`.
+    """
+
     linear = staticmethod(dense.linear)
 
     def __init__(self, sizes: Sizes, like: Tensor, runtime: Runtime) -> None:
@@ -30,12 +38,10 @@ class CpuStepKernels:
         self.guard = pool.pool_guard()
         self.threads = runtime.threads()
 
-    def attend(
-        self, qkv: tuple, cache: tuple, rotation: tuple, norms: tuple, scaling: float, out: int
-    ) -> None:
+    def attend(self, *arguments: object) -> None:
         pool.use_threads(self.threads)
         with self.guard:
-            _attend(self.shape, qkv, cache, rotation, norms, scaling, out)
+            _attend(self.shape, *arguments)
 
 
 @njit(**FAST)
@@ -95,6 +101,10 @@ def _no_bias(length: int) -> np.ndarray:
 def _attend(
     shape: tuple, qkv: tuple, cache: tuple, rotation: tuple, norms: tuple, scaling: float, out: int
 ) -> None:
+    """Normalize each head of q and k if the model does, rotate them, cache k and v, and attend.
+
+    `norms` are the weight and the epsilon of q, then of k; or zeros.
+    """
     kind, heads, key_heads, size = shape
     q, k, v = qkv
     keys, values, capacity, position = cache

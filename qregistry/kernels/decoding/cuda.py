@@ -19,6 +19,8 @@ GATE_BLOCK = 512
 
 
 class CudaStepKernels:
+    """As `CpuStepKernels`."""
+
     def __init__(self, sizes: Sizes, like: Tensor, runtime: Runtime) -> None:
         self.sizes = sizes
         self.runtime = runtime

@@ -1,7 +1,7 @@
 """One token through a decoder, on a cache that does not move."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,40 +10,16 @@ from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.dispatch import KernelFailure, missing_package
 from qregistry.kernels.runtime import Device, Runtime
 
-from .decoder import Decoder, Norm, Sizes
+from .decoder import Decoder, Norm
+
+if TYPE_CHECKING:
+    from .cpu import CpuStepKernels
+    from .cuda import CudaStepKernels
 
 Past = Sequence[Sequence[Tensor]]  # each block's keys and values, [key heads, tokens, head]
 
 
-class StepKernels(Protocol):
-    """What sits between a step's matmuls. Vectors are passed by address, in the model's type."""
-
-    def __init__(self, sizes: Sizes, like: Tensor, runtime: Runtime) -> None: ...
-
-    @staticmethod
-    def linear(runtime: Runtime, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """One row through a float layer."""
-
-    @property
-    def norm(self) -> Callable[[int, int, int, float, int], None]:
-        """(residual, delta, weight, epsilon, out): add `delta` to the residual, then RMSNorm."""
-
-    @property
-    def gate(self) -> Callable[[int, int, int], None]:
-        """(gate, up, out): `silu(gate) * up`."""
-
-    def attend(
-        self, qkv: tuple, cache: tuple, rotation: tuple, norms: tuple, scaling: float, out: int
-    ) -> None:
-        """Normalize each head of q and k if the model does, rotate them, cache k and v, and attend.
-
-        Args:
-            cache: Keys, values, their capacity, and the address of the position, an int32.
-            norms: The weight and the epsilon of q, then of k; or zeros.
-        """
-
-
-def kernels_for(device: Device) -> type[StepKernels]:
+def kernels_for(device: Device) -> "type[CpuStepKernels | CudaStepKernels]":
     on_cpu = device.type == "cpu"
     if refusal := missing_package("numba") if on_cpu else cuda_refusal(device):
         raise KernelFailure(refusal)

@@ -96,13 +96,13 @@ def _require_undisturbed(model: PreTrainedModel) -> None:
 
 def _has_usual_forward(module: nn.Module, model: PreTrainedModel) -> bool:
     """Its class's own, or a kernel from the Hub, which computes the same."""
-    if "forward" not in vars(module):
+    if (forward := vars(module).get("forward")) is None:
         return True
-    if getattr(module.forward, "__self__", None) is not module:
+    if getattr(forward, "__self__", None) is not module:
         return False
     kernelized = hasattr(module, "_kernel_repo") or getattr(model, "use_kernels", False)
     is_kernel = kernelized and hasattr(module, "kernel_layer_name")
-    return is_kernel or module.forward.__func__ is inspect.getattr_static(type(module), "forward")
+    return is_kernel or forward.__func__ is inspect.getattr_static(type(module), "forward")
 
 
 def _require_plain_generation(model: PreTrainedModel, length: int) -> None:
