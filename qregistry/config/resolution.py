@@ -151,6 +151,8 @@ def _cache_part(block: Block) -> dict[str, object]:
 
 
 def _means_stored_weights(asked: Block, stored: QuantConfig) -> bool:
+    if asked == stored.to_dict():  # a format's own block need not be any method's
+        return True
     method = _method_part(asked)
     if asked and (not method or _names_producer(bare_name(method), stored)):
         return True

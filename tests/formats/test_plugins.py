@@ -122,6 +122,13 @@ def test_what_a_plugins_block_cannot_say_is_refused(flag, register, floats, cli,
     assert code == 2 and "the format nibbles cannot hold this model" in err
 
 
+def test_a_flag_may_repeat_what_the_checkpoint_says(register, produced, tmp_path):
+    register(NibblesFormat)
+    config = qr.resolve(None, tmp_path / "stored")
+    for flag in ("nibbles", "wint4", config, config.to_dict()):
+        assert qr.resolve(flag, tmp_path / "stored").resolution.overruled is None
+
+
 def test_a_block_that_lacks_a_key_is_refused(register, produced, tmp_path):
     register(NibblesFormat)
     (tmp_path / "stored" / "nibbles.json").write_text('{"size": 32}')
