@@ -165,6 +165,7 @@ def test_a_broken_plugin_breaks_only_itself(floats, tmp_path):
 import contextlib, sys
 from qregistry.cli import main
 sys.stderr = sys.stdout
+sys.modules["torch"] = None  # it is slow to import, and not needed
 for rest in ("-o good", "-o bad --format broken"):
     with contextlib.suppress(SystemExit):
         main(f"quantize float -q wint8 {rest}".split())
