@@ -29,7 +29,8 @@ def _save_dequantized(
     for name, _ in list(quantized_layers(twin)):
         layer = twin.get_submodule(name)
         weight = layer.weight.clone()
-        plain = backend_of(module).linear(weight.float()).to(weight.dtype)
+        plain: nn.Module = backend_of(module).linear(weight.float())
+        plain.to(weight.dtype)
         plain.bias = getattr(layer, "bias", None)
         twin.set_submodule(name, plain)
     return original(twin, *arguments, **keywords)

@@ -195,7 +195,7 @@ def _read(backend: Backend, tensor: Tensor) -> np.ndarray:
 
 def _add(contents: Contents, module: Any, names: list[str]) -> None:
     """`names` are the layer's on disk: two for a stack that fuses gate and up, else one."""
-    method = module.quant_method  # type: ignore[attr-defined]  # a layer's, or a snapshot's
+    method = module.quant_method
     layout = method.layout
     is_embedding = any(cls.__name__ == "Embedding" for cls in type(module).__mro__)  # any backend's
     for expert in range(layout.experts) or [None]:

@@ -55,7 +55,7 @@ def samples_for(
         )
     options = Calibration(data=file or "self", tokens=count * TEXT_LENGTH, length=TEXT_LENGTH)
     with torch.no_grad():
-        batches = batches_for(Harness(model), options, 0, False)
+        batches: list = batches_for(Harness(model), options, 0, False)
     samples = [
         {name: column[row : row + 1] for name, column in batch.items()}
         for batch in batches
