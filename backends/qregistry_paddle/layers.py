@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 
 from qregistry.layers.embedding import look_up
@@ -23,7 +24,7 @@ class Quantized(nn.Layer):
         method = packed_method(self)
         if method is None:
             raise AttributeError("weight")  # Paddle then looks among the parameters
-        weight = method.dequantize(self, effective=True).astype(method.dtype(self))
+        weight = paddle.cast(method.dequantize(self, effective=True), method.dtype(self))
         return weight if isinstance(self, nn.Embedding) else weight.mT
 
     def extra_repr(self) -> str:

@@ -15,7 +15,7 @@ from qregistry.base.errors import QuantizationError
 from qregistry.layers.linear import packed_method
 from qregistry.layers.operands import check_state, state_mismatch
 
-State = Mapping[str, Tensor | np.ndarray]
+State = Mapping[str, Tensor]  # or numpy arrays
 
 
 def _check(model: nn.Layer, state: State) -> None:

@@ -207,6 +207,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         rows = x if len(shape) == 2 else x.reshape(-1, layout.k)
         if experts is not None or layout.experts:
             check_experts(layout, experts, rows.shape[0])
+        if experts is not None:
             experts = experts.to(device, torch.int32).contiguous()
         by_operator = (
             torch.compiler.is_compiling()

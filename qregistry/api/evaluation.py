@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -23,8 +23,9 @@ from qregistry.checkpoint import Checkpoint
 from qregistry.config.flags import Spec
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
+from qregistry.layers.linear import packed_method
 from qregistry.layout import Layout
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import QuantizationState
 from qregistry.loading.tokenizer import load_tokenizer
 from qregistry.numerics.elements import SCALE_CARRIERS
 
@@ -81,7 +82,7 @@ def evaluate(
     options = None if calibration is None else Calibration.of(calibration)
     _check(model, specs, reference, options, content)
     load_options.setdefault("dtype", "float32")
-    load_model = partial(load, **load_options)
+    load_model: Callable[..., Module] = partial(load, **load_options)
     original = load_model(reference)
     scores = []
     remote = load_options.get("trust_remote_code", False)
@@ -95,7 +96,8 @@ def evaluate(
                 quantized = load_model(model, spec, activations=activations)
             else:
                 quantized = quantize(load_model(model), spec, options, activations)
-            config = quantized.qregistry.config
+            config = QuantizationState.of(quantized).config
+            assert config is not None
             label = json.dumps(spec) if isinstance(spec, dict) else str(spec or config.name())
             with error_context(label):
                 scores.append(truth.score(label, quantized))
@@ -182,7 +184,7 @@ class Reference:
             rows.append((kl, _loss(found, window), agreement))
             self.progress(label, number + 1, len(self.ids))
         kl, loss, agreement = np.array(rows, np.float64).mean(axis=0).tolist()
-        layouts = [layer.quant_method.layout for _, layer in quantized_layers(harness.model)]
+        layouts = [m.layout for m in map(packed_method, harness.modules.values()) if m]
         weights = sum(each.n * each.k * (each.experts or 1) for each in layouts)
         bits = sum(map(_stored_bits, layouts)) / weights if layouts else None
         errors = dict(sorted(self._layer_errors(harness), key=lambda item: -item[1]))
@@ -196,8 +198,10 @@ class Reference:
 
     def _layer_errors(self, harness: Harness) -> Iterator[tuple[str, float]]:
         backend = harness.backend
-        for name, layer in quantized_layers(harness.model):
-            method = layer.quant_method
+        for name, layer in harness.modules.items():
+            method = packed_method(layer)
+            if method is None:
+                continue
             missed = total = 0.0
             name = re.sub(r"\.0\.(\w+)\.stack$", r".\1", name)  # a list's stack
             dtype = method.dtype(layer)
@@ -220,7 +224,7 @@ class Reference:
 def _predict(harness: Harness, window: np.ndarray) -> np.ndarray:
     """Log probabilities [tokens, vocabulary]. A quantized cache is used, so its error counts."""
     with harness.backend.evaluating(harness.model):
-        cached = bool(harness.model.qregistry.cache)
+        cached = bool(QuantizationState.of(harness.model).cache)
         logits = to_numpy(harness.logits(window[None], use_cache=cached)[0][0])
     if not np.isfinite(logits).all():
         raise QuantizationError("the model's logits hold NaN or infinity; try --dtype float32")

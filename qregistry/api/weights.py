@@ -80,7 +80,7 @@ def quantize_weight(
     scheme = _scheme(quantization, name, floats.shape, experts)
     is_array = isinstance(weight, np.ndarray)
     with nullcontext() if is_array else backend_of(weight).full_precision():
-        return quantize_stack([floats], scheme, loops_for(floats))[0]
+        return _quantized([floats], scheme)[0]
 
 
 def pack_weight(
@@ -101,10 +101,9 @@ def pack_weight(
     """
     matrices, experts = _matrices(weight)
     if like is None:
-        given = weight[0] if isinstance(weight, Sequence) else weight
-        is_tensor = not isinstance(given, np.ndarray | QuantizedWeight)
-        like = given if is_tensor else get_backend().on_device("cpu")
-    backend, shape = backend_of(like), matrices[0].shape
+        like = _home(weight[0] if isinstance(weight, Sequence) else weight)
+    backend = backend_of(like)
+    shape = matrices[0].shape
     scheme = None
     if not isinstance(matrices[0], QuantizedWeight):
         scheme = _scheme(quantization, name, shape, experts)
@@ -112,9 +111,7 @@ def pack_weight(
         raise QuantizationError("this weight is quantized already; leave out the quantization")
     with backend.full_precision():
         for batch in expert_batches(len(matrices), shape, backend.device(like).type == "cpu"):
-            weights = [_on_device(matrices[number], like) for number in batch]
-            if scheme:
-                weights = quantize_stack(weights, scheme, loops_for(weights[0]))
+            weights = _quantized([_on_device(matrices[number], like) for number in batch], scheme)
             if not batch.start:
                 packed = PackedWeight(Layout.of(weights[0]).stacked(experts), like)
             packed.write(packed.buffers, weights, batch.start)
@@ -182,12 +179,15 @@ class WeightReader:
             raise unknown_choice("split", split, _SPLITS)
         if not 0 <= rank < size:
             raise QuantizationError(f"{size} rank(s) have no rank {rank}")
-        read_whole = cache(self._read_whole)  # the parts may all lie in one stored matrix
+        planned = self._planned
+        quantized = cache(lambda stored: planned[stored].weight())  # it may hold several parts
         weights, floats = [], []
         for part, source in self._parts(name).items():
-            scheme = self._planned[source.names[0]].scheme
-            stored = [read_whole(each) for each in source.names]
-            whole = source.weight(stored) if scheme else source.floats(stored)
+            whole: QuantizedWeight | np.ndarray
+            if scheme := planned[source.names[0]].scheme:
+                whole = source.weight([quantized(each) for each in source.names])
+            else:
+                whole = source.floats([planned[each].module.read_weight() for each in source.names])
             layer = Layer(part, classify(part, "linear"), whole.shape)
             shard = Shard(_SPLITS[split], rank, size)
             with error_context(part):
@@ -221,10 +221,6 @@ class WeightReader:
             parts[part] = source
         return parts
 
-    def _read_whole(self, name: str) -> QuantizedWeight | np.ndarray:
-        planned = self._planned[name]
-        return planned.weight() if planned.scheme else planned.module.read_weight()
-
 
 def _matrices(weight: Matrix | Sequence[Matrix]) -> tuple[list[Array | QuantizedWeight], int]:
     """Each expert's weight, or else the one; and the number of experts."""
@@ -234,7 +230,7 @@ def _matrices(weight: Matrix | Sequence[Matrix]) -> tuple[list[Array | Quantized
     else:
         whole = _as_array(weight)
         experts = whole.shape[0] if len(whole.shape) == 3 else 0
-        matrices = list(whole) if experts else [whole]
+        matrices = [whole] if isinstance(whole, QuantizedWeight) or not experts else list(whole)
     kinds = {(isinstance(each, QuantizedWeight), tuple(each.shape)) for each in matrices}
     if len(kinds) != 1 or len(matrices[0].shape) != 2 or 0 in matrices[0].shape:
         shapes = sorted(list(shape) for _, shape in kinds)
@@ -246,6 +242,22 @@ def _as_array(weight: Matrix) -> Array | QuantizedWeight:
     if isinstance(weight, np.ndarray | QuantizedWeight):
         return weight
     return backend_of(weight).array(weight)
+
+
+def _home(weight: Matrix) -> Tensor:
+    if isinstance(weight, np.ndarray | QuantizedWeight):
+        return get_backend().on_device("cpu")
+    return weight
+
+
+def _quantized(
+    batch: list[Array | QuantizedWeight], scheme: Scheme | None
+) -> list[QuantizedWeight]:
+    """All are floats if there is a scheme, and else all are quantized already."""
+    if scheme is None:
+        return [each for each in batch if isinstance(each, QuantizedWeight)]
+    floats = [each for each in batch if not isinstance(each, QuantizedWeight)]
+    return quantize_stack(floats, scheme, loops_for(floats[0]))
 
 
 def _on_device(matrix: Array | QuantizedWeight, like: Tensor) -> Array | QuantizedWeight:
@@ -261,7 +273,7 @@ def _scheme(quantization: Spec | Scheme, name: str, shape: Shape, experts: int) 
     config = resolve(quantization)
     if config is None:
         raise QuantizationError("a float weight needs a quantization, such as 'wint4'")
-    scheme = config.scheme_for(name, tuple(shape), "expert" if experts else None)
+    scheme = config.scheme_for(name, shape, "expert" if experts else None)
     if scheme is None:
         raise QuantizationError(f"{config.name()} leaves {name!r} in float, so it is not packed")
     return scheme

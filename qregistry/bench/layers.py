@@ -137,8 +137,8 @@ def distance(found: Array | Tensor, expected: Array | Tensor) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
-def _as_array(values: Array | Tensor) -> Array:
-    is_tensor = hasattr(values, "data_ptr")
+def _as_array(values: Any) -> Array:
+    is_tensor = hasattr(values, "data_ptr")  # CuPy's arrays are neither numpy's nor tensors
     return cast(backend_of(values).array(values) if is_tensor else values, "float32")
 
 

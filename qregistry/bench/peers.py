@@ -60,7 +60,7 @@ def _nbits_graph(weight: np.ndarray, bits: int) -> bytes:
     codes = quantized.codes.view(np.uint8) + np.uint8(1 << (bits - 1))
     codes = np.pad(codes, ((0, 0), (0, -k % group))).reshape(n, -1, group)
     if bits == 4:
-        codes = codes[..., ::2] | codes[..., 1::2] << 4
+        codes = (codes[..., ::2] | codes[..., 1::2] << 4).astype(np.uint8)
     sizes = {"K": k, "N": n, "bits": bits, "block_size": group}
     node = helper.make_node("MatMulNBits", ["x", "w", "s"], ["y"], domain="com.microsoft", **sizes)
     x, y = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy")

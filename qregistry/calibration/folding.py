@@ -42,7 +42,7 @@ class FoldSite:
 
     @property
     def into_matrix(self) -> bool:
-        return self._weight(self.source).ndim == 2
+        return len(self._weight(self.source).shape) == 2
 
     def holds(self, run: Callable[[], np.ndarray], expected: Array) -> bool:
         """Whether scaling leaves the result of `run` as it is. The model is left unchanged."""
@@ -98,10 +98,10 @@ class FoldSite:
         self.harness.backend.write(tensor, values * asarray_like(values, factors))
 
     def _weight(self, name: str) -> Tensor:
+        backend = self.harness.backend
         module = self.harness.modules[name]
-        return (
-            module.weight if module.weight.ndim == 1 else self.harness.backend.float_weight(module)
-        )
+        weight = backend.parameters(module)["weight"]
+        return weight if len(weight.shape) == 1 else backend.float_weight(module)
 
     def _source_tensors(self) -> list[Tensor]:
         bias = self.harness.backend.parameters(self.harness.modules[self.source]).get("bias")
@@ -166,6 +166,9 @@ class Trace:
             slot = self.slots.get(name)
             if weight is None or not weight.data_ptr():
                 continue
-            plain = slot.kind != "embedding" and not slot.obstacle if slot else weight.ndim == 1
+            if slot:
+                plain = slot.kind != "embedding" and not slot.obstacle
+            else:
+                plain = len(weight.shape) == 1  # a norm
             if plain and all(users[tensor.data_ptr()] == 1 for tensor in parameters.values()):
                 yield name

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from qregistry.backend import Slot, backend_of
-from qregistry.base.arrays import Array, Module, Tensor, cast, to_numpy
+from qregistry.base.arrays import Array, Tensor, cast, to_numpy
 from qregistry.base.errors import QuantizationError
 
 Wrapper = Callable[..., Any]  # takes the forward pass, then its arguments
@@ -19,7 +19,7 @@ Tap = tuple[str, Wrapper]  # after a module's name
 class Harness:
     """A model, its modules by name."""
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Any) -> None:
         self.model = model
         self.backend = backend_of(model)
         self.modules = dict(self.backend.modules(model))
@@ -35,7 +35,7 @@ class Harness:
         """Those of the keywords that the model's forward pass names."""
         return {key: value for key, value in keywords.items() if key in self.parameters}
 
-    def is_function(self, batch: object) -> bool:
+    def is_function(self, batch: object) -> TypeGuard[Callable]:
         """paddleformers makes tensors callable."""
         return callable(batch) and not self.backend.is_tensor(batch)
 

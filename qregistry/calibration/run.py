@@ -1,6 +1,7 @@
 """The course of a calibration: for each block, watch it in float, scale it, then quantize it."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
@@ -105,8 +106,8 @@ class _Run:
             with self.runner.visit(stage, self.device):
                 self._stage(stage, own)
             self.options.progress("calibrating", done, len(members))
-        if cache := self.state.cache:
-            found = {name: own.scales(cache) for name, own in self.ranges.items() if own.ends}
+        if scheme := self.state.cache:
+            found = {name: own.scales(scheme) for name, own in self.ranges.items() if own.ends}
             self.state.cache_scales |= found
         self._report(tuned)
 
@@ -188,15 +189,13 @@ class _Run:
 
         # Around finished blocks, a trial could not see what a fold does to them.
         provable = stage or not self.runner.finished
-        expected = None
+        expected = cache(run)
         for source, members in self.trace.groups():
             if not set(members) <= set(left) or len({self.techniques[n] for n in members}) > 1:
                 continue
             wanted = provable and self.techniques[members[0]].fold and not self.no_folds
             fold = self.trace.fold(stage, source, members) if wanted else None
-            if fold and expected is None:
-                expected = run()
-            yield group(members, fold if fold and fold.holds(run, expected) else None)
+            yield group(members, fold if fold and fold.holds(run, expected()) else None)
             left = [name for name in left if name not in members]
         yield from (group([name]) for name in left)
 

@@ -45,9 +45,10 @@ class StageRunner:
             return memory[block_list] if block_list in memory else forward(*args, **kwargs)
 
         def stop(forward: Callable, *args: Any, **kwargs: Any) -> None:
-            if self.device is None:
+            device = self.device
+            if device is None:
                 raise _Stop(forward(*args, **kwargs))
-            args, kwargs = harness.map(lambda t: move(t, self.device), (args, kwargs))
+            args, kwargs = harness.map(lambda t: move(t, device), (args, kwargs))
             raise _Stop(harness.map(lambda t: move(t, harness.anchor), forward(*args, **kwargs)))
 
         wrappers: list[Tap] = [(name, partial(recall, _list_of(name))) for name in self.finished]
@@ -75,7 +76,7 @@ class StageRunner:
         self.device = device if stage else None
         try:
             if self.device is not None:
-                move(block, device)
+                move(block, self.device)
             yield
         finally:
             if self.device is not None:

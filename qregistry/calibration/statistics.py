@@ -33,7 +33,7 @@ class InputStatistics:
         self.low, self.high, self._squares = np.zeros((3, width), np.float32)
         self.sample = np.empty((0, width), np.float32)
         self._draws = np.empty(0)  # the sample is the tokens with the lowest random numbers
-        self._sum: Array | int = 0
+        self._sum: Array | None = None  # of x x'
         self._waiting: list[Array] = []  # an expert's few tokens are smaller than their Hessian
 
     def add(self, rows: Array) -> None:
@@ -84,9 +84,10 @@ class InputStatistics:
 
     def _gram(self) -> Array:
         if not self._waiting:
+            assert self._sum is not None
             return self._sum
         rows = namespace(self._waiting[0]).concat(self._waiting)
-        return self._sum + rows.T @ rows
+        return rows.T @ rows if self._sum is None else self._sum + rows.T @ rows
 
     def _damping(self) -> np.ndarray:
         """The fewer tokens per channel, the less their correlations are to be trusted.
