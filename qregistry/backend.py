@@ -3,7 +3,7 @@
 import importlib.util
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -62,15 +62,9 @@ class Multiplier(Protocol):
     spec: str
     buffer_names: tuple[str, ...]
 
-    def run(
-        self,
-        x: Tensor,
-        buffers: Buffers,
-        bias: Tensor | None,
-        experts: Tensor | None,
-        activations: str,
-        key: Hashable,
-    ) -> Tensor: ...
+    @property
+    def run(self) -> Callable[[Tensor, Buffers, Tensor | None, Tensor | None, str, Hashable], Any]:
+        """Takes x [M, K], the buffers, bias, experts, activations, and x's dtype and device."""
 
 
 @dataclass
@@ -223,12 +217,22 @@ class Backend(Runtime):
     # Optional: modes
 
     def full_precision(self) -> AbstractContextManager[None]:
-        """For a while, ignore the caller's modes that change results, such as autocast."""
+        """For a while, no gradients, nor any mode that changes results, such as autocast."""
         return nullcontext()
 
-    def evaluating(self, model: Module) -> AbstractContextManager[None]:
-        """For a while, no gradients and no dropout."""
-        return nullcontext()
+    @contextmanager
+    def evaluating(self, model: Module) -> Iterator[None]:
+        """For a while, full precision and no dropout."""
+        modules: list[Any] = [module for _, module in self.modules(model)]
+        training = [module for module in modules if getattr(module, "training", False)]
+        for module in training:  # `eval` may do more, such as switching Paddle's global mode
+            module.training = False
+        try:
+            with self.full_precision():
+                yield
+        finally:
+            for module in training:
+                module.training = True
 
     def inference(self, like: Tensor) -> AbstractContextManager[None]:
         """For a while, no gradients, and the device of `like` is the current one."""

@@ -78,7 +78,6 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
     name = "paddle"
     cpu_floats = ("float32",)
     library = "paddleformers"
-    evaluating = staticmethod(modes.evaluating)
     inference = staticmethod(modes.inference)
     full_precision = staticmethod(modes.full_precision)
 
@@ -163,7 +162,7 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
     def adopt(self, layer: nn.Layer, method: object) -> None:
         kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding, nn.Linear: QuantLinear}
         layer.quant_method = method
-        cls = next((to for of, to in kinds.items() if isinstance(layer, of)), QuantHead)
+        cls = next((new for old, new in kinds.items() if isinstance(layer, old)), QuantHead)
         object.__setattr__(layer, "__class__", cls)
 
     def buffers(self, layer: nn.Layer) -> Mapping[str, Tensor]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import paddle
-from paddle import nn
 
 
 @contextmanager
@@ -12,20 +11,6 @@ def full_precision() -> Iterator[None]:
     """No mixed precision and no gradients."""
     with paddle.amp.auto_cast(enable=False), paddle.no_grad():
         yield
-
-
-@contextmanager
-def evaluating(model: nn.Layer) -> Iterator[None]:
-    """No gradients and no dropout, for a while."""
-    modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
-    for layer, _ in modes:  # `eval` would also switch Paddle's global mode
-        layer.training = False
-    try:
-        with paddle.no_grad():
-            yield
-    finally:
-        for layer, training in modes:
-            layer.training = training
 
 
 @contextmanager

@@ -38,7 +38,6 @@ def _is_plain(layer: nn.Module) -> bool:
 class TorchBackend(TorchRuntime, Distributed, Backend):
     name = "torch"
     library = "transformers"
-    evaluating = staticmethod(modes.evaluating)
     expert_inputs = staticmethod(expert_inputs)
     has_memory = staticmethod(has_memory)
     inference = staticmethod(modes.inference)
@@ -120,9 +119,8 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
     def adopt(self, layer: nn.Module, method: object) -> None:
         kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding}
         layer.quant_method = method
-        layer.__class__ = next(
-            (to for of, to in kinds.items() if isinstance(layer, of)), QuantLinear
-        )
+        matching = (new for old, new in kinds.items() if isinstance(layer, old))
+        layer.__class__ = next(matching, QuantLinear)
         if hasattr(layer, "_old_forward"):  # accelerate's hooks hold the method that they wrap
             layer._old_forward = type(layer).forward.__get__(layer)
 
@@ -231,9 +229,8 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             y = ops.linear(rows, packed, bias, experts, packing.spec, activations)
         else:
             check_buffers(layout, buffers, self)
-            y = packing.run(
-                rows.contiguous(), buffers, bias, experts, activations, (x.dtype, device)
-            )
+            key = x.dtype, device
+            y = packing.run(rows.contiguous(), buffers, bias, experts, activations, key)
         return y if len(shape) == 2 or experts is not None else y.view(*shape[:-1], layout.n)
 
     def anchor(self, layer: nn.Module) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import torch
-from torch import nn
 
 
 @contextmanager
@@ -38,19 +37,6 @@ def _float32_matmul() -> Iterator[None]:
         torch.set_float32_matmul_precision(overall)
         for library, precision in zip(libraries, own, strict=True):
             library.fp32_precision = precision
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No gradients and no dropout, for a while."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 @contextmanager

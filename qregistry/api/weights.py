@@ -1,7 +1,7 @@
 """Reading, packing and multiplying by a weight with no layer involved, as serving engines do."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from os import PathLike
 from typing import Literal, TypeAlias
@@ -18,10 +18,10 @@ from qregistry.kernels.matmul.reference import Buffers
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layers.packed import Packing, array_on
 from qregistry.layers.requantizing import quantize_like
-from qregistry.layers.shard import STYLES, Shard, section_heights
+from qregistry.layers.shard import STYLES, Shard
 from qregistry.layout import Layout
 from qregistry.loading import Plan
-from qregistry.loading.mapping import Source, Sources
+from qregistry.loading.mapping import Source, Sources, part_heights
 from qregistry.naming.names import Layer, classify, parts_of, without_numbers
 from qregistry.numerics.quantizers import expert_batches, quantize_stack
 from qregistry.numerics.scheme import Scheme, Shape
@@ -153,8 +153,10 @@ class WeightReader:
         self._planned = Plan(checkpoint, self.config).entries
         heights: dict[str, int] = {}
         for name, planned in self._planned.items():
-            sections = section_heights(len(parts_of(name)), planned.shape[0], checkpoint)
-            heights.update(zip(parts_of(name), sections, strict=False))
+            with suppress(QuantizationError):  # such as a vision tower's, whose heads differ
+                if parts := parts_of(name):
+                    rows = part_heights(name, planned.shape[0], checkpoint)
+                    heights.update(zip(parts, rows, strict=True))
         self._sources = Sources(self._planned, heights=heights)
 
     def schemes(self) -> dict[str, Scheme | None]:
@@ -182,7 +184,7 @@ class WeightReader:
         planned = self._planned
         quantized = cache(lambda stored: planned[stored].weight())  # it may hold several parts
         weights, floats = [], []
-        for part, source in self._parts(name).items():
+        for part, source in self._parts(name, size > 1 and split == "rows").items():
             whole: QuantizedWeight | np.ndarray
             if scheme := planned[source.names[0]].scheme:
                 whole = source.weight([quantized(each) for each in source.names])
@@ -211,7 +213,11 @@ class WeightReader:
         parent, _, leaf = name.rpartition(".")
         return [self.read(f"{parent}.{expert}.{leaf}", rank, size, split) for expert in experts]
 
-    def _parts(self, name: str) -> dict[str, Source]:
+    def _parts(self, name: str, apart: bool) -> dict[str, Source]:
+        """A matrix that is stored fused is cut into its parts only if they are needed `apart`."""
+        source = self._sources.find(name)
+        if source and len(source.names) == 1 and not apart:
+            return {name: source}
         parts = {}
         for part in parts_of(name) or [name]:
             source = self._sources.find(part)

@@ -100,7 +100,7 @@ def measure(
     """A record for each layer and number of rows. `peers` are beginnings of their names.
 
     A record has `us`, or else the `problem` for which there is no time: a wrong result, or a peer's
-    own refusal. `error` is the relative distance from the unquantized product.
+    own refusal. `error` is the relative distance from the unquantized result.
     """
     n, k = case.shape
     with testbed.inference():
@@ -116,9 +116,8 @@ def measure(
                 records[name] = record | {"peer": not own, "bytes": each.nbytes}
                 try:
                     if name not in layers:
-                        layers[name] = [
-                            each.build() for _ in range(cold_copies(testbed, each.nbytes))
-                        ]
+                        copies = cold_copies(testbed, each.nbytes)
+                        layers[name] = [each.build() for _ in range(copies)]
                     inputs = each.as_input(x)
                     records[name] |= _check(each, layers[name][-1](inputs), x, weight)
                 except Exception as error:  # peers refuse shapes and devices in many ways
@@ -144,7 +143,8 @@ def _as_array(values: Any) -> Array:
 
 def _check(layer: TimedLayer, y: Array | Tensor, x: Array, weight: Array) -> dict[str, Any]:
     rows = np.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS)).astype(int).tolist()
-    y, x = _as_array(y)[rows], x[rows]
+    y = _as_array(y)[rows]
+    x = x[rows]
     error = distance(y, x @ weight.T)
     own = error if layer.weight is None else distance(y, x @ layer.weight.T)
     if own <= layer.tolerance:

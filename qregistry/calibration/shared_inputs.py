@@ -109,7 +109,7 @@ class SharedInputGroup:
         return self.fold.per_channel(self.factors[0])
 
     def quantize(self) -> None:
-        """Turn the layers. An expert that saw no token is rounded as it is without calibration."""
+        """Install the weights. An expert that saw no token is rounded as if uncalibrated."""
         backend = self.harness.backend
         opened = [slot.open() for slot, _ in self.layers]
         experts: list[int | None] = [*range(self.layers[0][0].experts)] or [None]
@@ -174,9 +174,8 @@ class SharedInputGroup:
             price = 1 / to_numpy(linalg.diagonal(linalg.inv(hessian)))
         layers = []
         for layer, (slot, scheme) in zip(opened, self.layers, strict=True):
-            rows = self.harness.backend.float_weight(layer, expert)[
-                :: max(1, slot.shape[0] // ROWS)
-            ]
+            step = max(1, slot.shape[0] // ROWS)
+            rows = self.harness.backend.float_weight(layer, expert)[::step]
             scheme = replace(scheme, input=None) if self.activations == "a16" else scheme
             layers.append((to_numpy(self.harness.array(rows)), scheme))
         return choose_factors(layers, Channels(price, inputs.low, inputs.high, inputs.sample), ties)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from qregistry.base.errors import QuantizationError
-from qregistry.checkpoint import Checkpoint
 from qregistry.naming.names import Layer
 from qregistry.numerics.scheme import Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
@@ -83,14 +82,3 @@ class Shard:
         if length % (unit * self.size):
             return f"its width {length} is not {self.size} times a multiple of {unit}"
         return None
-
-
-def section_heights(parts: int, rows: int, checkpoint: Checkpoint) -> list[int]:
-    """The rows of gate and up, or of q, k and v, in a fused layer; none if they are unknown."""
-    shares = [1] * parts
-    if parts == 3:
-        queries = checkpoint.setting("num_attention_heads") or 0
-        keys = checkpoint.setting("num_key_value_heads") or queries
-        shares = [queries, keys, keys]
-    total = sum(shares)
-    return [rows // total * share for share in shares] if total and not rows % total else []
