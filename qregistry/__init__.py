@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from . import formats
 from .api.generation import generate
-from .api.models import load, load_weights, quantize, read_weight
+from .api.loading import load, load_weights, read_weight
+from .api.quantizing import quantize
 from .api.updating import update_weights
 from .api.weights import PackedWeight, WeightReader, multiply, pack_weight, quantize_weight
 from .base.errors import QuantizationError, QuantizationWarning

@@ -14,9 +14,10 @@ from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve, resolve_quietly
 from qregistry.formats import get_format
 from qregistry.kernels.devices import find_device
-from qregistry.loading import Plan, models
+from qregistry.loading import Plan
 from qregistry.loading.cache_scales import CacheScales
 from qregistry.loading.completeness import check_complete
+from qregistry.loading.quantizing import warn_of_idle_options
 from qregistry.writing.choice import FLOAT, choose, draft_or_raise, format_named
 from qregistry.writing.contents import Contents
 from qregistry.writing.destination import Destination
@@ -24,7 +25,8 @@ from qregistry.writing.draft import Draft
 from qregistry.writing.from_files import placer, read_plan
 from qregistry.writing.from_model import read_model
 
-from .models import load, quantize
+from .loading import load
+from .quantizing import quantize
 
 
 def converted(
@@ -70,7 +72,7 @@ def quantized(
             f"float: {abbreviate(stacks)}. To quantize them, use qregistry.load and qregistry.save."
         )
     has_experts = any(planned.layer.is_expert for planned in plan.entries.values())
-    models.warn_of_idle_options(plan.config, plan.unused_rules(), has_experts)
+    warn_of_idle_options(plan.config, plan.unused_rules(), has_experts)
     return choose(read_plan(plan, placer(device)), format)
 
 

@@ -29,7 +29,8 @@ from qregistry.loading.state import QuantizationState
 from qregistry.loading.tokenizer import load_tokenizer
 from qregistry.numerics.elements import SCALE_CARRIERS
 
-from .models import load, quantize
+from .loading import load
+from .quantizing import quantize
 
 TOKENS_PER_LAYER = 64  # on which each layer's own error is measured
 

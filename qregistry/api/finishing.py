@@ -7,7 +7,7 @@ from qregistry.config.base import build_config
 from qregistry.loading import Loader
 from qregistry.loading.folds import restore_folds
 from qregistry.loading.library import language_library, libraries_in
-from qregistry.loading.models import convert, select, warn_of_idle_options
+from qregistry.loading.quantizing import convert, select, warn_of_idle_options
 from qregistry.loading.state import QuantizationState
 
 

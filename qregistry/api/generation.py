@@ -11,7 +11,7 @@ from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.loading.library import language_library
 from qregistry.loading.tokenizer import load_tokenizer, read_tokenizer
 
-from .models import load
+from .loading import load
 
 
 def generate(

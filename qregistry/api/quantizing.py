@@ -12,7 +12,7 @@ from qregistry.config.flags import Flag, Spec, read_flag
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
 from qregistry.loading.library import language_library, pipeline_library, without_adapters
-from qregistry.loading.models import check_weights, convert, select, warn_of_idle_options
+from qregistry.loading.quantizing import check_weights, convert, select, warn_of_idle_options
 from qregistry.loading.state import QuantizationState, quantized_layers
 from qregistry.writing.source import origin
 

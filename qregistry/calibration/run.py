@@ -9,7 +9,7 @@ from qregistry.backend import Slot
 from qregistry.base.arrays import Module, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate, warn
 from qregistry.config.base import Decision
-from qregistry.loading import models
+from qregistry.loading.quantizing import convert
 from qregistry.loading.state import AdapterNeeds, QuantizationState
 from qregistry.numerics.scheme import Scheme
 
@@ -47,7 +47,7 @@ def calibrate(
     for slot, decision in chosen:
         if slot.name not in layers:
             assert decision.owner is not None
-            models.convert(slot, decision.owner, harness.backend, activations)
+            convert(slot, decision.owner, harness.backend, activations)
 
 
 class _Run:

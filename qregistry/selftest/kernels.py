@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from qregistry.api.models import quantize
+from qregistry.api.quantizing import quantize
 from qregistry.base.arrays import Array, Tensor, asarray_like, to_numpy
 from qregistry.base.errors import QuantizationError
 from qregistry.bench import Testbed

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qregistry.api.models import load
+from qregistry.api.loading import load
 from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError
 from qregistry.bench import Testbed

@@ -5,7 +5,7 @@ import importlib.util
 
 import numpy as np
 
-from qregistry.api.models import quantize
+from qregistry.api.quantizing import quantize
 from qregistry.backend import BACKENDS, Backend, get_backend
 from qregistry.base.arrays import Module
 from qregistry.config.flags import Spec

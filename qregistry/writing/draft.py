@@ -26,7 +26,7 @@ from qregistry.numerics.scheme import NVFP4, Scheme, Shape
 from .contents import Contents, LazyTensor, natural_order, virtual_checkpoint
 from .folds import unfolded
 from .fusion import arranged
-from .items import Item, dequantized_items, float_items, quantized_items
+from .items import TensorGroup, dequantized_items, float_items, quantized_items
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Draft:
     format: str
     contents: Contents
     documents: dict[str, Any]
-    items: list[Item]
+    items: list[TensorGroup]
 
 
 def draft_float(contents: Contents, dtype: str | None) -> Draft:

@@ -13,7 +13,7 @@ from qregistry.loading.folds import FINGERPRINT, FOLDS_FILE, fingerprint
 from qregistry.numerics.folds import Fold, fold_of
 
 from .contents import Contents
-from .items import Item
+from .items import TensorGroup
 
 
 def model_folds(
@@ -51,11 +51,11 @@ def write_folds(folder: Path, contents: Contents) -> None:
         np.savez_compressed(folder / FOLDS_FILE, **arrays)
 
 
-def unfolded(items: list[Item], contents: Contents) -> list[Item]:
+def unfolded(items: list[TensorGroup], contents: Contents) -> list[TensorGroup]:
     """Float tensors with the factors taken out, so that any program can treat them as usual."""
     folds = contents.folds
 
-    def make(item: Item) -> Iterator[tuple[str, np.ndarray]]:
+    def make(item: TensorGroup) -> Iterator[tuple[str, np.ndarray]]:
         for name, array in item.make():
             owner, _, suffix = name.rpartition(".")
             if owner in folds and suffix in ("weight", "bias"):

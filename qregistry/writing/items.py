@@ -22,21 +22,25 @@ Arrays = Iterator[tuple[str, np.ndarray]]
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.(\w+)")
 
 
-class Item(NamedTuple):
+class TensorGroup(NamedTuple):
     """Tensors that are made together. `make` gives a stack's values one expert at a time."""
 
     headers: list[Header]
     make: Callable[[], Arrays]
 
 
-def float_items(tensors: Mapping[str, LazyTensor]) -> list[Item]:
+def float_items(tensors: Mapping[str, LazyTensor]) -> list[TensorGroup]:
     def make(name: str) -> Arrays:
         yield name, tensors[name].read()
 
-    return [Item([Header(n, t.dtype, t.shape)], partial(make, n)) for n, t in tensors.items()]
+    return [
+        TensorGroup([Header(n, t.dtype, t.shape)], partial(make, n)) for n, t in tensors.items()
+    ]
 
 
-def quantized_items(contents: Contents, format: CheckpointFormat, schemes: Schemes) -> list[Item]:
+def quantized_items(
+    contents: Contents, format: CheckpointFormat, schemes: Schemes
+) -> list[TensorGroup]:
     def declare(matrix: Matrix, prefix: str, *lead: int) -> list[Header]:
         scheme = schemes[matrix.layer]
         tensors = format.weight_format(scheme).tensors(scheme, shape_of(matrix.layer))
@@ -57,19 +61,23 @@ def quantized_items(contents: Contents, format: CheckpointFormat, schemes: Schem
 
     if format.interleaved_experts:
         return [
-            Item(declare(each[0], f"{name}_", len(each)), partial(make_stack, f"{name}_", each))
+            TensorGroup(
+                declare(each[0], f"{name}_", len(each)), partial(make_stack, f"{name}_", each)
+            )
             for name, each in _stacks(contents).items()
         ]
     sets: dict[tuple, list[Matrix]] = {}
     for matrix in contents.matrices.values():
         sets.setdefault((fused_name(matrix.layer.name), matrix.scheme.weight), []).append(matrix)
     return [
-        Item([header for m in each for header in declare(m, _prefix(m))], partial(make, each))
+        TensorGroup(
+            [header for m in each for header in declare(m, _prefix(m))], partial(make, each)
+        )
         for each in sets.values()
     ]
 
 
-def dequantized_items(contents: Contents, dtype: str) -> list[Item]:
+def dequantized_items(contents: Contents, dtype: str) -> list[TensorGroup]:
     """Each quantized weight in float, with its rotation and its column scale taken into it."""
 
     def decoded(matrix: Matrix) -> LazyTensor:
@@ -83,7 +91,7 @@ def dequantized_items(contents: Contents, dtype: str) -> list[Item]:
     items, rest = [], dict(contents.matrices)
     for name, experts in _stacks(contents).items():
         header = Header(name, dtype, (len(experts), *shape_of(experts[0].layer)[::-1]))
-        items.append(Item([header], partial(make_stack, name, experts)))
+        items.append(TensorGroup([header], partial(make_stack, name, experts)))
         for matrix in experts:
             del rest[matrix.layer.name]
     tensors = {}

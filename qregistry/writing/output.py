@@ -23,7 +23,7 @@ from .contents import natural_order
 from .destination import Destination
 from .draft import Draft
 from .folds import write_folds
-from .items import Item
+from .items import TensorGroup
 from .ranks import Job
 from .source import companions
 
@@ -71,12 +71,12 @@ def write(
             raise
 
 
-def _size(items: list[Item]) -> int:
+def _size(items: list[TensorGroup]) -> int:
     return sum(header.nbytes for item in items for header in item.headers)
 
 
-def _shards(items: list[Item], limit: int) -> list[list[Item]]:
-    shards: list[list[Item]] = [[]]
+def _shards(items: list[TensorGroup], limit: int) -> list[list[TensorGroup]]:
+    shards: list[list[TensorGroup]] = [[]]
     filled = 0
     for item in sorted(items, key=lambda item: natural_order(item.headers[0].name)):
         if filled and filled + _size([item]) > limit:
@@ -87,7 +87,7 @@ def _shards(items: list[Item], limit: int) -> list[list[Item]]:
     return shards
 
 
-def _digest(draft: Draft, shards: list[list[Item]]) -> str:
+def _digest(draft: Draft, shards: list[list[TensorGroup]]) -> str:
     """Of all that the shards' bytes depend on."""
     contents = draft.contents
     schemes = [(name, matrix.scheme) for name, matrix in contents.matrices.items()]
@@ -97,7 +97,7 @@ def _digest(draft: Draft, shards: list[list[Item]]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
-def _write_shard(path: Path, items: list[Item], advance: Callable[[int], None]) -> None:
+def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], None]) -> None:
     """A safetensors file. Its header is known in advance, so no tensor waits in memory."""
     headers = {header.name: header for item in items for header in item.headers}
     table: dict[str, dict] = {"__metadata__": {"format": "pt"}}
@@ -143,7 +143,7 @@ def _bytes(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
         raise QuantizationError(f"{name} is too large for {dtype}; use bfloat16") from None
 
 
-def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[Item]]) -> None:
+def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[TensorGroup]]) -> None:
     if draft.contents.save_adapter:
         draft.contents.save_adapter(str(folder))
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card would hide the source's

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qregistry as qr
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import DATA, error, read_tensors, run_python, tiny_model, write_checkpoint
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 99}

@@ -7,7 +7,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.backend import backend_of
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import DATA, MOE_MODELS, error, tiny_model, to_numpy
 
 

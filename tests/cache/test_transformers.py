@@ -10,7 +10,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.cache.layer import PackedLayer
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from qregistry.numerics.scheme import CacheType
 from support import SMOLLM, error, external, tiny_model
 

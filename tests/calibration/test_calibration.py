@@ -5,7 +5,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.backend import backend_of, get_backend
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import Framework, child, error, to_numpy
 
 WIDTH = 64

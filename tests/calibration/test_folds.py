@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import qregistry as qr
 from qregistry.loading.folds import FOLDS_FILE
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import MOE_MODELS, error, read_tensors, tiny_model
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")

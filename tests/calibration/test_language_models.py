@@ -10,7 +10,7 @@ import qregistry as qr
 from qregistry.calibration import Calibration
 from qregistry.calibration.data import batches_for
 from qregistry.calibration.harness import Harness
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import child, error, tiny_model
 
 torch = pytest.importorskip("torch")

@@ -3,7 +3,7 @@
 import pytest
 
 import qregistry as qr
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import error
 
 paddle = pytest.importorskip("paddle")

@@ -10,7 +10,7 @@ from qregistry import components
 from qregistry.components import OptimizationArtifacts, format_quantization_summary
 from qregistry.components.artifacts import artifact_name
 from qregistry.config.flags import read_flag
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import run_python, tiny_model
 
 FP8, FP4 = "e4m3", "e2m1"

@@ -7,7 +7,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.config.methods.mixed import CCQ
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from qregistry.numerics import elements
 from qregistry.numerics.quantizers import quantize_weight
 from support import MOE_MODELS, Framework, error, tiny_model, to_numpy

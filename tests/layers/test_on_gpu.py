@@ -6,7 +6,7 @@ import gc
 import pytest
 
 import qregistry as qr
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import MOE_MODELS, error, run_python, tiny_model
 
 torch = pytest.importorskip("torch")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qregistry as qr
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 
 size, cases = int(sys.argv[1]), json.loads(sys.argv[2])
 ids = torch.arange(3, 27).view(2, 12)

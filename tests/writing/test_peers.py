@@ -6,7 +6,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.loading.cache_scales import CacheScales
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from qregistry.numerics.scheme import CacheScheme
 from support import DATA, error, read_tensors, tiny_model, to_numpy
 from written import block_of, plan_of, tensors_of

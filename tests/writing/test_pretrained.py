@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import qregistry as qr
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import MOE_MODELS, error, tiny_model, write_checkpoint
 from written import tensors_of, tree_of
 

@@ -8,7 +8,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.loading.cache_scales import CacheScales
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.scheme import NVFP4, TENSOR, CacheScheme
 from support import DATA, child, error, tiny_model, to_numpy

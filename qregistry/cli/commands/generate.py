@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from qregistry.api import generation
-from qregistry.api.models import load
+from qregistry.api.loading import load
 from qregistry.cli import options
 from qregistry.cli.output import note, plain, print_json
 from qregistry.loading.tokenizer import load_tokenizer

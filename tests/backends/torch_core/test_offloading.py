@@ -6,7 +6,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.loading.library import language_library
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import DATA, MOE_MODELS, error, tiny_model
 
 torch = pytest.importorskip("torch")

@@ -8,7 +8,7 @@ import pytest
 
 import qregistry as qr
 from qregistry import steps
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import error
 
 torch, diffusers = pytest.importorskip("torch"), pytest.importorskip("diffusers")

@@ -3,7 +3,7 @@
 import pytest
 
 import qregistry as qr
-from qregistry.loading.models import quantized_layers
+from qregistry.loading.state import quantized_layers
 from support import CHECKPOINTS, DATA, error, tiny_model
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")

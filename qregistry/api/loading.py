@@ -19,7 +19,7 @@ from qregistry.loading.mapping import Sources
 from qregistry.naming.names import without_numbers
 
 from .finishing import finish_loading
-from .quantizing import Model, quantize  # noqa: F401
+from .quantizing import Model
 
 
 def load(

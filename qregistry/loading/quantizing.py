@@ -6,7 +6,7 @@ from qregistry.base.errors import QuantizationError, abbreviate, error_context, 
 from qregistry.config.base import Decision, QuantConfig
 from qregistry.layers.linear import PackedLinearMethod, quantize_layer
 
-from .state import AdapterNeeds, QuantizationState, quantized_layers  # noqa: F401
+from .state import AdapterNeeds
 
 
 def select(slots: list[Slot], config: QuantConfig) -> list[tuple[Slot, Decision]]:
