@@ -1,7 +1,7 @@
 """Switching the framework's global modes for a while, whatever a caller has left on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 
@@ -41,5 +41,5 @@ def _float32_matmul() -> Iterator[None]:
 
 @contextmanager
 def inference(like: torch.Tensor) -> Iterator[None]:
-    with torch.no_grad(), torch.cuda.device_of(like):
+    with torch.no_grad(), torch.cuda.device(like.device) if like.is_cuda else nullcontext():
         yield

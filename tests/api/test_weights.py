@@ -144,3 +144,19 @@ def test_floats_are_quantized_alike_for_any_number_of_ranks(quantization, rng, t
     reader = qr.WeightReader(tmp_path, quantization)
     parts = [reader.read(layer, rank, 4, "columns").dequantize() for rank in range(4)]
     assert np.array_equal(np.concatenate(parts, axis=1), reader.read(layer).dequantize())
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_holds_a_stacks_multiply_and_sees_an_update(rng):
+    torch = pytest.importorskip("torch")
+    first, second = exact(rng, 2, 2, 64, 128)
+    x = torch.eye(128, dtype=torch.float16, device="cuda")[:2]
+    experts = torch.tensor([1, 0], device="cuda")
+    packed = qr.pack_weight(first, PER_ROW, like=x)
+    qr.multiply(x, packed, experts=experts)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = qr.multiply(x, packed, experts=experts)
+    packed.update(second)
+    graph.replay()
+    assert error(y, np.stack([second[1, :, 0], second[0, :, 1]])) < 1e-3

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 FORK_TORCH = """
 import multiprocessing, sys, torch, qregistry as qr
 sys.path.insert(0, sys.argv[1])
+from qregistry.loading.library import language_library
 from support import tiny_model
 torch.set_num_threads(2)
 torch.set_grad_enabled(False)
@@ -23,7 +24,7 @@ cached = qr.quantize(tiny_model(), {"quantization": "wint4", "kv_cache_quant_typ
 def work(seed):
     ids = torch.arange(3, 9)[None] + seed
     fused = []
-    qr.backend.get_backend("torch").generate(plain, ids[0].tolist(), 3, fused.append)
+    language_library(plain).generate(plain, ids[0].tolist(), 3, fused.append)
     many_rows = plain.model.layers[0].mlp.up_proj(torch.ones(300, 128) * seed)
     return fused, cached.generate(ids, max_new_tokens=3).tolist(), many_rows[-1].tolist()
 

@@ -10,6 +10,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.backend import backend_of
+from qregistry.loading.library import language_library
 from support import DATA, MOE_MODELS, tiny_model
 
 
@@ -60,7 +61,7 @@ def test_a_transformers_model_is_freed_after_generating(how, tmp_path):
 
     def use():
         model = MODELS[how](tmp_path)
-        backend_of(model).generate(model, [3, 4, 5], 3, lambda token: None)
+        language_library(model).generate(model, [3, 4, 5], 3, lambda token: None)
         model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=2)
         assert model.model.layers[0].self_attn.q_proj.weight.sum().isfinite()
         return watch(model)

@@ -172,6 +172,7 @@ def install():
     paddle.device.synchronize = lambda device=None: machine.synchronize("device")
     paddle.device.cuda.empty_cache = lambda: machine.counters.syncs.update(["empty_cache"])
     paddle.device.cuda.get_device_capability = lambda device=None: divmod(machine.capability, 10)
+    paddle.device.cuda.device_count = lambda: machine.device_count
     paddle.device.cuda.get_device_name = lambda device=None: "Simulated GPU"
     core.gpu_memory_available = lambda: machine.memory_limit
     paddle.version.cuda = lambda: "12.9"
