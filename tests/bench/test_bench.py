@@ -8,6 +8,7 @@ import qregistry as qr
 from qregistry import bench
 from qregistry.bench import timing
 from qregistry.layers.linear import PackedLinearMethod
+from simulator import process
 from support import DATA, ROOT, write_checkpoint
 
 SMALL = "--shape", "128x256", "--rows", "1,3", "--device", "cpu"
@@ -115,4 +116,7 @@ def test_targets_are_judged_by_the_fastest_rival_and_a_wrong_result_misses(monke
 def test_on_a_gpu_every_layer_is_right_and_has_a_host_time(spec):
     case = bench.Case((1024, 2048), {spec: qr.resolve(spec).scheme_for("proj", (1024, 2048))})
     records = list(bench.measure(bench.Testbed("torch", "cuda"), case, [32]))
+    if process.is_simulated():  # the peers' kernels are binaries, which the simulator cannot run
+        records = [record for record in records if not record["peer"]]
+    assert {"float", spec} <= {record["name"] for record in records}
     assert [record for record in records if "host_us" not in record] == []
