@@ -110,7 +110,7 @@ class Plan:
             )
         # Thousands of experts look alike, and need checking only once.
         headers = tuple((suffix, header.dtype, header.shape) for suffix, header in tensors.items())
-        key = id(decision.owner), decision.scheme, headers
+        key = id(decision.owner), decision.scheme, headers, layer.leaf if layer.is_expert else name
         if (found := self._checked.get(key)) is None:
             found = self._checked[key] = _recognize(decision.owner, decision.scheme, module)
         format, scheme, shape = found
