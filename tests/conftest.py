@@ -90,5 +90,5 @@ def fast(monkeypatch):
     """A list that grows with each text that the fused step decodes."""
     decoding = pytest.importorskip("qregistry_torch.transformers.decoding")
     texts, decode = [], decoding._decode
-    monkeypatch.setattr(decoding, "_decode", lambda *a, **k: texts.append(decode(*a, **k)))
+    monkeypatch.setattr(decoding, "_decode", lambda *a, **k: texts.append(a) or decode(*a, **k))
     return texts

@@ -12,6 +12,7 @@ from qregistry.base.performance import PerformanceWarning
 
 from .commands.bench import bench
 from .commands.build import build
+from .commands.chat import chat
 from .commands.convert import convert
 from .commands.eval import eval
 from .commands.explain import explain
@@ -34,6 +35,7 @@ for _command in (
     methods,
     explain,
     generate,
+    chat,
     quantize,
     convert,
     eval,
@@ -61,7 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="qregistry")
-        except (QuantizationError, OSError) as error:
+        except (QuantizationError, OSError, UnicodeError) as error:
             note(f"error: {error}")
             sys.exit(2)
         finally:

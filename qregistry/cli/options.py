@@ -31,6 +31,16 @@ Config = Annotated[
     Path | None, typer.Option(metavar="FILE.yaml", help="Defaults for these options.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
+KvCache = Annotated[str | None, typer.Option(help="auto, none, or a cache type.")]
+
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in one answer.")]
+System = Annotated[str | None, typer.Option(help="A system prompt, for the chat template.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
+Temperature = Annotated[float | None, typer.Option(help="Sample at this. [default: greedy]")]
+TopP = Annotated[float | None, typer.Option(help="Sample among the tokens that hold this share.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens; 0 is all.")]
+RepetitionPenalty = Annotated[float | None, typer.Option(help="Above 1 discourages repeats.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeat.")]
 
 # What a config file may set, with the types that each takes.
 FILE_OPTIONS: dict[str, type | tuple[type, ...]] = {

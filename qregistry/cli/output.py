@@ -2,6 +2,7 @@
 
 import json
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,13 @@ _UNLIMITED_WIDTH = 1 << 20
 
 def plain(value: object) -> str:
     """Control characters are written out, except for line breaks and tabs."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in str(value))
+    return "".join(c if _is_text(c) else ascii(c)[1:-1] for c in str(value))
+
+
+def _is_text(character: str) -> bool:
+    """Many scripts need joiners and spaces that Python does not count as printable."""
+    is_space = unicodedata.category(character) == "Zs"
+    return character.isprintable() or is_space or character in "\n\t\u200c\u200d"
 
 
 def say(text: str = "") -> None:

@@ -16,6 +16,7 @@ from qregistry.base.registry import Registry
 from qregistry.checkpoint import Checkpoint
 from qregistry.config.flags import Flag
 
+from .generation import GREEDY, Emit, PrefixCache, Sampling
 from .plan import Plan
 from .state import QuantizationState
 
@@ -96,9 +97,15 @@ class ModelLibrary:
             )
 
     def generate(
-        self, model: Module, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+        self,
+        model: Module,
+        prompt: list[int],
+        max_new_tokens: int,
+        emit: Emit,
+        sampling: Sampling = GREEDY,
+        prefix: PrefixCache | None = None,
     ) -> None:
-        """Decode greedily, calling `emit` with each new token."""
+        """Call `emit` with each new token. A `prefix` lends its cache, and gets the new one."""
         raise QuantizationError(f"a {type(model).__name__} does not generate text")
 
     def check_step(self, model: Module) -> None:

@@ -1,11 +1,9 @@
-"""The tokenizer that belongs to a model, and the tokens that it generates."""
+"""The tokenizer that belongs to a model."""
 
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from qregistry.base.arrays import Tensor
 from qregistry.base.documents import read_document, utf8_folder
 from qregistry.base.errors import QuantizationError, require
 
@@ -18,23 +16,6 @@ _TOKENIZER_DOCUMENTS = (
     "added_tokens.json",
     "tokenizer.json",
 )
-
-
-class TokenStreamer:
-    """The `streamer` of a library's `generate`. It calls `emit` with each token past the prompt."""
-
-    def __init__(self, emit: Callable[[int], None]) -> None:
-        self.emit = emit
-        self.past_prompt = False
-
-    def put(self, tokens: Tensor) -> None:
-        if self.past_prompt:
-            for token in tokens.reshape([-1]).tolist():  # type: ignore[attr-defined]
-                self.emit(token)
-        self.past_prompt = True
-
-    def end(self) -> None:
-        pass
 
 
 def load_tokenizer(model: object, **options: Any) -> Any:

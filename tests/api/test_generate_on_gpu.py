@@ -7,7 +7,10 @@ from unittest.mock import Mock
 import pytest
 
 import qregistry as qr
+from chatting import word_tokenizer
 from generating import PROMPT, lively, ours
+from qregistry.api.generation import TextGenerator
+from qregistry.loading.generation import PrefixCache, Sampling
 from simulator import process
 from simulator.machine import machine
 
@@ -85,6 +88,20 @@ def test_the_command_gives_the_text_of_the_dequantized_model(cli, tmp_path, fast
     assert events["few_rows"] >= 2 * 2 * (2 * 4) + 2 * 7  # those steps, and the prompt's layers
     if process.is_simulated():  # the vendor multiplied only by the float head, in 2 * 3 passes
         assert simulated.launches["aten.mm"] + simulated.launches["aten.addmm"] <= 2 * 3
+
+
+def test_a_sampled_conversation_replays_the_graph_and_keeps_its_cache(fast, events):
+    model, tokenizer = qr.quantize(small().cuda(), "wint4"), word_tokenizer()
+    sampling = Sampling(temperature=0.7, top_p=0.9, top_k=5, repetition_penalty=1.3, seed=3)
+    generator = TextGenerator(model, tokenizer, 4, sampling, prefix=PrefixCache())
+    prompt = "w5 w17" + generator.generate("w5 w17") + " w9"
+    assert generator.prefix.cache.get_seq_length() == 5
+    text = generator.generate(prompt)
+    assert (len(fast), events["replays"]) == (2, 1 + 2 * 2)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids.cuda()
+    torch.manual_seed(3)
+    expected = model.generate(ids, max_new_tokens=4, do_sample=True, **sampling.options())
+    assert prompt + text == tokenizer.decode(expected[0])
 
 
 def test_the_check_passes_afresh_with_its_graph(events):

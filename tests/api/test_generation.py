@@ -41,7 +41,7 @@ def generate(monkeypatch):
     """The text and its pieces, for a model that says these tokens."""
 
     def run(tokenizer, prompt, tokens, **options):
-        say = lambda model, ids, count, emit: list(map(emit, tokens))  # noqa: E731
+        say = lambda model, ids, count, emit, *_: any(map(emit, tokens))  # noqa: E731
         monkeypatch.setattr(NO_LIBRARY, "generate", say)
         pieces = []
         model = torch.nn.Identity()
@@ -94,3 +94,20 @@ def test_each_token_decodes_only_a_few(generate, monkeypatch):
     monkeypatch.setattr(tokenizer, "decode", counted)
     generate(tokenizer, "the", [2, 3] * 200)
     assert sum(lengths) < 5 * 400
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("ts ca", " ca"),  # it starts and ends inside tokens
+        (["猫", "cat the"], " cats cat "),
+        ([" cats cat dog"], " cats cat 猫 the"),  # what was held back is shown after all
+        (["the end"], " cats cat 猫 the"),
+        ([" "], ""),
+    ],
+)
+def test_the_beginning_of_a_stop_string_is_never_shown(stop, expected, generate):
+    tokenizer = sentencepiece()
+    ids = tokenizer("the cats cat 猫 the")["input_ids"]
+    text, pieces = generate(tokenizer, "the", ids[1:], stop=stop)
+    assert text == "".join(pieces) == expected

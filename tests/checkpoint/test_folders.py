@@ -217,5 +217,5 @@ def test_home_and_relative_paths_outlive_a_change_of_folder(folder, tmp_path, mo
 
 
 def test_generate_refuses_keywords_that_a_loaded_model_cannot_use(original):
-    with pytest.raises(qr.QuantizationError, match="quantization, temperature"):
-        qr.generate(qr.load(original), "é5", temperature=0.7, quantization="wint4")
+    with pytest.raises(qr.QuantizationError, match="num_beams, quantization"):
+        qr.generate(qr.load(original), "é5", num_beams=2, quantization="wint4")

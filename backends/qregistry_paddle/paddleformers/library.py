@@ -1,20 +1,18 @@
 """paddleformers as a model library."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor, nn
 from paddleformers.transformers.model_utils import PretrainedModel
 
 from qregistry.loading.library import ModelLibrary, OnDisk
 from qregistry.loading.state import QuantizationState
-from qregistry.loading.tokenizer import TokenStreamer
 
-from . import loading
+from . import decoding, loading
 
 
 class PaddleFormers(ModelLibrary):
@@ -24,6 +22,7 @@ class PaddleFormers(ModelLibrary):
     has_language_models = True
 
     load = staticmethod(loading.load)
+    generate = staticmethod(decoding.generate)
 
     def row_order(self, model: nn.Layer, name: str) -> np.ndarray | None:
         """A fused qkv_proj is arranged by key head: its queries, its key, its value."""
@@ -44,17 +43,6 @@ class PaddleFormers(ModelLibrary):
         from . import cache  # importing it changes the attention functions
 
         attach(model, self, cache.QuantCacheLayer, trial)
-
-    def generate(
-        self, model: nn.Layer, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
-    ) -> None:
-        model.generate(
-            input_ids=paddle.to_tensor([prompt]),
-            generation_config=model.generation_config,  # else config.json's end tokens would win
-            max_new_tokens=max_new_tokens,
-            decode_strategy="greedy_search",
-            streamer=TokenStreamer(emit),
-        )
 
     def settings(self, model: PretrainedModel) -> dict[str, Any]:
         return json.loads(model.config.to_json_string())

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from qregistry.loading import Plan
+from qregistry.loading.generation import GREEDY, Emit, PrefixCache, Sampling
 from qregistry.loading.library import ModelLibrary
 from qregistry.loading.state import QuantizationState
 from qregistry_torch import skeleton
@@ -56,11 +57,17 @@ class Transformers(ModelLibrary):
         attach(model, self, cache.QuantCacheLayer, trial)
 
     def generate(
-        self, model: nn.Module, prompt: list[int], max_new_tokens: int, emit: Callable[[int], None]
+        self,
+        model: nn.Module,
+        prompt: list[int],
+        max_new_tokens: int,
+        emit: Emit,
+        sampling: Sampling = GREEDY,
+        prefix: PrefixCache | None = None,
     ) -> None:
         from . import decoding  # slow to import
 
-        decoding.generate(model, prompt, max_new_tokens, emit)
+        decoding.generate(model, prompt, max_new_tokens, emit, sampling, prefix)
 
     def check_step(self, model: nn.Module) -> None:
         from . import decoding

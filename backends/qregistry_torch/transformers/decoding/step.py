@@ -1,12 +1,13 @@
 """The fused step between torch's embedding and its logits, replayed as a graph on a GPU."""
 
+import inspect
 import threading
 from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from qregistry.kernels.decoding.step import Past, Step
 from qregistry.kernels.dispatch import Candidate, Dispatcher
@@ -18,13 +19,31 @@ GRAPH, FUSED = MODES = "CUDA graph", "fused"  # how a step is launched, fastest 
 _capturing = threading.Lock()
 
 
-def prefill(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[Sequence[Tensor]]]:
+def prefill(model: PreTrainedModel, ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Past]:
     """The model's own pass over a prompt: the last logits, and each block's keys and values."""
-    output = model(input_ids=ids, use_cache=True, logits_to_keep=1, return_dict=True)
+    new = ids[:, cache.get_seq_length() :] if cache else ids
+    options = {"use_cache": True, "logits_to_keep": 1, "return_dict": True}
+    output = model(input_ids=new, **options, **cache_keyword(model, cache))
     filled = next(each for each in output.values() if isinstance(each, Cache))  # its name varies
     # A layer that was moved keeps its place in transformers' cache.
     slots = (filled.layers[layer.self_attn.layer_idx] for layer in layers_of(model))
     return output.logits[:, -1].float(), [(slot.keys[0], slot.values[0]) for slot in slots]
+
+
+def as_cache(model: PreTrainedModel, past: Past, length: int) -> DynamicCache:
+    """The first tokens' keys and values, as transformers keeps them."""
+    cache = DynamicCache()
+    for layer, (keys, values) in zip(layers_of(model), past, strict=True):
+        cache.update(keys[None, :, :length], values[None, :, :length], layer.self_attn.layer_idx)
+    return cache
+
+
+def cache_keyword(model: PreTrainedModel, cache: Cache | None) -> dict[str, Cache]:
+    """Newer releases of transformers have renamed it."""
+    if cache is None:
+        return {}
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
 
 
 class TorchStep(Step):
