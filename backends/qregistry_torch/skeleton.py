@@ -7,6 +7,7 @@ from torch import nn
 
 from qregistry.loading import Plan
 from qregistry.loading.mapping import Sources
+from qregistry.naming.names import fused_name
 
 
 def stored_names(plan: Plan) -> set[str]:
@@ -17,8 +18,8 @@ def stored_names(plan: Plan) -> set[str]:
     stored |= plan.checkpoint.tensors.keys() | {f"{name}.weight" for name in plan.entries}
     # A stack of quantized experts lies under other names, such as `down_proj_blocks`.
     quantized = [name for name, planned in plan.entries.items() if planned.format]
-    stored |= {re.sub(r"(?<=\bexperts)\.\d+", "", name) for name in quantized}
-    return stored
+    stacks = {re.sub(r"(?<=\bexperts)\.\d+", "", name) for name in quantized}
+    return stored | stacks | set(map(fused_name, stacks))
 
 
 def unfilled(model: nn.Module, plan: Plan, stored: set[str]) -> list[str]:

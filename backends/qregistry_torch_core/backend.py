@@ -16,7 +16,7 @@ from qregistry.numerics.scheme import Scheme
 
 from . import fold_state, modes, ops
 from .distributed import Distributed
-from .experts import FloatStack, expert_inputs, stack_slots
+from .experts import FloatStack, expert_inputs, is_transposed, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .memory import has_memory, settle
 from .offloading import keep_offloaded, offloading_hook, upload
@@ -88,7 +88,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         return model.state_dict(keep_vars=True)
 
     def is_transposed(self, layer: nn.Module) -> bool:
-        return hasattr(layer, "nf") or getattr(layer, "is_transposed", False)
+        return hasattr(layer, "nf") or is_transposed(layer)
 
     def allocate(self, layer: nn.Module, buffers: BufferSpecs) -> None:
         like = layer._parameters.get("weight")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qregistry.backend import Slot
 from qregistry.base.binding import WeaklyBound
+from qregistry.naming.families import BATCHED_EXPERTS
 from qregistry.naming.names import Kind, classify
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
@@ -21,14 +22,19 @@ class FloatStack(nn.Module):
         self.weight = nn.Parameter(weight.detach(), requires_grad=False)
 
 
+def is_transposed(module: nn.Module | None) -> bool:
+    """Whether a module's stacks are [experts, in, out]."""
+    return getattr(module, "is_transposed", type(module).__name__ in BATCHED_EXPERTS)
+
+
 def stack_slots(module: nn.Module, name: str) -> Iterator[Slot]:
     """A slot for each stacked parameter of a module, so that none stays float unnoticed."""
     stacks = {k: p for k, p in module._parameters.items() if p is not None and p.dim() == 3}
-    known = hasattr(module, "has_gate") and not getattr(module, "has_post_expert_norm", False)
+    known = hasattr(module, "has_gate") or type(module).__name__ in BATCHED_EXPERTS
     if not known and name.rpartition(".")[2] != "experts":
         return
     for leaf, stack in stacks.items():
-        count, n, k = (stack.mT if getattr(module, "is_transposed", False) else stack).shape
+        count, n, k = (stack.mT if is_transposed(module) else stack).shape
         full = f"{name or 'experts'}.{leaf}"
         usable = known and leaf in PROJECTIONS
         obstacle = None if usable else f"{type(module).__name__} computes its experts its own way"
@@ -38,7 +44,7 @@ def stack_slots(module: nn.Module, name: str) -> Iterator[Slot]:
 
 def _open(module: nn.Module, leaf: str) -> nn.Module:
     weight = module._parameters.pop(leaf)
-    module.add_module(leaf, FloatStack(weight.mT if module.is_transposed else weight))
+    module.add_module(leaf, FloatStack(weight.mT if is_transposed(module) else weight))
     # With accelerate's hooks in place, the forward pass that they wrap is `_old_forward`.
     attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
     setattr(module, attribute, WeaklyBound(forward, module))
@@ -47,17 +53,44 @@ def _open(module: nn.Module, leaf: str) -> nn.Module:
 
 
 def forward(
-    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: nn.Module,
+    hidden_states: Tensor,
+    top_k_index: Tensor | None = None,
+    top_k_weights: Tensor | None = None,
 ) -> Tensor:
     """[T, H] for each token's experts [T, k] and their weights. It never waits for the device."""
-    experts = top_k_index.reshape(-1).to(torch.int32)
+    x, routes = _routed(module, hidden_states, top_k_index)
+    experts = routes.reshape(-1).to(torch.int32)
+    each = project(module, "down_proj", _inner(module, x, experts), experts)
+    if getattr(module, "has_post_expert_norm", False):
+        each = module._apply_post_expert_norm(each, experts.clamp(max=module.num_experts - 1))
+    if top_k_weights is not None:
+        each = (each.view(*routes.shape, x.shape[-1]) * top_k_weights[..., None]).sum(-2)
+    return each.to(x.dtype).view(hidden_states.shape)
+
+
+def _routed(
+    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The tokens as rows, and the experts of each."""
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    if module.has_gate:
-        hidden = module._apply_gate(project(module, "gate_up_proj", x, experts))
-    else:
-        hidden = module.act_fn(project(module, "up_proj", x, experts))
-    each = project(module, "down_proj", hidden, experts).view(*top_k_index.shape, x.shape[-1])
-    return (each * top_k_weights[..., None]).sum(-2).to(x.dtype).view(hidden_states.shape)
+    if top_k_index is not None:
+        return x, top_k_index
+    # Each expert has a copy of every token, zeroed unless it is routed there. Those are skipped.
+    count = module.num_experts
+    owners = torch.arange(count, device=x.device).repeat_interleave(len(x) // count)
+    return x, torch.where(x.any(-1), owners, count)[:, None]
+
+
+def _inner(module: nn.Module, x: Tensor, experts: Tensor) -> Tensor:
+    """The inputs of the down projection."""
+    if not hasattr(module, "gate_up_proj"):
+        return module.act_fn(project(module, "up_proj", x, experts))
+    gate_up = project(module, "gate_up_proj", x, experts)
+    if hasattr(module, "_apply_gate"):
+        return module._apply_gate(gate_up)
+    gate, up = gate_up.chunk(2, dim=-1)
+    return module.act_fn(gate) * up
 
 
 def project(module: nn.Module, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
@@ -66,7 +99,7 @@ def project(module: nn.Module, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
     if isinstance(stack, nn.Module):
         return stack(x, experts, bias)
     # A rule left this projection in float.
-    stack = stack if module.is_transposed else stack.mT
+    stack = stack if is_transposed(module) else stack.mT
     x = x.repeat_interleave(len(experts) // max(len(x), 1), dim=0)
     y = x.new_zeros(len(x), stack.shape[2])
     for expert in experts[experts < len(stack)].unique().tolist():
@@ -76,16 +109,18 @@ def project(module: nn.Module, leaf: str, x: Tensor, experts: Tensor) -> Tensor:
 
 
 def expert_inputs(
-    module: nn.Module, leaf: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: nn.Module,
+    leaf: str,
+    hidden_states: Tensor,
+    top_k_index: Tensor | None = None,
+    top_k_weights: Tensor | None = None,
 ) -> Iterator[tuple[int, Tensor]]:
     """What each expert of a stacked projection multiplies in this call of its module."""
-    experts = top_k_index.reshape(-1)
-    x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    if leaf != "down_proj":
-        x = x.repeat_interleave(top_k_index.shape[-1], dim=0)
-    elif module.has_gate:
-        x = module._apply_gate(project(module, "gate_up_proj", x, experts))
+    x, routes = _routed(module, hidden_states, top_k_index)
+    experts = routes.reshape(-1)
+    if leaf == "down_proj":
+        x = _inner(module, x, experts)
     else:
-        x = module.act_fn(project(module, "up_proj", x, experts))
+        x = x.repeat_interleave(routes.shape[-1], dim=0)
     for expert in experts[experts < len(getattr(module, leaf))].unique().tolist():
         yield expert, x[experts == expert]

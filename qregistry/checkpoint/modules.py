@@ -1,31 +1,55 @@
 """A checkpoint's tensors grouped by module, with stacked experts taken apart."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import repeat
 
 import numpy as np
 
 from qregistry.base.arrays import FLOATS
 from qregistry.base.errors import QuantizationError
-from qregistry.naming.families import family_of
+from qregistry.naming.families import USUAL_STACKS, family_of
 from qregistry.naming.names import in_language_model
 from qregistry.numerics.scheme import Shape
 
 from .folder import MAX_TENSORS, Checkpoint
 from .headers import Header
+from .signatures import quantized_suffixes
 
-_STACK_SUFFIXES = {None: "weight", "scale_inv": "weight_scale_inv"}
+# What follows the name of a stack that is a bare parameter, and the same for a linear layer.
+_STACK_SUFFIXES = {None: "weight"} | {
+    suffix: f"weight_{suffix}" for suffix in ("scale", "scale_inv", "packed")
+}
+_NUMBER_LAST = re.compile(r"(?<=\bexperts)(\.\w+_proj)(\.\d+)$")  # as ModelOpt once named them
+
+Tensors = dict[str, Header]  # by suffix
+
+
+class _TransposedHeader(Header):
+    """Reads as [out, in] the codes or scales of an expert that lie the other way round."""
+
+    def read(self) -> np.ndarray:
+        stored = Header(*self)._replace(shape=self.shape[::-1])
+        return np.ascontiguousarray(stored.read().T)
 
 
 @dataclass
 class StoredModule:
-    """`tensors` are keyed by suffix. A `transposed` float weight is stored as [in, out]."""
+    """One module's tensors.
 
-    tensors: dict[str, Header] = field(default_factory=dict)
+    Attributes:
+        transposed: Its float weight is stored as [in, out].
+        stacked: It is an expert whose weight is a slice of a stack.
+        transposed_stack: That stack, float or not, is stored as [experts, in, out].
+    """
+
+    tensors: Tensors = field(default_factory=dict)
     transposed: bool = False
+    stacked: bool = False
+    transposed_stack: bool = False
 
     @property
     def weight_shape(self) -> Shape | None:
@@ -45,56 +69,117 @@ class StoredModule:
         return weight.T if self.transposed else weight
 
 
-class _Stack(NamedTuple):
-    """Expert e of it is the tensor `suffix` of the module `<parent>.<e>.<leaf>`."""
-
-    parent: str
-    leaf: str
-    suffix: str
-
-
 def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
     """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
     family = family_of(checkpoint.config)
-    ends = "|".join(map(re.escape, family.stacks))
-    stack_name = re.compile(rf"({ends})(?:[._](\w+))?$")
+    stacks = _find_stacks(checkpoint.tensors, {**USUAL_STACKS, **family.stacks})
+    in_stacks = {header.name for tensors in stacks.values() for header in tensors.values()}
+    dotted = tuple(f".{suffix}" for suffix in quantized_suffixes() if "." in suffix)
     modules: dict[str, StoredModule] = defaultdict(StoredModule)
-    stacks: dict[_Stack, Header] = {}
     for name, header in checkpoint.tensors.items():
-        match = stack_name.search(name) if ends and len(header.shape) > 1 else None
-        if match and name[: match.start()][-1:] in ("", "."):
-            parent = f"{name[: match.start()]}experts"
-            suffix = _STACK_SUFFIXES.get(match[2], match[2])
-            stacks[_Stack(parent, family.stacks[match[1]], suffix)] = header
-        else:
+        if name not in in_stacks:
             owner, _, suffix = name.rpartition(".")
-            modules[owner].tensors[suffix] = header
-    _add_experts(modules, stacks)
+            if name.endswith(dotted):
+                suffix = next(each[1:] for each in dotted if name.endswith(each))
+                owner = name.removesuffix(f".{suffix}")
+            modules[_NUMBER_LAST.sub(r"\2\1", owner)].tensors[suffix] = header
+    if sum(map(_expert_count, stacks.values())) > MAX_TENSORS:
+        raise QuantizationError(f"more than the limit of {MAX_TENSORS:,} experts")
+    for name, tensors in stacks.items():
+        _add_experts(modules, name, tensors, _is_transposed(name, stacks, checkpoint))
     for name, module in modules.items() if family.transposed_layers else ():
         module.transposed |= name.rpartition(".")[2] in family.transposed_layers
     return dict(modules)
 
 
-def _add_experts(modules: dict[str, StoredModule], stacks: Mapping[_Stack, Header]) -> None:
-    if sum(header.shape[0] for header in stacks.values()) > MAX_TENSORS:
-        raise QuantizationError(f"more than the limit of {MAX_TENSORS:,} experts")
-    for (parent, leaf, suffix), header in stacks.items():
-        fused = stacks.get(_Stack(parent, "gate_up_proj", "weight"))
-        down = stacks.get(_Stack(parent, "down_proj", "weight"))
-        transposed = False
-        if fused and down:  # as [in, out], they are [hidden, 2 * inner] and [inner, hidden]
-            transposed = fused.shape[-2:] == (down.shape[-1], 2 * down.shape[-2])
-        for expert in range(header.shape[0]):
-            parts = {leaf: header.item(expert)}
-            if leaf == "gate_up_proj" and f"{parent}.{expert}.gate_proj" in modules:
-                # transformers saves fused scales beside separate weights.
-                rows, *rest = parts[leaf].shape
-                halves = parts[leaf]._replace(shape=(2, rows // 2, *rest))
-                parts = {"gate_proj": halves.item(0), "up_proj": halves.item(1)}
-            for part, tensor in parts.items():
+def _find_stacks(headers: Mapping[str, Header], ends: Mapping[str, str]) -> dict[str, Tensors]:
+    """The tensors of each stack, by its usual name."""
+    pattern = re.compile(rf"\b({'|'.join(map(re.escape, ends))})(?:[._](\w+))?$")
+    found: dict[str, Tensors] = defaultdict(dict)
+    stacks = {}
+    for name, header in headers.items():
+        if match := pattern.search(name):
+            stack = name[: match.start()] + ends[match[1]]
+            suffix = _STACK_SUFFIXES.get(match[2], match[2])
+            if twin := found[stack].get(suffix):
+                raise QuantizationError(f"{twin.name} and {name} are both the {suffix} of {stack}")
+            found[stack][suffix] = header
+            # A family's own names also serve its dense layers. A stack of biases has two axes.
+            if len(header.shape) > (1 if match[1] in USUAL_STACKS else 2):
+                stacks[stack] = found[stack]
+    return stacks
+
+
+def _expert_count(tensors: Tensors) -> int:
+    fullest = max(tensors.values(), key=lambda header: (len(header.shape), header.nbytes))
+    return fullest.shape[0]
+
+
+def _is_transposed(name: str, stacks: Mapping[str, Tensors], checkpoint: Checkpoint) -> bool:
+    """Whether a stack is [experts, in, out]. Its family says, unless shapes disprove that."""
+
+    def weight(stack: str) -> Header | None:
+        tensors = stacks.get(stack, {})
+        header = tensors.get("weight") or tensors.get("weight_packed")
+        return header if header and len(header.shape) == 3 else None
+
+    parent, _, leaf = name.rpartition(".")
+    own = weight(name)
+    if own is None:  # its format has an order of its own, or the weights come one by one
+        return False
+    fused, down = weight(f"{parent}.gate_up_proj"), weight(f"{parent}.down_proj")
+    if fused and down:
+        # Either may be square, but these two axes are 2 * inner and inner as [out, in], and both
+        # hidden as [in, out]. Packing along the inputs only widens the gap.
+        return fused.shape[1] <= down.shape[2]
+    is_hidden = [size == checkpoint.setting("hidden_size") for size in own.shape[1:]]
+    if own.dtype in FLOATS and is_hidden.count(True) == 1:
+        return is_hidden[1 if leaf == "down_proj" else 0]
+    return family_of(checkpoint.config).transposed_stacks
+
+
+def _add_experts(
+    modules: dict[str, StoredModule], stack: str, tensors: Tensors, transposed: bool
+) -> None:
+    parent, _, leaf = stack.rpartition(".")
+    count = _expert_count(tensors)
+    has_weights = any(len(h.shape) > 2 and "scale" not in suffix for suffix, h in tensors.items())
+    is_float = "weight" in tensors and tensors["weight"].dtype in (*FLOATS, "float64")
+    # transformers saves fused scales beside separate weights.
+    is_halved = leaf == "gate_up_proj" and not has_weights and f"{parent}.0.gate_proj" in modules
+    for suffix, header in tensors.items():
+        for expert, tensor in enumerate(_slices(suffix, header, count)):
+            if transposed and not is_float:
+                tensor = _TransposedHeader(*tensor._replace(shape=tensor.shape[::-1]))
+            for part, piece in (_halves(tensor) if is_halved else {leaf: tensor}).items():
                 module = modules[f"{parent}.{expert}.{part}"]
-                module.tensors[suffix] = tensor
-                module.transposed = transposed
+                module.tensors[suffix] = piece
+                if has_weights:
+                    module.stacked = True
+                    module.transposed_stack = transposed
+                    module.transposed = transposed and is_float
+
+
+def _slices(suffix: str, header: Header, count: int) -> Iterator[Header]:
+    """Each expert's part of a tensor; or all of it, if it is one value or row for the stack."""
+    is_shared_row = suffix == "pre_quant_scale" and len(header.shape) == 1
+    if header.shape[:1] == (count,) and not is_shared_row:
+        return map(header.item, range(count))
+    if suffix in ("weight", "bias") or any(size > 1 for size in header.shape[:-1]):
+        raise QuantizationError(
+            f"{header.name} has the shape {list(header.shape)}, but its stack has {count} experts"
+        )
+    return repeat(header, count)
+
+
+def _halves(header: Header) -> dict[str, Header]:
+    if math.prod(header.shape) == 1:
+        return {"gate_proj": header, "up_proj": header}
+    rows, *rest = header.shape
+    if rows % 2:
+        raise QuantizationError(f"{header.name} has {rows} rows, which gate and up cannot share")
+    halves = header._replace(shape=(2, rows // 2, *rest))
+    return {"gate_proj": halves.item(0), "up_proj": halves.item(1)}
 
 
 def has_paddle_layout(checkpoint: Checkpoint) -> bool:

@@ -15,8 +15,8 @@ from qregistry.config.base import Decision, QuantConfig
 from qregistry.config.blocks import flatten
 from qregistry.formats.base import WeightFormat
 from qregistry.formats.gptq import ACTIVATION_SCALES
-from qregistry.naming.families import ACTIVATION_READERS, ACTIVATIONS, EXPERT_COUNTS
-from qregistry.naming.names import Kind, Layer, classify
+from qregistry.naming.families import ACTIVATION_READERS, ACTIVATIONS
+from qregistry.naming.names import Kind, Layer, classify, text_expert_count
 from qregistry.numerics.scheme import Scheme, Shape
 
 from .cache_scales import CacheScales, take_cache_scales
@@ -49,7 +49,7 @@ class Plan:
         self.entries: dict[str, PlannedWeight] = {}
         self._checked: dict[tuple, tuple[WeightFormat, Scheme, Shape]] = {}
         self._quantized_suffixes = quantized_suffixes()
-        self._expert_counts = next(filter(None, map(checkpoint.setting, EXPERT_COUNTS)), None)
+        self._text_experts = text_expert_count(checkpoint.setting)
         for name, module in self.modules.items():
             try:
                 self._add(name, module)
@@ -119,9 +119,9 @@ class Plan:
 
     def _kind(self, name: str, default: Kind) -> Kind:
         kind = classify(name, default)
-        if kind == "expert" and isinstance(self._expert_counts, list):
+        if kind == "expert" and self._text_experts:
             number = name.partition("experts.")[2].partition(".")[0]
-            if number.isdecimal() and int(number) >= self._expert_counts[0]:
+            if number.isdecimal() and int(number) >= self._text_experts:
                 return "image_expert"
         return kind
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-_MLP = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-_STACKS = {f"experts.{leaf}": leaf for leaf in _MLP}
+_GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
+USUAL_STACKS = {name: name for name in (_GATE_UP, "experts.gate_proj", "experts.up_proj", _DOWN)}
+_FUSED_STACKS = {_GATE_UP: _GATE_UP, _DOWN: _DOWN}
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Family:
         bare_names: The flag that a method's name, given with no option, stands for.
         block: Its decoder block, which lets a checkpoint be checked with no model library.
         transposed_layers: The layers whose float weight is [in, out] in a torch checkpoint.
-        stacks: How its stored stacks of experts end, and the projection that each holds.
+        stacks: If its class loads float experts only stacked: how the names of those stacks end,
+            and the usual ending for each. A stack with a name of its own is a module's `weight`.
+        transposed_stacks: Its class loads them as [experts, in, out].
         fused_on_disk: Its torch checkpoints hold q, k and v, and gate and up, as one tensor each.
         paddle_root: What its Paddle checkpoints call `model`.
         paddle_fused: The fused layers of its Paddle checkpoints.
@@ -42,7 +45,10 @@ class Family:
         stored_as: Ends of module names in the model, and what checkpoints have instead.
         class_synonyms: Parts of class names in its checkpoints, and what transformers has instead.
         image_experts: The modules that hold experts for image tokens.
-        expert_counts: Keys of config.json that list the number of text experts, then image experts.
+        expert_groups: A block's modules of text and of image experts, whose checkpoints number all
+            the experts in one row.
+        expert_counts: Keys of config.json that hold, or list first, the number of text experts.
+        batched_experts: Classes of experts [in, out] that take all the tokens once for each expert.
         interleaving_markers: Tensors that only go with stacks whose gate and up rows take turns.
         activations: Its names for an MLP's activation, whose output AWQ may scale.
         activation_readers: Its names for the layer that reads that output.
@@ -55,7 +61,8 @@ class Family:
     bare_names: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     block: Block | None = None
     transposed_layers: tuple[str, ...] = ()
-    stacks: Mapping[str, str] = field(default_factory=lambda: _STACKS)
+    stacks: Mapping[str, str] = field(default_factory=dict)
+    transposed_stacks: bool = False
     fused_on_disk: bool = False
     paddle_root: str | None = None
     paddle_fused: tuple[str, ...] = ()
@@ -65,7 +72,9 @@ class Family:
     stored_as: Mapping[str, str] = field(default_factory=dict)
     class_synonyms: Mapping[str, str] = field(default_factory=dict)
     image_experts: tuple[str, ...] = ()
+    expert_groups: tuple[str, ...] = ()
     expert_counts: tuple[str, ...] = ()
+    batched_experts: tuple[str, ...] = ()
     interleaving_markers: tuple[str, ...] = ()
     activations: tuple[str, ...] = ()
     activation_readers: tuple[str, ...] = ()
@@ -89,12 +98,15 @@ FAMILIES = (
         stored_as={"gate.moe_statics": "moe_statics"},
         class_synonyms={"4_5_For": "4_5For"},
         image_experts=("vision_moe", "image_fused_moe"),
+        expert_groups=("text_moe", "vision_moe"),
         expert_counts=("moe_num_experts",),
     ),
     Family(
         ("gpt_oss",),
         # Its format, and its training, cover only the experts.
         bare_names={"mxfp4": {"quantization": "mxfp4", "skip": ["self_attn"]}},
+        stacks=_FUSED_STACKS,
+        transposed_stacks=True,
         interleaving_markers=("experts.gate_up_proj_bias",),
     ),
     Family(
@@ -109,7 +121,30 @@ FAMILIES = (
         synonyms={"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"},
     ),
     Family(("llama",), block=Block(biased=_ATTENTION)),
-    Family(("llama4", "llama4_text"), stacks={}),  # they cannot be replaced, so they stay whole
+    Family(
+        ("llama4", "llama4_text"),
+        stacks=_FUSED_STACKS,
+        transposed_stacks=True,
+        batched_experts=("Llama4TextExperts",),
+    ),
+    Family(
+        ("granitemoe", "granitemoeshared", "granitemoehybrid"),
+        stacks={"input_linear": _GATE_UP, "output_linear": _DOWN},
+    ),
+    Family(
+        ("aria_text",),
+        stacks={"experts.fc1": _GATE_UP, "experts.fc2": _DOWN},
+        transposed_stacks=True,
+    ),
+    Family(
+        ("step3p7", "step3p5"),
+        stacks={f"moe.{leaf}_proj": f"mlp.experts.{leaf}_proj" for leaf in ("gate", "up", "down")},
+    ),
+    Family(("openai_privacy_filter",), stacks=_FUSED_STACKS, transposed_stacks=True),
+    # Qwen3-VL is published as [in, out], but its class turns a stack only if that is not square.
+    Family(("qwen3_vl_moe", "qwen3_vl_moe_text"), stacks=_FUSED_STACKS),
+    Family(("gemma4_text", "diffusion_gemma_text", "granitemoe_swa"), stacks=_FUSED_STACKS),
+    Family(("mistral4", "muse_spark_text", "zaya"), stacks=_FUSED_STACKS),
     Family(("mistral",), block=Block()),
     Family(("qwen2",), block=Block(("q_proj.bias", "k_proj.bias", "v_proj.bias"))),
     Family(("qwen3", "qwen3_moe"), block=Block(("q_norm.weight", "k_norm.weight"), _ATTENTION)),
@@ -130,6 +165,8 @@ SYNONYMS = {own: usual for family in FAMILIES for own, usual in family.synonyms.
 STORED_AS = {own: stored for family in FAMILIES for own, stored in family.stored_as.items()}
 CLASS_SYNONYMS = {own: usual for family in FAMILIES for own, usual in family.class_synonyms.items()}
 IMAGE_EXPERTS = tuple(name for family in FAMILIES for name in family.image_experts)
+EXPERT_GROUPS = tuple(name for family in FAMILIES for name in family.expert_groups)
+BATCHED_EXPERTS = tuple(name for family in FAMILIES for name in family.batched_experts)
 EXPERT_COUNTS = tuple(key for family in FAMILIES for key in family.expert_counts)
 INTERLEAVING_MARKERS = tuple(name for family in FAMILIES for name in family.interleaving_markers)
 ACTIVATIONS = {"act", "act_fn", "activation_fn"}.union(*(each.activations for each in FAMILIES))

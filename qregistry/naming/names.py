@@ -1,12 +1,13 @@
 """What a layer's name says: its kind, its other spellings, and the parts it fuses."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from qregistry.numerics.scheme import Shape
 
-from .families import IMAGE_EXPERTS, PADDLE_ROOTS, STORED_AS, SYNONYMS
+from .families import EXPERT_COUNTS, EXPERT_GROUPS, IMAGE_EXPERTS, PADDLE_ROOTS, STORED_AS, SYNONYMS
 
 Kind = Literal["linear", "expert", "image_expert", "head", "embedding", "router", "unknown"]
 ORDINARY = ("linear", "expert", "image_expert")  # the kinds that a method quantizes unasked
@@ -37,6 +38,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
         re.IGNORECASE,
     ),
 }
+_GROUPED_EXPERT = re.compile(rf"({'|'.join(EXPERT_GROUPS)})\.experts\.(\d+)")
 _NOT_TEXT = re.compile(r"(^|\.)(vision_(?!moe)|visual|audio_|mm_proj|multi_modal_proj|vit\.)")
 
 
@@ -111,6 +113,22 @@ def expert_names(stack: str, count: int) -> list[str]:
     """What checkpoints call the experts of the stack `<experts>.<projection>`."""
     parent, _, leaf = stack.rpartition(".")
     return [f"{parent}.{expert}.{leaf}" for expert in range(count)]
+
+
+def text_expert_count(setting: Callable[[str], object]) -> int:
+    """By a config's settings; 0 if they do not say. Experts past that number are for images."""
+    count = next(filter(None, map(setting, EXPERT_COUNTS)), 0)
+    count = count[0] if isinstance(count, list) else count
+    return count if isinstance(count, int) else 0
+
+
+def ungrouped(name: str, count: int) -> str:
+    """Checkpoints number a block's groups of `count` text and image experts in one row."""
+
+    def in_row(match: re.Match[str]) -> str:
+        return f"experts.{EXPERT_GROUPS.index(match[1]) * count + int(match[2])}"
+
+    return _GROUPED_EXPERT.sub(in_row, name)
 
 
 def as_stored(name: str) -> str:

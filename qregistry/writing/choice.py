@@ -31,11 +31,6 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
     format = format and format_named(format)
     is_float = not (contents.matrices or contents.cache)
     unstacks = contents.stacked and not contents.has_interleaved_experts()
-    if format == FLOAT and unstacks:
-        raise QuantizationError(
-            "the format float would hold these experts one by one, and the model class loads them "
-            "only stacked; keep them quantized"
-        )
     if format == FLOAT or (is_float and not format):
         return draft_float(contents, dtype)
     if is_float:

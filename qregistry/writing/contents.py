@@ -31,7 +31,9 @@ class LazyTensor(NamedTuple):
     read: Callable[[], np.ndarray]
 
     def transposed(self) -> "LazyTensor":
-        return LazyTensor(self.dtype, self.shape[::-1], lambda: self.read().T)
+        """With its last two axes swapped."""
+        *lead, rows, columns = self.shape
+        return LazyTensor(self.dtype, (*lead, columns, rows), lambda: self.read().swapaxes(-1, -2))
 
 
 class Matrix(NamedTuple):
@@ -56,7 +58,8 @@ class Contents:
         folds: Calibration's channel factors, by module.
         preferred: The format that it was read from, or the method that it was quantized with.
         tied: Layers that have no tensor, because they share another's.
-        stacked: Its model class keeps experts stacked on disk.
+        stacked: Its float experts are stacked on disk. `matrices` has them one by one all the same.
+        transposed_stacks: Those stacks are [experts, in, out].
         folder: Where its tokenizer and other files lie.
         documents: JSON files that replace those of `folder`.
         stored_adapter: An adapter that lies in `folder` comes along.
@@ -74,6 +77,7 @@ class Contents:
     preferred: str | None = None
     tied: Sequence[str] = ()
     stacked: bool = False
+    transposed_stacks: bool = False
     folder: Path | None = None
     documents: dict[str, Any] = field(default_factory=dict)
     stored_adapter: bool = False

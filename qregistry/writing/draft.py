@@ -26,7 +26,7 @@ from qregistry.numerics.scheme import NVFP4, Scheme, Shape
 from .contents import Contents, LazyTensor, natural_order, virtual_checkpoint
 from .folds import unfolded
 from .fusion import arranged
-from .items import TensorGroup, dequantized_items, float_items, quantized_items
+from .items import TensorGroup, float_items, float_model_items, quantized_items
 
 
 @dataclass
@@ -46,7 +46,7 @@ def draft_float(contents: Contents, dtype: str | None) -> Draft:
         contents.change(key, dtype)
     tensors = contents.tensors
     tensors |= {name: t._replace(dtype=dtype) for name, t in tensors.items() if t.dtype == own}
-    items = unfolded(float_items(tensors) + dequantized_items(contents, dtype), contents)
+    items = unfolded(float_model_items(contents, dtype), contents)
     return Draft("float", replace(contents, folds={}), {"config.json": contents.settings}, items)
 
 

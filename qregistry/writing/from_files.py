@@ -64,16 +64,28 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
     for name, entry in entries.items():
         assert entry.scheme is not None
         contents.matrices[name] = Matrix(entry.layer, entry.scheme, partial(entry.weight, place))
+    _settle_stacks(contents, plan)
     _add_floats(contents, plan, entries)
     _share_amax(contents, entries, place)
     _untie(contents, plan, entries)
     if not contents.has_interleaved_experts():
         for name in filter(parts_of, entries):
-            headers = entries[name].module.tensors.values()
-            if not any(header.name.startswith(f"{name}.") for header in headers):  # from a stack
+            if entries[name].module.stacked:
                 unfuse(contents, name)
-                contents.stacked = True
     return contents
+
+
+def _settle_stacks(contents: Contents, plan: Plan) -> None:
+    """Float stacks keep the source's order, where the model's class can tell which that is."""
+    family = contents.family
+    experts = [entry for entry in plan.entries.values() if entry.layer.is_expert]
+    stacked = [entry for entry in experts if entry.module.stacked]
+    contents.stacked = bool(experts if family.stacks else stacked)
+    is_square = any(entry.shape[0] == entry.shape[1] for entry in stacked)
+    if family.transposed_stacks or (family.stacks and is_square):
+        contents.transposed_stacks = family.transposed_stacks
+    else:
+        contents.transposed_stacks = any(entry.module.transposed_stack for entry in stacked)
 
 
 def _stamp(plan: Plan) -> object:
@@ -104,9 +116,12 @@ def _add_floats(contents: Contents, plan: Plan, entries: dict[str, PlannedWeight
                 used.add(header.name)
                 continue
             tensor = _lazy(plan.checkpoint.tensors[header.name])
-            flip = plan.paddle_layout and module.transposed and suffix == "weight"
-            is_matrix = len(tensor.shape) == 2
-            contents.tensors[header.name] = tensor.transposed() if flip and is_matrix else tensor
+            if module.stacked:
+                flip = module.transposed_stack != contents.transposed_stacks
+            else:
+                flip = plan.paddle_layout and module.transposed
+            flip = flip and suffix == "weight" and len(module.shape(suffix)) == 2
+            contents.tensors[header.name] = tensor.transposed() if flip else tensor
     if partly := sorted(used & contents.tensors.keys()):
         raise QuantizationError(f"{partly[0]}: rules must treat a layer's experts alike")
 

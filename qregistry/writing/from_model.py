@@ -16,7 +16,14 @@ from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.layers.linear import LinearMethod, packed_method
 from qregistry.loading.library import NO_LIBRARY, libraries_in, library_of, without_adapters
 from qregistry.loading.state import QuantizationState, quantized_layers
-from qregistry.naming.names import Layer, as_stored, classify, parts_of
+from qregistry.naming.names import (
+    Layer,
+    as_stored,
+    classify,
+    parts_of,
+    text_expert_count,
+    ungrouped,
+)
 from qregistry.numerics.scheme import TENSOR, Shape
 from qregistry.numerics.weight import QuantizedWeight
 from qregistry.training.saving import snapshots
@@ -91,6 +98,8 @@ def _read_model(model: Module, state: State | None) -> Contents:
     stored = library.on_disk(model, floats, layers)
     contents.tied = stored.tied
     contents.stacked = stored.stacked
+    owners = (modules.get(name.rpartition(".")[0]) for name in layers)
+    contents.transposed_stacks = stored.stacked and any(map(backend.is_transposed, owners))
     contents.folds = model_folds(modules, stored.names, floats, stored.floats)
     for name, tensor in stored.floats.items():
         read = partial(_read, backend, tensor)
@@ -103,6 +112,7 @@ def _read_model(model: Module, state: State | None) -> Contents:
     if stored.from_paddle:
         _to_torch_layout(contents, partial(library.row_order, model))
     if library.has_language_models:
+        contents.rename(partial(ungrouped, count=text_expert_count(contents.setting)))
         _describe(contents, model)
     for name, matrix in contents.matrices.items():
         contents.matrices[name] = _coarsest(matrix)

@@ -1,20 +1,23 @@
 """The tensors of a checkpoint: their headers now, and their values when asked for."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from qregistry.base.arrays import to_numpy
-from qregistry.base.errors import error_context
+from qregistry.base.errors import QuantizationError, error_context
 from qregistry.checkpoint import Header
 from qregistry.formats.checkpoint_format import CheckpointFormat, Schemes, shape_of
+from qregistry.naming.families import USUAL_STACKS
 from qregistry.naming.names import fused_name
 from qregistry.numerics.scheme import NVFP4
 
 from .contents import Contents, LazyTensor, Matrix, natural_order
+from .fusion import layer_names
 from .scales import convert_scales, share_second_scale
 
 Arrays = Iterator[tuple[str, np.ndarray]]
@@ -56,16 +59,16 @@ def quantized_items(
                 arrays = format.weight_format(scheme).write(convert_scales(weight, scheme))
             yield from ((prefix + suffix, array) for suffix, array in arrays.items())
 
-    def make_stack(prefix: str, experts: list[Matrix]) -> Arrays:
-        return (pair for matrix in experts for pair in make([matrix], prefix))
+    def stack_item(prefix: str, names: list[str]) -> TensorGroup:
+        experts = [contents.matrices[name] for name in names]
+        return TensorGroup(
+            declare(experts[0], prefix, len(experts)),
+            lambda: (pair for matrix in experts for pair in make([matrix], prefix)),
+        )
 
     if format.interleaved_experts:
-        return [
-            TensorGroup(
-                declare(each[0], f"{name}_", len(each)), partial(make_stack, f"{name}_", each)
-            )
-            for name, each in _stacks(contents).items()
-        ]
+        stacks = _stacks(contents.matrices, lambda name: name)
+        return [stack_item(f"{name}_", members) for name, members in stacks.items()]
     sets: dict[tuple, list[Matrix]] = {}
     for matrix in contents.matrices.values():
         sets.setdefault((fused_name(matrix.layer.name), matrix.scheme.weight), []).append(matrix)
@@ -77,39 +80,67 @@ def quantized_items(
     ]
 
 
-def dequantized_items(contents: Contents, dtype: str) -> list[TensorGroup]:
-    """Each quantized weight in float, with its rotation and its column scale taken into it."""
-
-    def decoded(matrix: Matrix) -> LazyTensor:
-        return LazyTensor(
-            dtype, shape_of(matrix.layer), lambda: to_numpy(matrix.read().effective())
-        )
-
-    def make_stack(name: str, experts: list[Matrix]) -> Arrays:
-        return ((name, decoded(matrix).read().T) for matrix in experts)
-
-    items, rest = [], dict(contents.matrices)
-    for name, experts in _stacks(contents).items():
-        header = Header(name, dtype, (len(experts), *shape_of(experts[0].layer)[::-1]))
-        items.append(TensorGroup([header], partial(make_stack, name, experts)))
-        for matrix in experts:
-            del rest[matrix.layer.name]
-    tensors = {}
-    for name, matrix in rest.items():
-        tensor = decoded(matrix).transposed() if contents.is_transposed(name) else decoded(matrix)
-        tensors[f"{_prefix(matrix)}weight"] = tensor
+def float_model_items(contents: Contents, dtype: str) -> list[TensorGroup]:
+    """Every tensor as the model's class loads it in float. Quantized weights become `dtype`."""
+    tensors = dict(contents.tensors)
+    for name, matrix in contents.matrices.items():
+        tensor = LazyTensor(dtype, shape_of(matrix.layer), partial(_dequantized, matrix))
+        flip = contents.is_transposed(name)
+        tensors[f"{_prefix(matrix)}weight"] = tensor.transposed() if flip else tensor
+    # A class that loads experts either way may have had a few in float one by one; they stay so.
+    names = layer_names(contents) if contents.family.stacks else contents.matrices
+    stacks = _stacks(names, partial(_stack_name, contents)) if contents.stacked else {}
+    items = [_float_stack(contents, name, members, tensors) for name, members in stacks.items()]
     return items + float_items(tensors)
+
+
+def _dequantized(matrix: Matrix) -> np.ndarray:
+    """With its rotation and its column scale taken into it."""
+    return to_numpy(matrix.read().effective())
+
+
+def _float_stack(
+    contents: Contents, name: str, members: list[str], tensors: dict[str, LazyTensor]
+) -> TensorGroup:
+    """Takes its members out of `tensors`. An expert's gate and up may be two of them."""
+    experts = [
+        [tensors.pop(f"{member}.weight") for member in parts]
+        for _, parts in groupby(members, key=fused_name)
+    ]
+    shapes = {(sum(part.shape[0] for part in parts), parts[0].shape[1]) for parts in experts}
+    if len(shapes) > 1:
+        raise QuantizationError(f"the experts of {name} differ in shape, and cannot be stacked")
+    shape = shapes.pop()[::-1] if contents.transposed_stacks else shapes.pop()
+
+    def make() -> Arrays:
+        for parts in experts:
+            weight = np.concatenate([part.read() for part in parts])
+            yield name, weight.T if contents.transposed_stacks else weight
+
+    return TensorGroup([Header(name, experts[0][0].dtype, (len(experts), *shape))], make)
+
+
+def _stack_name(contents: Contents, projection: str) -> str:
+    """The tensor in which a checkpoint stacks `<experts>.<projection>`."""
+    parent = projection.rpartition(".")[0]
+    gate = f"{parent}.0.gate_proj"
+    has_gate = gate in contents.matrices or f"{gate}.weight" in contents.tensors
+    fused = fused_name(projection) if has_gate else projection
+    for own, usual in contents.family.stacks.items():
+        for name in (projection, fused):
+            if name.endswith(usual) and own not in USUAL_STACKS:
+                return f"{name.removesuffix(usual)}{own}.weight"
+    return fused
 
 
 def _prefix(matrix: Matrix) -> str:
     return matrix.layer.name and f"{matrix.layer.name}."
 
 
-def _stacks(contents: Contents) -> dict[str, list[Matrix]]:
-    """The experts that stay stacked, as interleaved ones do: in order, by their stack's name."""
-    stacks: dict[str, list[Matrix]] = {}
-    names = contents.matrices if contents.has_interleaved_experts() else ()
+def _stacks(names: Iterable[str], stack_of: Callable[[str], str]) -> dict[str, list[str]]:
+    """The experts among these layers, in order, by the stack of their projection."""
+    stacks: dict[str, list[str]] = {}
     for name in sorted(names, key=natural_order):
         if match := _EXPERT.fullmatch(name):
-            stacks.setdefault(f"{match[1]}.{match[2]}", []).append(contents.matrices[name])
+            stacks.setdefault(stack_of(f"{match[1]}.{match[2]}"), []).append(name)
     return stacks

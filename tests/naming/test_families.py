@@ -11,7 +11,7 @@ from qregistry.naming import families
 
 def test_one_row_teaches_a_familys_stacks_and_transposed_layers(tmp_path, monkeypatch, rng):
     row = families.Family(
-        ("novel",), stacks={"moe_in": "gate_up_proj"}, transposed_layers=("attn_in",)
+        ("novel",), stacks={"moe_in": "experts.gate_up_proj"}, transposed_layers=("attn_in",)
     )
     monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, row))
     stack, dense = (rng.standard_normal(shape, np.float32) for shape in ((3, 8, 4), (4, 6)))

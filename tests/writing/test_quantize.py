@@ -218,7 +218,7 @@ def test_on_a_gpu(llama, run, tmp_path):
 
 
 def test_experts_that_the_plan_cannot_see_are_reported(run, tmp_path):
-    tiny_model("granitemoe", num_local_experts=2, num_experts_per_tok=1).save_pretrained(
+    tiny_model("jetmoe", num_local_experts=2, num_experts_per_tok=2).save_pretrained(
         tmp_path / "in"
     )
     assert "input_linear.weight" in run(

@@ -1,5 +1,6 @@
 """A transformers model's names for its layers: in checkpoints, and in its parallel plan."""
 
+import re
 from collections.abc import Iterable
 
 from transformers import PreTrainedModel
@@ -7,10 +8,17 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from qregistry.loading import Plan
-from qregistry.naming.names import Layer, without_numbers
+from qregistry.naming.families import EXPERT_GROUPS
+from qregistry.naming.names import Layer, ungrouped, without_numbers
 from qregistry.parallel import usual_style
 
 _JOINS = {"Chunk", "Concatenate", "MergeModulelist"}  # what `Sources` does by itself
+_EXPERT = re.compile(r"^.*\.experts\.\d+")
+
+
+def is_grouped(name: str) -> bool:
+    """Whether a module holds the text or the image experts of a block that has both."""
+    return name.endswith(tuple(f".{group}.experts" for group in EXPERT_GROUPS))
 
 
 class Naming:
@@ -27,6 +35,12 @@ class Naming:
             for each in self.converters
             if not {type(operation).__name__ for operation in each.operations} <= _JOINS
         ]
+        self.grouped = {
+            ungrouped(f"{name}.{expert}", module.num_experts): f"{name}.{expert}"
+            for name, module in model.named_modules()
+            if is_grouped(name)
+            for expert in range(module.num_experts)
+        }
 
     def rename(self, plan: Plan, name: str) -> str:
         """A checkpoint module's name in the model, unless transformers rearranges its values."""
@@ -36,7 +50,8 @@ class Naming:
         is_expert = name in plan.entries and plan.entries[name].layer.is_expert
         if self._key(f"{name}.weight", self.opaque)[1] and not is_expert:
             return f"{name}.rearranged"
-        return renamed.removesuffix(".weight")
+        renamed = renamed.removesuffix(".weight")
+        return _EXPERT.sub(lambda match: self.grouped.get(match[0], match[0]), renamed)
 
     def is_loaded(self, name: str) -> bool:
         """Whether the model has a place for the tensor that is stored under a name."""
@@ -59,7 +74,9 @@ class Naming:
         if not layer.is_expert:
             return self.model.tp_plan.get(without_numbers(layer.name))
         experts = self.model.get_submodule(layer.name.rsplit(".", 2)[0])
-        interleaved = layer.leaf == "gate_up_proj" and not experts.is_concatenated
+        if getattr(experts, "has_post_expert_norm", False):  # it needs each expert's whole output
+            return None
+        interleaved = layer.leaf == "gate_up_proj" and not getattr(experts, "is_concatenated", True)
         return "colwise" if interleaved else usual_style(layer)
 
     def _key(self, name: str, converters: list[WeightConverter]) -> tuple[str, str | None]:

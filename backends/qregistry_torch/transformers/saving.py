@@ -11,9 +11,11 @@ from transformers.core_model_loading import (
 )
 
 from qregistry.loading.library import OnDisk
-from qregistry.naming.names import canonical, parts_of
+from qregistry.naming.names import canonical, expert_names, parts_of
+from qregistry.numerics.scheme import Shape
+from qregistry_torch_core.experts import is_transposed
 
-from .naming import Naming
+from .naming import Naming, is_grouped
 
 
 def on_disk(
@@ -28,27 +30,32 @@ def on_disk(
     names = {}
     stacked = False
     for name, layer in layers.items():
-        if not layer.quant_method.layout.experts:
-            names[name] = _names(model, name, layer)
-        elif not (found := _expert_names(model, name, layer)):
-            is_halved = getattr(_experts(model, name), "is_concatenated", True)
-            halves = parts_of(name) if is_halved else None
-            names[name] = halves or [name]
-            stacked = True
-        else:
+        layout = layer.quant_method.layout
+        if not layout.experts:
+            names[name] = _names(model, name, (layout.n, layout.k))
+        elif found := _expert_names(model, name, (layout.n, layout.k)):
             names[name] = found
+        else:
+            names[name] = _unstacked_names(model, name)
+            stacked |= not is_grouped(name.rpartition(".")[0])
     uses = Counter(each for found in names.values() for each in found)
     names = {name: found if uses[found[0]] == 1 else [name] for name, found in names.items()}
     heads = [key.removesuffix(".weight") for key in tied if key.endswith(".weight")]
     naming = Naming(model, [*floats, *layers, *(f"{name}.weight" for name in layers)])
+    # transformers saves text and image experts only together, and one group may be quantized.
+    grouped = {key: kept.pop(key) for key in list(kept) if is_grouped(key.rpartition(".")[0])}
     stored = revert_weight_conversion(model, kept)
+    for key, stack in grouped.items():
+        parts = _unstacked_names(model, key)
+        for part, rows in zip(parts, stack.chunk(len(parts), dim=1), strict=True):
+            members = expert_names(part, len(stack))
+            stored |= {f"{name}.weight": each for name, each in zip(members, rows, strict=True)}
     return OnDisk(stored, names, naming.is_loaded, heads, stacked, keeps_transposed=True)
 
 
-def _names(model: PreTrainedModel, name: str, layer: nn.Module) -> list[str]:
+def _names(model: PreTrainedModel, name: str, shape: Shape) -> list[str]:
     """Where transformers would also rearrange the values, the layer keeps the name it has here."""
-    layout = layer.quant_method.layout
-    blank = torch.empty(layout.n, layout.k, device="meta")
+    blank = torch.empty(shape, device="meta")
     try:
         saved = revert_weight_conversion(model, {f"{name}.weight": blank})
     except (KeyError, ValueError, RuntimeError):  # it is one of several that are saved as one
@@ -56,13 +63,26 @@ def _names(model: PreTrainedModel, name: str, layer: nn.Module) -> list[str]:
     return [key.removesuffix(".weight") for key, each in saved.items() if each is blank] or [name]
 
 
-def _expert_names(model: PreTrainedModel, name: str, layer: nn.Module) -> list[str]:
-    """Gate before up; none if transformers does not save the experts one by one."""
-    blank = torch.empty(1, layer.quant_method.layout.n, layer.quant_method.layout.k, device="meta")
-    blank = blank.mT if _experts(model, name).is_transposed else blank
-    keys = [key for key in revert_weight_conversion(model, {name: blank}) if "experts.0." in key]
+def _expert_names(model: PreTrainedModel, stack: str, shape: Shape) -> list[str]:
+    """Gate before up; none if transformers does not save this stack's experts one by one."""
+    blank = torch.empty(1, *shape, device="meta")
+    blank = blank.mT if is_transposed(_experts(model, stack)) else blank
+    try:
+        saved = revert_weight_conversion(model, {stack: blank})
+    except (AttributeError, ValueError):  # it looks for the float parameter, or for another stack
+        return []
+    keys = [key for key in saved if "experts.0." in key]
     found = [key.removesuffix(".weight").replace("experts.0.", "experts.") for key in keys]
     return sorted(found, key=canonical)
+
+
+def _unstacked_names(model: PreTrainedModel, stack: str) -> list[str]:
+    """The usual names of a stack's parts, in the block as checkpoints call it."""
+    # transformers would take a projection's own name for a part of the stack.
+    member = _names(model, f"{stack.rpartition('.')[0]}.member", (1, 1))[0]
+    name = member.removesuffix("member") + stack.rpartition(".")[2]
+    is_halved = getattr(_experts(model, stack), "is_concatenated", True)
+    return (parts_of(name) if is_halved else None) or [name]
 
 
 def _experts(model: PreTrainedModel, stack: str) -> nn.Module:

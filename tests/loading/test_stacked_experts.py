@@ -1,0 +1,241 @@
+"""Experts in every arrangement that producers store, against transformers on float weights."""
+
+import copy
+import json
+
+import pytest
+
+import qregistry as qr
+from qregistry.loading.state import quantized_layers
+from support import TINY_SIZES, error, tiny_model
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+files = pytest.importorskip("safetensors.torch")
+
+# Inner widths of 64 and 128 make gate and up, or down, square.
+TEXT_MODELS = {
+    "llama4_text": {"num_local_experts": 4, "intermediate_size": 64, "intermediate_size_mlp": 64},
+    "granitemoe": {"num_local_experts": 4, "intermediate_size": 128},
+    "granitemoeshared": {"num_local_experts": 4, "shared_intermediate_size": 64},
+    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 128, "num_experts_per_tok": 2},
+    "aria_text": {"moe_num_experts": 4, "intermediate_size": 64},
+}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+VISION_MODELS = {
+    "qwen3_vl_moe": (
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        {"out_hidden_size": 128, "deepstack_visual_indexes": [], "num_position_embeddings": 16},
+    ),
+    "ernie4_5_vl_moe": ({"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": [64, 32]}, {}),
+}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FP8 = torch.float8_e4m3fn
+
+
+def build(model_type, **settings):
+    if model_type in TEXT_MODELS:
+        model = tiny_model(model_type, **TEXT_MODELS[model_type] | settings)
+    else:
+        text, vision = VISION_MODELS[model_type]
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}
+        text = TINY_SIZES | text | {"rope_parameters": rope, "pad_token_id": 0} | settings
+        config = transformers.AutoConfig.for_model(
+            model_type, text_config=text, vision_config=VISION | vision
+        )
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 3 or name.endswith(("proj_bias", "gate.weight", "router.weight")):
+            parameter.data.normal_(0, 0.1)
+    return model
+
+
+def stacks(model):
+    return {name: p.data for name, p in model.named_parameters() if p.dim() == 3}
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(input_ids=torch.arange(3, 27).view(2, 12), use_cache=False).logits
+
+
+def load(folder, *flag):
+    return qr.load(folder, *flag, device="cpu", dtype="float32", activations="a16")
+
+
+@pytest.fixture
+def run(cli):
+    def succeed(*arguments):
+        code, _, messages = cli(*arguments)
+        assert code == 0, messages
+
+    return succeed
+
+
+AS_FLOAT = ("--format", "float", "--dtype", "float32")
+
+
+def assert_transformers_loads(folder, expected):
+    model, report = type(expected).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert error(logits(model), logits(expected)) < 1e-5
+    return model
+
+
+@pytest.mark.parametrize("model_type", [*TEXT_MODELS, *VISION_MODELS])
+def test_every_route_packs_the_same_experts_and_gives_their_floats_back(model_type, run, tmp_path):
+    model = build(model_type)
+    model.save_pretrained(tmp_path / "source")
+    live = qr.quantize(copy.deepcopy(model), "wint8", activations="a16")
+    qr.save(live, tmp_path / "saved", format="qregistry")
+    qr.save(live, tmp_path / "saved_float", format="float")
+    run(
+        "quantize",
+        tmp_path / "source",
+        "-q",
+        "wint8",
+        "--format",
+        "qregistry",
+        "-o",
+        tmp_path / "q",
+    )
+    run("convert", tmp_path / "q", *AS_FLOAT, "-o", tmp_path / "float")
+    loaded = load(tmp_path / "source", "wint8")
+    qr.save(loaded, tmp_path / "resaved", format="qregistry")
+    expected = assert_transformers_loads(tmp_path / "saved_float", live)
+    converted = assert_transformers_loads(tmp_path / "float", live)
+    for name, stack in stacks(model).items():  # image experts too, which no text reaches
+        assert 0 < error(stacks(expected)[name], stack) < 0.02
+        assert torch.equal(stacks(converted)[name], stacks(expected)[name])
+    for each in (loaded, *(load(tmp_path / name) for name in ("saved", "q", "resaved"))):
+        assert not stacks(each)
+        assert error(logits(each), logits(expected)) < 1e-5
+        packed = dict(quantized_layers(each))
+        for name in stacks(model):
+            assert torch.equal(packed[name].dequantize(), live.get_submodule(name).dequantize())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "skip"),
+    [
+        ("llama4_text", "gate_up_proj"),
+        ("granitemoe", "down_proj"),
+    ],
+)
+def test_stacks_that_a_rule_leaves_float_are_saved_beside_the_others(
+    model_type, skip, run, tmp_path
+):
+    spec = {"quantization": "wint8", "skip": skip}
+    live = qr.quantize(build(model_type), spec, activations="a16")
+    qr.save(live, tmp_path / "saved", format="qregistry")
+    run("convert", tmp_path / "saved", *AS_FLOAT, "-o", tmp_path / "float")
+    assert_transformers_loads(tmp_path / "float", live)
+    loaded = load(tmp_path / "saved")
+    assert error(logits(loaded), logits(live)) < 1e-5
+    assert stacks(live) and stacks(loaded).keys() == stacks(live).keys()
+    assert all(torch.equal(stacks(loaded)[name], each) for name, each in stacks(live).items())
+
+
+# Each producer takes a stack [experts, out, in], and gives its tensors and their values.
+
+
+def nvfp4(stack, second=2**-7):
+    count, n, k = stack.shape
+    codes, scales = torch.randint(16, stack.shape), torch.randint(2, 9, (count, n, k // 16)).float()
+    second = torch.as_tensor(second)
+    tensors = {
+        "": (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8),
+        "_weight_scale": scales.to(FP8),
+        "_weight_scale_2": second,
+        "_input_scale": torch.tensor(0.01),
+    }
+    return tensors, E2M1[codes] * scales.repeat_interleave(16, 2) * second.view(-1, 1, 1)
+
+
+def nvfp4_per_expert(stack):
+    return nvfp4(stack, torch.arange(1, 5) / 512)
+
+
+def fp8_rows(stack):
+    scales = stack.abs().amax(-1, keepdim=True) / 448
+    codes = (stack / scales).to(FP8)
+    return {"": codes, "_scale": scales}, codes.float() * scales
+
+
+def fp8_blocks(stack):
+    scales = (1 + torch.rand(len(stack), stack.shape[1] // 32, stack.shape[2] // 32)) / 512
+    spread = scales.repeat_interleave(32, 1).repeat_interleave(32, 2)
+    codes = (stack / spread).to(FP8)
+    return {"": codes, "_scale_inv": scales}, codes.float() * spread
+
+
+_ROWS = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel"}
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+BLOCKS = {
+    nvfp4: _NVFP4,
+    nvfp4_per_expert: _NVFP4,
+    fp8_rows: {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _ROWS}},
+    },
+    fp8_blocks: {"quant_method": "fp8", "weight_block_size": [32, 32]},
+}
+
+
+def publish(folder, model, producer, transposed, edit=lambda tensors: None):
+    """Store the model's experts as a producer does, and leave in it the values that they hold."""
+    model.save_pretrained(folder)
+    tensors = files.load_file(folder / "model.safetensors")
+    held_transposed = model.config.model_type in ("llama4_text", "gpt_oss")
+    floats = dict(tensors)
+    for stack in stacks(model).values():
+        key = next(key for key, each in floats.items() if each.equal(stack))
+        matrices = stack.mT if held_transposed else stack
+        stored, values = producer(matrices)
+        matrices.copy_(values)
+        for suffix, each in stored.items():
+            tensors[key + suffix] = (each.mT if transposed and each.dim() == 3 else each).clone()
+    edit(tensors)
+    tensors = {key: each.contiguous() for key, each in tensors.items()}
+    files.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    block = BLOCKS[producer] | {"ignore": ["lm_head", "re:.*(self_attn|shared_|visual|router).*"]}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": block}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model_type", "producer", "transposed"),
+    [
+        ("llama4_text", nvfp4, True),
+        ("gpt_oss", nvfp4, True),
+        ("granitemoeshared", fp8_rows, False),
+        ("qwen3_vl_moe", fp8_blocks, True),
+        ("qwen3_vl_moe", nvfp4_per_expert, False),
+    ],
+)
+def test_quantized_stacks_load_packed_and_convert(model_type, producer, transposed, run, tmp_path):
+    model = build(model_type)
+    source = publish(tmp_path / "source", model, producer, transposed)
+    loaded = load(source)
+    assert not stacks(loaded)
+    assert error(logits(loaded), logits(model)) < 1e-5
+    run("convert", source, *AS_FLOAT, "-o", tmp_path / "float")
+    assert_transformers_loads(tmp_path / "float", model)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "tensor", "message"),
+    [
+        ("smoothing", torch.ones(1), "smoothing has no meaning"),
+        ("weight_scale", torch.ones(3, 4, 128).to(FP8), "weight_scale .* has 4 experts"),
+        ("weight_scale_2", torch.ones(3), r"weight_scale_2 is float32 \[3\]"),
+    ],
+)
+def test_a_stacks_stray_tensor_is_refused_by_name(suffix, tensor, message, tmp_path):
+    stray = {f"model.layers.0.feed_forward.experts.down_proj_{suffix}": tensor}
+    publish(tmp_path, build("llama4_text"), nvfp4, True, lambda tensors: tensors.update(stray))
+    with pytest.raises(qr.QuantizationError, match=message):
+        load(tmp_path)
