@@ -8,7 +8,9 @@ MATRIX := test-oldest test-pinned test-newest test-paddle
 .PHONY: demo test test-gpu lint test-matrix $(MATRIX) test-packages
 
 demo: $(VENV)/.demo
-	$(BIN)/qregistry generate HuggingFaceTB/SmolLM2-135M-Instruct --quantization wint4 --prompt "The capital of France is"
+	printf '%s\n' "What is the capital of France?" "And of Italy?" "And of Japan?" \
+		| $(BIN)/qregistry chat HuggingFaceTB/SmolLM2-135M-Instruct --quantization wint4
+	@echo "To chat yourself: $(BIN)/qregistry chat HuggingFaceTB/SmolLM2-135M-Instruct -q wint4"
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
