@@ -20,6 +20,7 @@ of experts has one more axis in front of every buffer.
 """
 
 import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -139,7 +140,10 @@ class Layout:
     def tag(self) -> str:
         """What the buffers mean, where their shapes do not show it."""
         grid = self.scheme.weight
-        return f"holds_{grid.element}_{grid.scale}_{self.scheme.hadamard}"
+        element = grid.element
+        if grid.table:
+            element += f"_{zlib.crc32(np.array(grid.table, np.float32).tobytes()):x}"
+        return f"holds_{element}_{grid.scale}_{self.scheme.hadamard}"
 
     @property
     def nbytes(self) -> int:

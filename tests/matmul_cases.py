@@ -33,6 +33,7 @@ WEIGHT_ONLY = {
     "nvfp4": Scheme(NVFP4),
     "mxfp4": Scheme(MXFP4),
     "ccq": Scheme(Grid("ccq", (1, 64), "e4m3", second_scale=True)),
+    "nf4": Scheme(Grid("nf4", (1, 64))),
 }
 EIGHT_BIT = {
     "w8a8": Scheme(INT8, INT8, column_scale=True),

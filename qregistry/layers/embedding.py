@@ -8,7 +8,7 @@ from qregistry.base.arrays import Array, Tensor, bitcast, cast, namespace
 from qregistry.base.errors import QuantizationError
 from qregistry.kernels.matmul.dequantize import constant_like, rotate_on_device, scale_values
 from qregistry.layout import TILE, Layout
-from qregistry.numerics.elements import SmallFloat
+from qregistry.numerics.elements import SmallFloat, Table
 
 from .operands import check_buffers
 
@@ -67,6 +67,6 @@ def _code_values(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Ar
     number = layout.scheme.weight.number
     if number.has_code_map:
         return number.decode(codes, bitcast(arrays["code_map"], "float32")[rows])
-    if isinstance(number, SmallFloat):
-        return constant_like(codes, number.name, lambda: number.table)[cast(codes, "int64")]
+    if isinstance(number, SmallFloat | Table):
+        return constant_like(codes, number, lambda: number.table)[cast(codes, "int64")]
     return number.decode(codes)

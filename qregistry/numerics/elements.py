@@ -4,12 +4,14 @@ Rounding is float32 arithmetic rather than a dtype cast, so it saturates, and gi
 in every array library, including those that lack the type.
 """
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from qregistry.base.arrays import Array, asarray_like, bitcast, cast, namespace
+from qregistry.base.errors import QuantizationError
 
 EXPONENT_FIELD = 0x7F800000  # of a float32
 
@@ -24,6 +26,7 @@ class Element:
         bits: Of information in each value.
         max: The largest value.
         mantissa, min_exponent: Of a float type; the exponent is its smallest normal number's.
+        levels: Of a table, the value of each code.
     """
 
     name: str
@@ -31,6 +34,7 @@ class Element:
     max: float
     mantissa: int = 0
     min_exponent: int = 0
+    levels: tuple[float, ...] = ()
 
     is_integer = True
     is_float = False
@@ -42,6 +46,11 @@ class Element:
     @property
     def min(self) -> float:
         return -self.max - 1
+
+    @property
+    def top_binade(self) -> float:
+        """The largest power of two that is not above `max`."""
+        return 2.0 ** math.floor(math.log2(self.max))
 
     @property
     def storage_bits(self) -> int:
@@ -108,6 +117,53 @@ class SmallFloat(Element):
         return bitcast(exponent + ((23 - self.mantissa) << 23), "float32")
 
 
+class Table(Element):
+    """A 4-bit code that picks one of 16 values, which may be in any order."""
+
+    is_integer = False
+    code_dtype = "uint8"
+
+    @property
+    def min(self) -> float:
+        return -self.max
+
+    @property
+    def packed_as(self) -> str:
+        return "table"
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        return np.array(self.levels, np.float32)
+
+    def round(self, values: Array) -> Array:
+        """The nearest value, and the lower of two that are as near."""
+        return asarray_like(values, np.sort(self.table))[self._rank(values)]
+
+    def encode(self, values: Array) -> Array:
+        codes = np.argsort(self.table, kind="stable").astype(self.code_dtype)
+        return asarray_like(values, codes)[self._rank(values)]
+
+    def decode(self, codes: Array, code_map: Array | None = None) -> Array:
+        return asarray_like(codes, self.table)[cast(codes, "int32")]
+
+    def _rank(self, values: Array) -> Array:
+        """The place of the nearest value in the sorted table. Counting is faster than bisecting."""
+        ordered = np.sort(self.table)
+        first, *others = (ordered[:-1] / 2 + ordered[1:] / 2).tolist()
+        rank = cast(values > first, "uint8")
+        for middle in others:
+            rank += values > middle
+        return cast(rank, "int32")
+
+
+@cache
+def table_of(name: str, values: tuple[float, ...]) -> Table:
+    table = np.array(values, np.float32)
+    if table.shape != (16,) or not np.isfinite(table).all() or table.min() == table.max():
+        raise QuantizationError(f"the table of {name} needs 16 finite values, not all the same")
+    return Table(name, 4, float(abs(table).max()), levels=tuple(table.tolist()))
+
+
 class ConvolutionalCode(Element):
     """FastDeploy's 2-bit code: a byte stands for four overlapping 6-bit integers.
 
@@ -137,10 +193,15 @@ class ConvolutionalCode(Element):
 E2M1 = SmallFloat("e2m1", 4, 6.0, mantissa=1, min_exponent=0)
 E4M3 = SmallFloat("e4m3", 8, 448.0, mantissa=3, min_exponent=-6)
 CCQ = ConvolutionalCode("ccq", 2, 31.0)
+# QLoRA's NormalFloat: quantiles of a normal distribution, with an exact zero.
+NF4 = table_of("nf4", (
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+))  # fmt: skip
 _HALF = SmallFloat("float16", 16, 65504.0, mantissa=10, min_exponent=-14)
 _INTEGERS = [Element(f"int{bits}", bits, 2.0 ** (bits - 1) - 1) for bits in range(2, 9)]
 
-ELEMENTS = {element.name: element for element in (*_INTEGERS, E2M1, E4M3, CCQ)}
+ELEMENTS = {element.name: element for element in (*_INTEGERS, E2M1, E4M3, NF4, CCQ)}
 
 # The integer type that carries each scale type's bits.
 SCALE_CARRIERS = {

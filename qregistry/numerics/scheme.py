@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from qregistry.base.arrays import ceil_div
 from qregistry.base.errors import QuantizationError, unknown_choice
 
-from .elements import ELEMENTS, SCALE_CARRIERS, Element
+from .elements import ELEMENTS, SCALE_CARRIERS, Element, table_of
 
 Shape = tuple[int, int]  # (outputs N, inputs K)
 Algorithm = Literal["search", "rtn"]
@@ -20,7 +20,7 @@ class Grid:
     """How one operand, a weight or an input, is quantized: `(code - zero) * scale * second`.
 
     Attributes:
-        element: A key of `ELEMENTS`, such as `int4`, `e4m3` or `e2m1`.
+        element: A key of `ELEMENTS`, such as `int4`, `e4m3` or `nf4`; or a name for `table`.
         group: Rows and columns that share a scale; -1 is the whole axis.
         scale: The scales' type. `model` stands for the float weight's own 16-bit type.
         second_scale: A float32 factor over all scales, as in NVFP4.
@@ -28,7 +28,8 @@ class Grid:
         static: For inputs: the scale (the second scale, if there is one) is stored.
         fit: How a symmetric scale follows from the largest magnitude. `amax` maps it to the
             largest code; `range` to half the codes' range (127.5 for int8); `mx` takes its
-            exponent, as compressed-tensors does for MXFP4.
+            exponent, as compressed-tensors does for MXFP4 and MXFP8.
+        table: For weights: the values of the 16 codes of an element type of one's own.
     """
 
     element: str
@@ -38,10 +39,14 @@ class Grid:
     zero_point: bool = False
     static: bool = False
     fit: Literal["amax", "range", "mx"] = "amax"
+    table: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "group", tuple(self.group))
-        if self.element not in ELEMENTS:
+        object.__setattr__(self, "table", tuple(map(float, self.table)))
+        if self.table and (self.element in ELEMENTS or not self.element.isidentifier()):
+            raise QuantizationError(f"a table needs a word of its own as a name: {self.element!r}")
+        if not self.table and self.element not in ELEMENTS:
             raise unknown_choice("element type", self.element, ELEMENTS)
         if self.scale not in (*SCALE_CARRIERS, "model"):
             raise unknown_choice("scale type", self.scale, (*SCALE_CARRIERS, "model"))
@@ -49,10 +54,12 @@ class Grid:
             raise QuantizationError(f"group sizes are positive, or -1; got {self.group}")
         if self.zero_point and self.number.is_float:
             raise QuantizationError(f"{self.element} is a float type and takes no zero point")
+        if self.number.levels and (self.zero_point or self.fit != "amax"):
+            raise QuantizationError(f"{self.element} is a table and takes no zero point or fit")
 
     @property
     def number(self) -> Element:
-        return ELEMENTS[self.element]
+        return table_of(self.element, self.table) if self.table else ELEMENTS[self.element]
 
     def group_shape(self, shape: Shape) -> Shape:
         """The group, with no side longer than the matrix."""
@@ -104,6 +111,8 @@ class Scheme:
     def __post_init__(self) -> None:
         if self.hadamard < 0 or self.hadamard & (self.hadamard - 1):
             raise QuantizationError(f"a Hadamard block is a power of two; got {self.hadamard}")
+        if self.input and self.input.number.levels:
+            raise QuantizationError(f"{self.input.element} is a table, which only weights may use")
         if self.input and self.input.group[0] != 1 and not self.input.static:
             raise QuantizationError(
                 "dynamic input scales cannot span tokens; use a group of (1, n)"
@@ -128,7 +137,8 @@ class Scheme:
         return replace(self, input=inputs, column_scale=False, permuted=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """An empty `table` is left out, so that readers which know of none take the rest."""
+        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if v != ()})
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Scheme":
@@ -183,3 +193,4 @@ class CacheScheme:
 
 NVFP4 = Grid("e2m1", (1, 16), "e4m3", second_scale=True)
 MXFP4 = Grid("e2m1", (1, 32), "e8m0")
+MXFP8 = Grid("e4m3", (1, 32), "e8m0")

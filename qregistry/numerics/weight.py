@@ -48,8 +48,9 @@ class QuantizedWeight:
         """A weight of zeros, in a scheme that stores nothing about its inputs."""
         grid, number = scheme.weight, scheme.weight.number
         n, k = shape
-        # Under a code map no code means zero, so there the scales are.
-        scales = np.full(grid.scale_shape(shape), 0 if number.has_code_map else 1, np.float32)
+        # Under a code map or a table the code 0 does not mean zero, so there the scales are.
+        scale = 0 if number.has_code_map or number.levels else 1
+        scales = np.full(grid.scale_shape(shape), scale, np.float32)
         return cls(
             scheme,
             codes=np.zeros((n, k // number.values_per_code), number.code_dtype),
@@ -155,6 +156,10 @@ class QuantizedWeight:
                 raise QuantizationError(f"NaN or infinity in its {name.replace('_', ' ')}")
         if grid.element == "e4m3" and xp.any(self.codes & 0x7F == 0x7F):
             raise QuantizationError("NaN in its FP8 weight")
+        if self.zeros is not None:  # GPTQ's may lie one above the codes
+            lowest, highest = int(xp.min(self.zeros)), int(xp.max(self.zeros))
+            if lowest < grid.number.min or highest > grid.number.max + 1:
+                raise QuantizationError(f"its zero points lie outside the range of {grid.element}")
         if self.input_scale is not None and not self.input_scale[0] > 0:
             raise QuantizationError("its input scale is not positive")
         if xp.any(decode_scale(encode_scale(self.scales, grid.scale), grid.scale) != self.scales):

@@ -47,6 +47,7 @@ grids = st.one_of(
         zero_point=st.booleans(),
     ),
     st.builds(Grid, st.just("e4m3"), groups, st.sampled_from(["float32", "e8m0"])),
+    st.builds(Grid, st.just("nf4"), groups),
     st.sampled_from([NVFP4, MXFP4, CCQ.weight]),
 )
 inputs = st.sampled_from([None, Grid("int8"), Grid("e4m3", (1, 128)), NVFP4, MXFP4])

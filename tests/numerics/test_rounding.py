@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import qregistry as qr
 from qregistry.base.arrays import to_numpy
 from qregistry.numerics.quantizers import fake_quantize, quantize_weight
 from qregistry.numerics.quantizers.channels import Channels, choose_factors
@@ -143,3 +144,11 @@ def test_even_channels_get_no_factors(rng):
     x, weight = rng.normal(size=(2, 512, 128)).astype(np.float32)
     channels = Channels((x * x).mean(0), x.min(0), x.max(0), x)
     assert choose_factors([(weight, Scheme(NARROW["int4 groups"]))], channels) is None
+
+
+@pytest.mark.parametrize("zero", [-9, 9])
+def test_a_zero_point_outside_the_codes_range_is_refused(zero):
+    weight = qr.QuantizedWeight.zero(qr.Scheme(qr.Grid("int4", zero_point=True)), (2, 8))
+    weight.zeros[1] = zero
+    with pytest.raises(qr.QuantizationError, match="zero points lie outside"):
+        weight.validate()

@@ -26,6 +26,7 @@ class GridConstants:
 
     lowest: float
     highest: float
+    top_binade: float
     is_float: bool
     mantissa: int
     min_exponent: int
@@ -40,6 +41,7 @@ class GridConstants:
         return cls(
             lowest=grid.number.min,
             highest=grid.number.max,
+            top_binade=grid.number.top_binade,
             is_float=grid.number.is_float,
             mantissa=grid.number.mantissa,
             min_exponent=grid.number.min_exponent,
@@ -70,7 +72,7 @@ def fit_range(low, high, amax, second, GRID: tl.constexpr):
     if GRID.zero_point:
         scale = tl.div_rn(high, SPAN) - tl.div_rn(low, SPAN)
     elif GRID.fit == "mx":
-        scale = from_bits((to_bits(amax) + (1 << 21)) & EXPONENT) * 0.25
+        scale = from_bits((to_bits(amax) + (1 << 21)) & EXPONENT) * (1 / GRID.top_binade)
     else:
         scale = tl.div_rn(amax, (SPAN / 2 if GRID.fit == "range" else GRID.highest) * second)
     scale = round_scale(tl.where(amax == 0, 1.0, scale), GRID.scale)

@@ -11,7 +11,7 @@ from .dequantize import DequantizingMatmul
 from .kernel import Kernel
 from .reference import MatmulKernel, MatmulSpec
 
-DECODED = "int4", "int8", "e2m1", "e4m3", "ccq"
+DECODED = "int4", "int8", "e2m1", "e4m3", "table", "ccq"
 
 
 class Triton(Kernel):

@@ -4,7 +4,7 @@ Unlike the reference, it never waits for the device and uploads nothing per call
 capture it. It works in the order of the stored columns, and in the input's type.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial, reduce
 from operator import add
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import array_api_compat
 from qregistry.base.arrays import Array, Tensor, asarray_like, bitcast, cast, ceil_div, namespace
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import TILE, Layout
-from qregistry.numerics.elements import decode_scale
+from qregistry.numerics.elements import Table, decode_scale
 from qregistry.numerics.hadamard import sylvester
 
 from .reference import Buffers, MatmulKernel, MatmulSpec
@@ -23,7 +23,7 @@ PANEL = 1 << 26  # weights dequantized at a time: enough for the vendor's matmul
 
 # A small float in the top of a byte: the shift and mask that make it a float16, and the unit.
 _AS_FLOAT16 = {"e4m3": (7, -0x4080, 2.0**8), "e2m1": (5, -0x7200, 2.0**14)}
-_constants: dict[tuple[str, type, str], Array] = {}
+_constants: dict[tuple[Hashable, type, str], Array] = {}
 
 
 def panels(n: int, width: int) -> list[slice]:
@@ -192,7 +192,7 @@ def rotate_on_device(values: Array, block: int) -> Array:
     return (values.reshape(-1, block) @ matrix).reshape(values.shape)
 
 
-def constant_like(like: Array, name: str, make: Callable[[], Array]) -> Array:
+def constant_like(like: Array, name: Hashable, make: Callable[[], Array]) -> Array:
     """A small constant on the device of `like`, uploaded once."""
     key = name, type(like), str(array_api_compat.device(like))
     if key not in _constants:
@@ -202,12 +202,16 @@ def constant_like(like: Array, name: str, make: Callable[[], Array]) -> Array:
 
 def _decode(codes: Array, layout: Layout) -> tuple[Array, float]:
     """Tiles of codes as numbers, row by row, and the value of one of their units."""
-    xp, element = namespace(codes), layout.scheme.weight.number.packed_as
+    xp, number = namespace(codes), layout.scheme.weight.number
+    element = number.packed_as
     if layout.bits == 4:  # bytes [tile, row, strip, half of a word, column]
         octets = bitcast(codes, "uint8").reshape(-1, layout.width // 128, TILE, 32, 2)
         octets = xp.permute_dims(octets, (0, 2, 1, 4, 3))
         if element != "e2m1":
             values = bitcast(xp.stack([octets & 15, octets >> 4], axis=4), "int8")
+            if isinstance(number, Table):
+                table = constant_like(codes, number, lambda: number.table)
+                return table[cast(values, "int32")], 1.0
             values -= 8
             return values, 1.0
         codes = xp.stack([octets << 4, octets], axis=4)

@@ -17,7 +17,7 @@ from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
 from .cuda.constants import constants_of
-from .cuda.decoders import load_groups, of_plane, row_terms, scale_value
+from .cuda.decoders import load_groups, of_plane, row_terms, scale_value, table_value
 from .dequantize import DequantizingMatmul
 from .reference import WEIGHT_BUFFERS, Buffers, MatmulSpec
 
@@ -29,7 +29,7 @@ OUTPUTS = 16  # of one program of `matvec`
 def _plane(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
     """The numbers that the codes of 32 columns stand for."""
     k, row = tl.arange(0, 32)[None, :], tile * 64 + n
-    if F.element == "int4" or F.element == "e2m1":
+    if F.element == "int4" or F.element == "e2m1" or F.element == "table":
         words = tl.load(W + (tile * F.strips + strip) * 2048 + (n * 32 + k))
         codes = (words >> (4 * J)) & 15
     elif F.element == "ccq":
@@ -41,6 +41,8 @@ def _plane(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
     elif F.element == "e2m1":
         bits = ((codes << 12 >> 3) & -0x7200).to(tl.int16)
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    elif F.element == "table":
+        values = table_value(codes, 0, 8, F)
     elif F.element == "e4m3":
         values = decode_e4m3(codes)
     elif F.element == "ccq":

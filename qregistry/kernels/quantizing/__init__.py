@@ -34,7 +34,10 @@ def loops_for(matrix: Array) -> Loops:
 
 
 class CheckedLoops(Loops):
-    """Each loop is one launch if its kernel has passed a check on this GPU, and else is plain."""
+    """Each loop is one launch if its kernel has passed a check on this GPU, and else is plain.
+
+    The kernels round to integers and floats, not to tables.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -43,13 +46,16 @@ class CheckedLoops(Loops):
         self, groups: Array, grid: Grid, second: Array | None, importance: Array | None
     ) -> Fit:
         loops = PLAIN_LOOPS
-        if factors(grid):
+        if factors(grid) and not grid.number.levels:
             weighted = importance is not None
             loops = self._choose("scale search", check_search, groups, grid, weighted)
         return loops.search(groups, grid, second, importance)
 
     def round_panel(self, panel: Panel, fit: Fit, grid: Grid) -> None:
-        self._choose("GPTQ", check_panel, panel.columns, grid).round_panel(panel, fit, grid)
+        loops = PLAIN_LOOPS
+        if not grid.number.levels:
+            loops = self._choose("GPTQ", check_panel, panel.columns, grid)
+        loops.round_panel(panel, fit, grid)
 
     def _choose(self, name: str, check: Callable[..., None], like: Array, *case: object) -> Loops:
         def build() -> Loops:

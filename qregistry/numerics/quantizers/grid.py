@@ -52,19 +52,22 @@ def second_scale(amax: Array, grid: Grid) -> Array:
 
 
 def fit_range(low: Array, high: Array, grid: Grid, second: Array | None = None) -> Fit:
-    """The scales that cover `low..high`. An all-zero group gets scale 1."""
+    """The scales that cover `low..high`. An all-zero group gets scale 1, if a code means zero."""
     xp, number = namespace(low), grid.number
     amax = xp.maximum(-low, high)
     # Divisors are arrays, because on a GPU torch multiplies by a Python number's reciprocal.
     span = asarray_like(low, number.max - number.min, "float32")
     if grid.zero_point:
         scale = high / span - low / span
-    elif grid.fit == "mx":  # 2 ** (exponent - 2), doubled from a significand of 1.75
-        scale = bitcast((bitcast(amax, "int32") + (1 << 21)) & EXPONENT_FIELD, "float32") / 4
+    elif grid.fit == "mx":  # amax's power of two, doubled from a significand of 1.75
+        scale = bitcast((bitcast(amax, "int32") + (1 << 21)) & EXPONENT_FIELD, "float32")
+        scale = scale / number.top_binade
     else:
         top = span / 2 if grid.fit == "range" else asarray_like(low, number.max, "float32")
         scale = amax / (top if second is None else top * second)
-    scale = round_scale(xp.where(amax == 0, 1.0, scale), grid.scale)
+    if not number.levels or 0 in number.levels:
+        scale = xp.where(amax == 0, 1.0, scale)
+    scale = round_scale(scale, grid.scale)
     zero = number.round(number.min - low / scale) if grid.zero_point else None
     return Fit(scale, zero, second)
 

@@ -19,6 +19,8 @@ def factors(grid: Grid) -> tuple[float, ...]:
         return (0.5,)
     if grid.number.is_float:  # E2M1 is sparse at the top, so a larger scale often fits better
         return 0.86, 0.93, 1.08, 1.16, 1.25, 1.34, 1.43, 1.52, 1.62
+    if grid.number.levels:
+        return 1.1, 1.05, 0.95, 0.9
     # The more values a group has for each code, the further out its extremes lie.
     crowded = not 0 < grid.group[1] <= 8 << grid.number.bits or not grid.zero_point
     near = (1.05, 1.025, 0.975, 0.95, 0.925, 0.9, 0.87)

@@ -74,7 +74,7 @@ def quantize_weight(
         fit = choose_fit(groups, scheme, second, importance, loops) if shared is None else shared
         return encode(groups, fit, grid, scheme.algorithm, band.shape), fit
 
-    kind = xp.uint8 if grid.number.is_float else xp.int8
+    kind = xp.int8 if grid.number.is_integer else xp.uint8
     codes, fits = xp.empty((n, k), dtype=kind, device=device(weight)), []
     for number, (band, fit) in enumerate(over_bands(round_band)):
         codes[number * step : (number + 1) * step] = band
@@ -139,7 +139,7 @@ def encode(groups: Array, fit: Fit, grid: Grid, algorithm: Algorithm, shape: Sha
 
 
 def _round(groups: Array, fit: Fit, grid: Grid, algorithm: Algorithm) -> Array:
-    if algorithm != "rtn" or grid.zero_point or grid.number.is_float or grid.fit != "amax":
+    if algorithm != "rtn" or grid.zero_point or not grid.number.is_integer or grid.fit != "amax":
         return snap(groups, fit, grid)
     # Paddle's rule, which FastDeploy's checkpoints follow: ties away from zero, a symmetric range.
     xp, scaled = namespace(groups), groups / fit.step

@@ -88,6 +88,25 @@ def test_every_code_decodes_exactly_in_every_plane(gpu, variant, dtype, element,
         np.testing.assert_array_equal(found.T, table.view(kind).astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    ("variant", "dtype"), [(FewRows, "float16"), (ManyRows, "bfloat16"), (Portable, "float32")]
+)
+def test_every_level_of_a_table_decodes_exactly_in_every_plane(gpu, rng, variant, dtype):
+    levels = rng.uniform(-300, 300, 16).astype(FLOATS[dtype]).astype(np.float32)
+    codes = rng.permuted(np.tile(np.arange(16, dtype=np.uint8)[:, None], 128), axis=0)
+    scheme = Scheme(Grid("mine", table=levels))
+    weight = QuantizedWeight(scheme, codes, np.ones((16, 1), np.float32))
+    layout = Layout.of(weight)
+    built = pipeline(
+        MatmulSpec(layout, gpu, dtype, False), variant, 16 if variant is FewRows else 32
+    )
+    for columns in np.arange(128).reshape(8, 16):
+        found = run(
+            built, np.eye(128, dtype=FLOATS[dtype])[columns], layout.pack(weight), None, None
+        )
+        np.testing.assert_array_equal(found.T, levels[codes[:, columns]])
+
+
 @on(80)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", ["int4 g64", "int8 g32", "fp8 block", "nvfp4", "mxfp4", "ccq"])

@@ -8,6 +8,7 @@ becomes four vectors of 32 bfloat16 values, in order.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from qregistry.kernels.cpu import host
 from qregistry.kernels.cpu.vectors import BF16, F32, I8, I16, I32, LANES, Value, Vectors, lanes
 from qregistry.numerics.elements import E2M1
 
@@ -15,15 +16,16 @@ from qregistry.numerics.elements import E2M1
 class Variant(NamedTuple):
     """What the generated code depends on."""
 
-    codes: str  # a key of DECODERS
+    codes: str  # a key of DECODERS, or `table`
     chunk: int  # columns per scale within a strip
     zero_point: bool
     avx512: bool
     pairs: bool  # 4-bit codes meet bfloat16 inputs as bfloat16, two products to an instruction
+    levels: tuple[float, ...] = ()  # of a table
 
     @property
     def bits(self) -> int:
-        return {"int4": 4, "e2m1": 4, "ccq": 2}.get(self.codes, 8)
+        return {"int4": 4, "e2m1": 4, "table": 4, "ccq": 2}.get(self.codes, 8)
 
     @property
     def gain(self) -> float:
@@ -65,6 +67,28 @@ def _e2m1(v: Vectors, strip: Strip) -> Decoder:
         return v.from_half(v.shuffle(halves, halves, range(i % 2, 32, 2)))
 
     return vector
+
+
+def _table(v: Vectors, strip: Strip, levels: tuple[float, ...]) -> Decoder:
+    """Without AVX-512, eight codes at a time are looked up in both halves of the table."""
+    eight = lanes(F32, 8)
+
+    def look_up(table: Value, codes: Value) -> Value:
+        if "+avx2" in host.features():
+            return v.call("llvm.x86.avx2.permps", eight, table, codes)
+        found = eight(None)
+        for lane in map(I32, range(8)):
+            code = v.and_(v.b.extract_element(codes, lane), 7)
+            found = v.b.insert_element(found, v.b.extract_element(table, code), lane)
+        return found
+
+    def half_vector(i: int, offset: int) -> Value:
+        words = v.load(lanes(I32, 8), v.add(strip.codes, offset))
+        codes = v.lshr(words, 4 * _nibble(i))
+        low, high = (look_up(eight(list(half)), codes) for half in (levels[:8], levels[8:]))
+        return v.b.select(v.b.icmp_signed("<", v.shl(codes, 28), codes.type(0)), high, low)
+
+    return lambda i: v.shuffle(half_vector(i, 0), half_vector(i, 32), range(LANES))
 
 
 def _bytes(v: Vectors, strip: Strip, i: int, kind: object) -> Value:
@@ -121,11 +145,13 @@ def decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
         return v.fmul(values, per_chunk(strip.scale, i, mixed))
 
     if variant.bits != 4 or not variant.avx512:
-        raw = DECODERS[variant.codes](v, strip)
+        levels = variant.levels
+        raw = _table(v, strip, levels) if levels else DECODERS[variant.codes](v, strip)
         return lambda i: scaled(raw(i), i, mixed)
 
     # One permute looks up a vector of codes in a table, which is scaled once for the whole chunk.
-    table = lanes(F32)(E2M1.table.tolist() if variant.codes == "e2m1" else list(range(16)))
+    values = E2M1.table.tolist() if variant.codes == "e2m1" else variant.levels or range(16)
+    table = lanes(F32)(list(values))
     words = v.load(lanes(I16, 32) if variant.pairs else lanes(I32), strip.codes)
 
     def floats(i: int) -> Value:

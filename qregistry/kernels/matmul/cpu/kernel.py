@@ -35,6 +35,7 @@ class CpuMatmul(MatmulKernel):
             grid.zero_point,
             "+avx512f" in host.features(),
             pairs and "+avx512bf16" in host.features(),
+            grid.number.levels,
         )
         self.x_type = TYPES.index(spec.dtype)
         self.setup = driver.make_setup(

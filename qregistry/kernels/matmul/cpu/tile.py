@@ -1,8 +1,10 @@
 """The vector code for one tile of 64 weight rows, generated and cached for each variant."""
 
+from ast import literal_eval
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from hashlib import sha256
 from itertools import product
 from typing import NamedTuple
 
@@ -124,8 +126,7 @@ ARGUMENTS = types.UniTuple(types.int64, len(Arguments._fields))
 def _body(typer: object, spelled: types.Type, arguments: types.Type) -> tuple | None:
     if not isinstance(spelled, types.StringLiteral):
         return None
-    codes, chunk, *flags, _ = spelled.literal_value.split("_")
-    variant = Variant(codes, int(chunk), *(flag == "True" for flag in flags))
+    variant = Variant(*literal_eval(spelled.literal_value))
 
     def generate(context: object, builder: ir.IRBuilder, signature: object, values: tuple) -> None:
         v, a = Vectors(builder), Arguments(*cgutils.unpack_tuple(builder, values[1]))
@@ -156,7 +157,7 @@ def call_tile(typer: object, address: types.Type, arguments: types.Type) -> tupl
 @cache
 def tile_function(variant: Variant) -> CFunc:
     """The compiled function; its `address` is what `call_tile` takes."""
-    spelled = "_".join(map(str, (*variant, source_digest())))
+    spelled = repr(tuple(variant))
 
     def tile(
         a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int
@@ -164,5 +165,6 @@ def tile_function(variant: Variant) -> CFunc:
         _body(spelled, (a, b, c, d, e, f, g, h, i, j, k))
 
     # One cache file per variant: processes that compile different ones then cannot mix them up.
-    tile.__qualname__ = f"tile_{spelled}"
+    digest = sha256(f"{spelled} {source_digest()}".encode()).hexdigest()[:16]
+    tile.__qualname__ = f"tile_{variant.codes}_{digest}"
     return compile_cached(partial(cfunc, types.void(*ARGUMENTS)), tile)

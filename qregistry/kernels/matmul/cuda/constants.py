@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import triton.language as tl
 
+from qregistry.base.arrays import FLOATS
 from qregistry.kernels.cuda.support import TYPES, pointer
 from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.layout import STRIP
@@ -18,7 +20,9 @@ class MatmulConstants:
     """Triton's cache sees only these fields' values, so nothing here may be a property.
 
     Attributes:
-        element: `int4` (all integers in nibbles), `int8` (in bytes), `e2m1`, `e4m3` or `ccq`.
+        element: `int4` (all integers in nibbles), `int8` (in bytes), `e2m1`, `e4m3`, `ccq`,
+            or `table`, whose values are `levels`.
+        level_bytes: The low and the high bytes of `levels` times `unit` in `half`, as words.
         operand: The type that is multiplied. `half` is the one that codes are decoded in.
         direct: The codes are operands as they are stored.
         unit: A decoded code is its value times this power of two.
@@ -34,6 +38,8 @@ class MatmulConstants:
     """
 
     element: str
+    levels: tuple[float, ...]
+    level_bytes: tuple[tuple[int, ...], ...]
     scale: str
     zero_point: bool
     second_scale: bool
@@ -85,12 +91,18 @@ def constants_of(spec: MatmulSpec, operand: str, routing: str, summed: int = 0) 
         span = support.scale_span(layout) if partial else 0
     else:
         unit = 2.0**-8 if layout.bits == 8 else 1.0  # keeps 8-bit codes' scales normal in float16
+        if element == "table":  # whatever its range, float16 then holds it
+            unit = 1 / grid.number.top_binade
         span = layout.chunk if grouped and 0 < summed <= layout.chunk else 0
     prescaled = grouped and not span
     # Under a second scale the first reaches 448, which times a code could overflow float16.
     shrink = 2.0**-7 if grid.second_scale or grid.scale == "e4m3" else 1.0
+    half = "float16" if operand == "float16" else "bfloat16"
+    octets = (np.array(grid.number.levels) * unit).astype(FLOATS[half]).view(np.uint8)
     return MatmulConstants(
         element=element,
+        levels=grid.number.levels,
+        level_bytes=tuple(tuple(octets[i::2].copy().view(np.uint32).tolist()) for i in (0, 1)),
         scale=grid.scale,
         zero_point=grid.zero_point,
         second_scale=grid.second_scale,
@@ -101,7 +113,7 @@ def constants_of(spec: MatmulSpec, operand: str, routing: str, summed: int = 0) 
         grouped=grouped,
         parts=STRIP // layout.chunk if grouped else 1,
         operand=tl.dtype(TYPES[operand]) if operand != "int8" else tl.int8,
-        half=tl.float16 if operand == "float16" else tl.bfloat16,
+        half=tl.dtype(TYPES[half]),
         direct=eight_bit and layout.bits == 8,
         unit=unit,
         prescale=shrink / unit if prescaled else 0.0,

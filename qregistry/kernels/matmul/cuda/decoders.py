@@ -64,6 +64,26 @@ def _byte_ptx(j, operand):
 
 
 @triton.constexpr_function
+def _table_ptx(j, F):
+    """Four nibbles as 16-bit floats. `prmt` picks four of eight bytes, so the values' low and high
+    bytes are looked up apart, in both halves of the table, and each code's top bit then chooses."""
+    text = ".reg .b32 t, u, half, low, high;"
+    text += "shr.b32 t, $2, 4; mov.b32 u, $3;" if j % 2 else "mov.b32 t, $2; shl.b32 u, $3, 4;"
+    text += f"lop3.b32 t, t, u, 0x0f0f0f0f, 0xe4; prmt.b32 t, t, 0, {'0x20' if j < 2 else '0x31'};"
+    text += "shr.b32 half, t, 1; lop3.b32 half, half, 0x4444, 0x3210, 0xea; and.b32 t, t, 0x7777;"
+    for name, words in zip(("low", "high"), F.level_bytes, strict=True):
+        a, b, c, d = (hex(word) for word in words)
+        text += f"prmt.b32 {name}, {a}, {b}, t; prmt.b32 u, {c}, {d}, t;"
+        text += f"prmt.b32 {name}, {name}, u, half;"
+    return f"{{{text} prmt.b32 $0, low, high, 0x6240; prmt.b32 $1, low, high, 0x7351;}}"
+
+
+@triton.constexpr_function
+def _level(code, F):
+    return F.levels[code]
+
+
+@triton.constexpr_function
 def _times_ptx(half):
     kind = "f16" if half.is_fp16() else "bf16"
     return f"{{.reg .b32 nil; mov.b32 nil, 0x80008000; fma.rn.{kind}x2 $0, $1, $2, nil;}}"
@@ -87,6 +107,17 @@ def _offset(element, half, magic):
 def _rebias(element, half):
     """A small float's value over what its bits mean in the lowest binades of `half`."""
     return 2.0 ** ((15 if half.is_fp16() else 127) - (1 if element == "e2m1" else 7))
+
+
+@triton.jit
+def table_value(codes, FIRST: tl.constexpr, BIT: tl.constexpr, F: tl.constexpr):
+    """The float32 level of each code, chosen by BIT and the bits below it, from FIRST on."""
+    if BIT == 0:
+        value = tl.cast(_level(FIRST, F), tl.float32)
+    else:
+        upper = table_value(codes, FIRST + BIT, BIT // 2, F)
+        value = tl.where((codes & BIT) != 0, upper, table_value(codes, FIRST, BIT // 2, F))
+    return value
 
 
 @triton.jit
@@ -126,6 +157,8 @@ def decode(codes, J: tl.constexpr, zero, scale, F: tl.constexpr):
     else:
         if F.folded:
             term = scale
+        elif F.element == "table":
+            term = None
         elif F.element == "e2m1" or F.element == "e4m3":
             term = tl.cast(_rebias(F.element, F.half) * F.unit, F.half)
         elif F.zero_point:
@@ -147,6 +180,11 @@ def _convert(codes, J: tl.constexpr, term, F: tl.constexpr):
     if F.eight_bit:
         BYTES: tl.constexpr = _byte_ptx(J, F.operand)
         values = tl.inline_asm_elementwise(BYTES, "=r,r,r,r", [codes, term], tl.int8, True, 4)
+    elif F.element == "table" and F.operand == tl.float32:  # 16 bits would round its values
+        values = table_value(codes >> (4 * J), 0, 8, F) * F.unit
+    elif F.element == "table":
+        LOOKUP: tl.constexpr = _table_ptx(J, F)
+        values = tl.inline_asm_elementwise(LOOKUP, "=r,=r,r,r", [codes], F.half, True, 4)
     else:
         MAGIC: tl.constexpr = _bits_of(_magic(F.half) * F.unit, F.half)
         NIBBLE: tl.constexpr = 0 if F.element == "ccq" else J
