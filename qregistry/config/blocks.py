@@ -17,7 +17,7 @@ from qregistry.formats.fastdeploy import Conventions
 Block: TypeAlias = Mapping[str, Any]
 
 # Spellings that only a flag may use; in a checkpoint they mean other things.
-ALIASES = {"fp8": "wfp8afp8", "nvfp4": "modelopt_fp4"}
+ALIASES = {"int4": "wint4", "int8": "wint8", "fp8": "wfp8afp8", "nvfp4": "modelopt_fp4"}
 
 SKIP_KEYS = ("skip", "ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 READING_KEYS = frozenset(Conventions.keys())

@@ -71,24 +71,7 @@ class WeightFormat(ABC):
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]: ...
 
     def check(self, headers: Headers, scheme: Scheme, shape: Shape) -> None:
-        """Refuse a missing, misshapen or unused tensor."""
-        unused = headers.keys() - {"bias"}
-        for stored in self.tensors(scheme, shape):
-            name = stored.find(headers)
-            if name is None:
-                if stored.optional:
-                    continue
-                raise QuantizationError(f"its {stored.names[0]} is missing, which {scheme} needs")
-            unused.discard(name)
-            found = headers[name]
-            fits = _squeezed(found.shape) == _squeezed(stored.shape)
-            if not fits or found.dtype not in stored.dtypes:
-                raise QuantizationError(
-                    f"{name} is {found.dtype} {list(found.shape)}, but the config ({scheme}) "
-                    f"implies {stored.dtypes[0]} {list(stored.shape)}"
-                )
-        if unused:
-            raise QuantizationError(f"{', '.join(sorted(unused))} has no meaning in {scheme}")
+        check_tensors(self.tensors(scheme, shape), headers, scheme)
 
     def check_together(self, schemes: Mapping[Layer, Scheme], block: dict[str, Any]) -> None:
         """Refuse what only all of a checkpoint's layers, and its quantization block, can show."""
@@ -122,6 +105,27 @@ class WeightFormat(ABC):
             dtype = numpy_dtype(stored.dtypes[0])
             out[stored.names[0]] = np.ascontiguousarray(encoded, dtype).reshape(stored.shape)
         return out
+
+
+def check_tensors(declared: list[StoredTensor], headers: Headers, scheme: Scheme) -> None:
+    """Refuse a missing, misshapen or unused tensor."""
+    unused = headers.keys() - {"bias"}
+    for stored in declared:
+        name = stored.find(headers)
+        if name is None:
+            if stored.optional:
+                continue
+            raise QuantizationError(f"its {stored.names[0]} is missing, which {scheme} needs")
+        unused.discard(name)
+        found = headers[name]
+        fits = _squeezed(found.shape) == _squeezed(stored.shape)
+        if not fits or found.dtype not in stored.dtypes:
+            raise QuantizationError(
+                f"{name} is {found.dtype} {list(found.shape)}, but the config ({scheme}) "
+                f"implies {stored.dtypes[0]} {list(stored.shape)}"
+            )
+    if unused:
+        raise QuantizationError(f"{', '.join(sorted(unused))} has no meaning in {scheme}")
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -2,6 +2,7 @@ import argparse
 import copy
 import dataclasses
 import json
+import re
 import pickle
 import warnings
 from pathlib import Path
@@ -16,7 +17,6 @@ CASES = json.loads((DATA / "resolution.json").read_text())
 
 # Where FastDeploy's record is a bug, or a refusal of a format that qregistry reads.
 ERRORS = {
-    "cli_unknown_name": "unknown quantization method 'int4'. Did you mean 'wint4'",
     "cli_malformed_json": "JSON does not parse",
     "cli_empty_json_object": "no method is named",
     "cli_json_number": "method name or a JSON object",
@@ -28,6 +28,7 @@ ERRORS = {
 }
 FLOAT = {"is_quantized": False}
 CORRECTED = {
+    "cli_unknown_name": ("wint4", FLOAT),  # int4 is an alias
     "cli_w4afp8_list_of_moe_sizes": (
         "mix_quant",
         {"dense_quant_type": "block_wise_fp8", "moe_quant_type": "w4afp8"}
@@ -156,7 +157,14 @@ def test_spellings(flag, name):
     assert qr.resolve(flag).name() == name
 
 
-@pytest.mark.parametrize("method", ["nvfp4", "bitsandbytes", "quark", "torchao", "fbgemm_fp8"])
+@pytest.mark.parametrize("alias", ["int4", "INT8"])
+def test_an_integer_type_names_its_weight_only_method(alias):
+    assert qr.resolve(alias).to_dict() == qr.resolve(f"w{alias.lower()}").to_dict()
+    with pytest.raises(qr.QuantizationError, match="'wint44'. Did you mean 'wint4'"):
+        qr.resolve("wint44")
+
+
+@pytest.mark.parametrize("method", ["nvfp4", "torchao", "fbgemm_fp8"])
 def test_other_formats_are_refused_by_name(method):
     with pytest.raises(qr.QuantizationError, match=f"{method}.*not supported"):
         qr.resolve("wint4", stored({"quant_method": method}))
@@ -203,7 +211,7 @@ def test_fastdeploys_entry_points():
     assert (args, model_config) == before
 
 
-REFUSED = ("bnb", "bitsandbytes", "Quark", "DeepSeek-V4-Flash")
+REFUSED = ("DeepSeek-V4-Flash",)
 WORDS = {"e4m3": "fp8_e4m3", "e2m1": "fp4_e2m1", "ccq": "2-bit"}
 
 
@@ -232,10 +240,11 @@ def test_published_configs(tmp_path, cli):
             assert config.scheme_for(layer) is None, (case["name"], layer)
         for layer in means["quantizes_examples"]:
             scheme = config.scheme_for(layer)
-            detail = 1 if "FastDeploy mix" in case["name"] else 2  # those give only the element
+            detail = 1 if re.search("FastDeploy mix|bnb", case["name"]) else 2  # only the element
+            inputs = None if "bitsandbytes" in case["name"] else means["activations"]  # kept float
             for grid, row, said in (
                 (scheme.weight, "channel", means["weights"]),
-                (scheme.input, "token", means["activations"]),
+                (scheme.input, "token", inputs),
             ):
                 assert grid or not said or "none" in said, (case["name"], layer)
                 for word in in_words(grid, row)[:detail] if grid else ():

@@ -67,7 +67,7 @@ FROM_HEADERS = [
     ("fp8-block", setting(fmt="e5m2"), "fmt.*e5m2"),
     ("modelopt-nvfp4", drop(f"{UP}.weight_scale_2"), "up_proj: its weight_scale_2 is missing"),
     ("modelopt-nvfp4", setting(quant_algo="FP8"), "weight is uint8"),
-    ("modelopt-nvfp4", setting(quant_algo="MXFP8"), "MXFP8.*not supported"),
+    ("modelopt-nvfp4", setting(quant_algo="MXFP6"), "MXFP6.*not supported"),
     ("modelopt-fp8", drop(f"{UP}.input_scale"), "up_proj: its input_scale is missing"),
     ("modelopt-fp8", drop(f"{UP}.weight"), "up_proj: .*no known way to store"),
     ("modelopt-fp8-kv", drop(f"{L}.self_attn.v_proj.v_scale"), "v_scale is missing"),

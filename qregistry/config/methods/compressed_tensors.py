@@ -12,7 +12,7 @@ from qregistry.formats.base import WeightFormat
 from qregistry.formats.compressed_tensors import CompressedTensors
 from qregistry.naming.names import Layer, without_numbers
 from qregistry.naming.rules import Rules
-from qregistry.numerics.scheme import ROW, TENSOR, CacheScheme, Grid, Scheme
+from qregistry.numerics.scheme import MXFP8, ROW, TENSOR, CacheScheme, Grid, Scheme
 
 StorageFormat = Annotated[
     Literal[
@@ -22,6 +22,7 @@ StorageFormat = Annotated[
         "pack-quantized",
         "nvfp4-pack-quantized",
         "mxfp4-pack-quantized",
+        "mxfp8-quantized",
         "mixed-precision",
         "dense",
     ]
@@ -57,7 +58,8 @@ class Arguments(Options):
         if static and group != TENSOR:
             raise QuantizationError(f"static input scales per {strategy} are not supported")
         if element == "e2m1" or "uint8" in (self.scale_dtype or ""):
-            return Grid(element, group, "e8m0", fit="mx" if element == "e2m1" else "amax")
+            is_mx = element == "e2m1" or (element, group) == ("e4m3", MXFP8.group)
+            return Grid(element, group, "e8m0", fit="mx" if is_mx else "amax")
         if for_input and not static:  # one scale for a whole batch would make rows depend on it
             group = (1, group[1])
         scale = "float32" if for_input else "model"

@@ -12,7 +12,7 @@ from qregistry.formats.base import WeightFormat
 from qregistry.formats.modelopt import ModelOpt
 from qregistry.naming.names import Layer, without_numbers
 from qregistry.naming.rules import Rules
-from qregistry.numerics.scheme import NVFP4, ROW, TENSOR, CacheScheme, Grid, Scheme
+from qregistry.numerics.scheme import MXFP8, NVFP4, ROW, TENSOR, CacheScheme, Grid, Scheme
 
 from .base import FastDeployConfig
 from .fp8 import PER_TOKEN, STATIC
@@ -22,6 +22,7 @@ ALGORITHMS = {
     "FP8": Scheme(Grid("e4m3", TENSOR), STATIC),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Grid("e4m3", ROW), PER_TOKEN),
     "FP8_PB_WO": Scheme(Grid("e4m3", (128, 128))),
+    "MXFP8": Scheme(MXFP8, MXFP8),
     "NVFP4": _W4A4,
     "NVFP4_AWQ": replace(_W4A4, column_scale=True),
     "W4A16_NVFP4": Scheme(NVFP4),
@@ -52,7 +53,7 @@ class Algo(Options):
 
 
 class ModelOptConfig(FastDeployConfig, Algo):
-    """Stored NVIDIA ModelOpt checkpoints: FP8, INT4 AWQ, W4A8 and mixed precision."""
+    """Stored NVIDIA ModelOpt checkpoints: FP8, MXFP8, INT4 AWQ, W4A8 and mixed precision."""
 
     quantized_layers: dict[str, Algo] = {}
     kv_cache_quant_algo: Annotated[str | None, Upper] = None
