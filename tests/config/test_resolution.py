@@ -2,8 +2,8 @@ import argparse
 import copy
 import dataclasses
 import json
-import re
 import pickle
+import re
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
