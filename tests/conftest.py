@@ -21,6 +21,10 @@ def is_gpu_run(config):
     return bool(re.search(r"(?<!not )\bgpu\b", config.option.markexpr))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-architectures", action="store_true", help="and not only a sample")
+
+
 def pytest_configure(config):
     if not is_gpu_run(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -9,6 +9,9 @@ from qregistry.loading import Plan
 from qregistry.loading.mapping import Sources
 from qregistry.naming.names import fused_name
 
+# Published checkpoints leave out what only pretraining uses.
+OPTIONAL = re.compile(r"pooler|(^|\.)(masked_spec_embed|mask_token)$")
+
 
 def stored_names(plan: Plan) -> set[str]:
     """The names of a checkpoint's tensors, and those that its quantized layers have in float."""
@@ -26,7 +29,7 @@ def unfilled(model: nn.Module, plan: Plan, stored: set[str]) -> list[str]:
     """The tensors that a model needs, and that none of the `stored` ones fills."""
     state = model.state_dict(keep_vars=True)
     filled = {id(tensor) for name, tensor in state.items() if name in stored}  # ties need one name
-    optional = ["pooler", *(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
+    optional = [OPTIONAL, *(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
     heights = {name.removesuffix(".weight"): len(t) for name, t in state.items() if t.ndim == 2}
     sources = Sources(plan.modules, heights=heights)
 

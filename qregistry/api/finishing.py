@@ -17,6 +17,11 @@ def finish_loading(model: Module, loader: Loader, kv_cache: str | None = "auto")
     plan = loader.plan
     backend = loader.backend
     config = plan.config
+    if loader.dequantized:
+        warn(
+            "these weights are stored quantized, but their modules cannot hold them packed, so "
+            f"they are dequantized: {abbreviate(loader.dequantized)}"
+        )
     if config:
         # transformers rearranges some weights as it loads; a plugin may make its own layers.
         left = [slot for slot in backend.slots(model) if not loader.keeps_float(slot)]

@@ -73,7 +73,8 @@ def attach(
         packer.specs = earlier
     state = trial or QuantizationState.of(model)
     ignores_scales = _has_unfit_scales(inner, probe, state)
-    specs = _specs(probe.samples, replace(state, cache_scales={}) if ignores_scales else state)
+    samples = _scaled(probe.samples, state)
+    specs = _specs(samples, replace(state, cache_scales={}) if ignores_scales else state)
     if trial:
         return
     if ignores_scales and not packer.ignores_scales:
@@ -116,23 +117,28 @@ def _has_unfit_scales(model: Any, probe: Probe, state: QuantizationState) -> boo
     return any(len(each) == 1 and each.shape[2] == rank for each in tensors)
 
 
+def _scaled(samples: dict[int, Sample], state: QuantizationState) -> dict[int, Sample]:
+    """A layer that the producer gave no scales keeps a float cache.
+
+    Scales may be left over: a vision tower, a drafting block or a layer that shares another's keys
+    caches nothing here.
+    """
+    stored = set(map(canonical, state.cache_scales))
+    scaled = {index: each for index, each in samples.items() if canonical(each.name) in stored}
+    if stored and not scaled:
+        raise QuantizationError(
+            f"there are KV scales for {abbreviate(state.cache_scales)}, but the model caches "
+            "nothing under that name; kv_cache=None keeps a float cache"
+        )
+    return scaled or samples
+
+
 def _specs(samples: dict[int, Sample], state: QuantizationState) -> dict[int, CacheLayerSpec]:
     stored = {canonical(name): scales for name, scales in state.cache_scales.items()}
-    names = [canonical(sample.name) for sample in samples.values()]
-    if stray := [name for name in state.cache_scales if canonical(name) not in names]:
-        raise QuantizationError(
-            f"there are KV scales for {abbreviate(stray)}, but the model caches nothing under that "
-            "name; kv_cache=None keeps a float cache"
-        )
     specs = {}
-    for (index, sample), name in zip(samples.items(), names, strict=True):
+    for index, sample in samples.items():
         with error_context(sample.name):
-            if stored and name not in stored:
-                raise QuantizationError(
-                    "its KV scales are missing, while other layers have theirs; kv_cache=None "
-                    "keeps a float cache"
-                )
-            specs[index] = _spec(sample, stored.get(name), state)
+            specs[index] = _spec(sample, stored.get(canonical(sample.name)), state)
     return specs
 
 

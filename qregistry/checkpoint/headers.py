@@ -29,6 +29,7 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 ITEM_SIZES = {name: int(re.findall(r"\d+", f"{code} 8")[0]) // 8 for code, name in DTYPES.items()}
 
 
@@ -54,6 +55,14 @@ class Header(NamedTuple):
         if len(raw) != self.nbytes:
             raise QuantizationError(f"{self.source!s} ends inside {self.name}; download it again")
         return raw.view(numpy_dtype(self.dtype)).reshape(self.shape)
+
+    @property
+    def wide_dtype(self) -> str:
+        """Nothing computes in FP8, so such values are read as bfloat16, which holds them all."""
+        return "bfloat16" if self.dtype in FP8_TYPES else self.dtype
+
+    def read_wide(self) -> np.ndarray:
+        return self.read().astype(numpy_dtype(self.wide_dtype), copy=False)
 
     def item(self, index: int) -> "Header":
         """One slice along the first axis."""

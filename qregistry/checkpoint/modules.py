@@ -62,10 +62,10 @@ class StoredModule:
         return shape[::-1] if self.transposed and suffix == "weight" else shape
 
     def read(self, suffix: str) -> np.ndarray:
-        return self.read_weight() if suffix == "weight" else self.tensors[suffix].read()
+        return self.read_weight() if suffix == "weight" else self.tensors[suffix].read_wide()
 
     def read_weight(self) -> np.ndarray:
-        weight = self.tensors["weight"].read()
+        weight = self.tensors["weight"].read_wide()
         return weight.T if self.transposed else weight
 
 

@@ -50,6 +50,8 @@ class ModelOpt(WeightFormat):
         rows, columns = matrix(headers, "weight")
         shapes = {"e2m1": (rows, 2 * columns), "int4": (2 * rows, columns)}
         scheme = replace(scheme, column_scale="pre_quant_scale" in headers)
+        if "input_scale" not in headers:  # calibration never called this layer
+            scheme = replace(scheme, input=scheme.dynamic().input)
         scheme = with_scale_type(scheme, headers, "weight_scale")
         return scheme, shapes.get(scheme.weight.element, (rows, columns))
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qregistry.base.errors import QuantizationError, warn
+from qregistry.base.errors import QuantizationError, abbreviate, warn
 from qregistry.checkpoint import Header
 from qregistry.checkpoint.modules import StoredModule
+from qregistry.naming.names import canonical
 from qregistry.numerics.scheme import CacheScheme
 
 FP8 = CacheScheme("float8_e4m3fn")
@@ -19,6 +20,7 @@ _SPELLINGS = [
     re.compile(r"(.+)\.([kv])_proj\.output_(scale)"),
 ]
 _SUFFIXES = ("k", "v", "activation_", "output_")
+_KEY_NORMS = ("k_norm", "k_layernorm", "key_layernorm")
 _UNSUPPORTED = ("q_scale", "prob_scale", "k_bias", "v_bias")
 
 
@@ -60,7 +62,10 @@ def take_cache_scales(
     Outside FastDeploy, the scales of a checkpoint that names no type are those of an FP8 cache.
     """
     found = _take(modules)
+    parents = {canonical(name.rpartition(".")[0]) for name, each in modules.items() if each.tensors}
     for name, own in found.items():
+        if canonical(name) not in parents:
+            raise QuantizationError(f"there are KV scales for {name}, but it has no weights")
         if scheme is None and own.fastdeploy:
             raise QuantizationError(f"{name} has KV scales, but no kv_cache_quant_type is given")
         implied = not (stated or own.fastdeploy or "k_zero_point" in own.headers)
@@ -85,7 +90,19 @@ def take_cache_scales(
                     f"{owner}: nothing uses its {unused[0]}; of attention, only scaled keys and "
                     "values are supported"
                 )
+    if stale := [name for name, own in found.items() if _precedes_norm(name, own, modules)]:
+        warn(
+            f"the KV scales of {abbreviate(stale, 1)} were measured before the norm of its keys, "
+            "so they are dropped, and the cache computes dynamic scales"
+        )
+        return scheme, {}
     return scheme, found
+
+
+def _precedes_norm(name: str, scales: CacheHeaders, modules: dict[str, StoredModule]) -> bool:
+    """An `output_scale` describes the projection's output, and the cache holds the norm's."""
+    has_norm = any(f"{name}.{leaf}" in modules for leaf in _KEY_NORMS)
+    return has_norm and scales.headers["k_scale"].name.endswith(".output_scale")
 
 
 def _take(modules: dict[str, StoredModule]) -> dict[str, CacheHeaders]:

@@ -4,30 +4,32 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.checkpoint import Checkpoint
 from qregistry.checkpoint.modules import StoredModule
 from qregistry.config.base import QuantConfig
 from qregistry.config.blocks import flatten
 from qregistry.formats.base import WeightFormat
-from qregistry.naming.names import Layer, without_numbers
+from qregistry.naming.names import ORDINARY, Layer
 from qregistry.numerics.scheme import Scheme
 
 from .weights import PlannedWeight
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_LARGE_WEIGHT = 16  # scales stretch 8-bit codes far beyond this, and trained weights stay below
 
 
 def check_promised(entries: Mapping[str, PlannedWeight], config: QuantConfig) -> None:
-    """Producers pass over odd layers and vision towers without listing them; never these."""
-    stored = {without_numbers(name) for name, planned in entries.items() if planned.format}
-    towers = {name.partition("*")[0] for name in stored if "*" in name}
+    """Producers pass over layers without listing them, so a float one is taken as it is.
+
+    That ends where nothing at all is quantized, or where the floats are codes in a wider type.
+    """
+    has_codes = any(planned.format for planned in entries.values())
     for name, planned in entries.items():
-        if planned.format or planned.layer.kind not in ("linear", "expert"):
+        if planned.format or planned.layer.kind not in ORDINARY:
             continue
-        pattern = without_numbers(name)
-        is_usual = planned.layer.leaf in _PROJECTIONS and pattern.partition("*")[0] in towers
-        if (not stored or pattern in stored or is_usual) and config.expects(planned.layer):
+        if config.expects(planned.layer) and (not has_codes or _holds_codes(planned, config)):
             raise QuantizationError(
                 f"{name}: config.json says that it is stored as {config.name()}, but its "
                 f"weight is float and its {_scale_name(config, planned)} is missing. Correct "
@@ -58,6 +60,16 @@ def check_together(entries: Mapping[str, PlannedWeight], checkpoint: Checkpoint)
         block = flatten((checkpoint.side_block() or found).block) | flatten(found.block)
     for kind, format in formats.items():
         format.check_together(schemes[kind], block)
+
+
+def _holds_codes(planned: PlannedWeight, config: QuantConfig) -> bool:
+    """Judged by one row. Narrower codes are packed, and so show in the weight's shape."""
+    scheme = config.scheme(replace(planned.layer, stored=True))
+    header = planned.module.tensors["weight"]
+    if scheme is None or scheme.weight.number.bits != 8 or header.source is None:
+        return False
+    row = header.item(0).read().astype(np.float32)
+    return abs(row).max() > _LARGE_WEIGHT and np.array_equal(scheme.weight.number.round(row), row)
 
 
 def _scale_name(config: QuantConfig, planned: PlannedWeight) -> str:

@@ -33,14 +33,14 @@ def float_tensors(matcher: Matcher) -> dict[str, FloatTensor]:
     found: dict[str, FloatTensor] = {}
     for name, tensor in state.items():
         with error_context(name):
-            if id(tensor) in kept and (values := _tensor(matcher, name, tuple(tensor.shape))):
+            if id(tensor) in kept and (values := float_tensor(matcher, name, tuple(tensor.shape))):
                 found.setdefault(kept[id(tensor)], values)
     if missing := [name for name in kept.values() if name not in found]:
         raise QuantizationError(f"the checkpoint has no tensor for {abbreviate(missing)}")
     return found
 
 
-def _tensor(matcher: Matcher, name: str, shape: Dims) -> FloatTensor | None:
+def float_tensor(matcher: Matcher, name: str, shape: Dims) -> FloatTensor | None:
     stack = matcher.slots.get(name.removesuffix("_bias"))
     transposed = matcher.backend.is_transposed(matcher.modules.get(name.rpartition(".")[0]))
     held = Arrangement(name, stack.experts if stack else 0, transposed, matcher.shards)
@@ -58,7 +58,7 @@ def _tensor(matcher: Matcher, name: str, shape: Dims) -> FloatTensor | None:
 def _reader(matcher: Matcher, layer: str, suffix: str, wanted: Dims) -> Reader | None:
     if not (source := matcher.sources.find(layer)):
         return None
-    stored = [matcher.plan.modules.get(name) for name in source.names]
+    stored = [matcher.float_module(name) for name in source.names]
     modules = [module for module in stored if module and suffix in module.tensors]
     if len(modules) < len(stored):
         return None

@@ -8,6 +8,7 @@ from functools import partial
 from qregistry.backend import Backend, Slot
 from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
+from qregistry.checkpoint.modules import StoredModule
 from qregistry.config.base import UNCLASSIFIED
 from qregistry.layers.linear import PackedLinearMethod
 from qregistry.layers.shard import Shard
@@ -18,7 +19,7 @@ from qregistry.numerics.scheme import Scheme
 from .library import language_library
 from .mapping import Source, Sources
 from .plan import Plan
-from .weights import PlannedWeight
+from .weights import Dequantized, PlannedWeight
 
 _ADDED_BY_QUANTIZERS = re.compile(r"scale|smooth|shift|^bias$")
 
@@ -35,7 +36,11 @@ class Placement:
 
 
 class Matcher:
-    """What of a plan goes where in a model. With `empty`, the weights arrive later."""
+    """What of a plan goes where in a model. With `empty`, the weights arrive later.
+
+    Attributes:
+        dequantized: The model's float tensors that are stored quantized, and in which modules.
+    """
 
     def __init__(self, plan: Plan, backend: Backend, empty: bool = False) -> None:
         self.plan = plan
@@ -44,6 +49,7 @@ class Matcher:
         self.modules: dict[str, Module] = {}
         self.slots: dict[str, Slot] = {}
         self.placements: list[Placement] = []
+        self.dequantized: dict[str, list[str]] = {}
         self.shards: dict[str, Shard] = {}
         self.sources = Sources(plan.entries)
 
@@ -65,12 +71,20 @@ class Matcher:
                 if placement := self._place_empty(slot) if self.empty else self._place(slot):
                     self.placements.append(placement)
         if any(planned.format for planned in self.plan.entries.values()):
+            self._find_dequantized()
             self._refuse_unused(rename)
 
     def taken(self) -> set[str]:
-        """The stored modules that go into quantized layers."""
+        """The stored modules that go into quantized layers, or are dequantized."""
         sources = (source for placement in self.placements for source in placement.sources)
-        return {name for source in sources for name in source.names}
+        return {name for source in sources for name in source.names}.union(
+            *self.dequantized.values()
+        )
+
+    def float_module(self, name: str) -> StoredModule | Dequantized | None:
+        """A stored module, to fill float tensors from."""
+        planned = self.plan.entries.get(name)
+        return Dequantized(planned) if planned and planned.format else self.plan.modules.get(name)
 
     def unplaced(self) -> list[PlannedWeight]:
         """What the plan quantizes, but no layer of the model has taken."""
@@ -84,6 +98,8 @@ class Matcher:
 
     def keeps_float(self, slot: Slot) -> bool:
         """Whether the plan has looked at a layer and leaves it in float."""
+        if not self.dequantized.keys().isdisjoint((slot.name, f"{slot.name}.weight")):
+            return True
         parts = self.planned(slot.layers()[0].name)
         return bool(parts) and not any(part.scheme or part.decision.by_own_layers for part in parts)
 
@@ -99,11 +115,12 @@ class Matcher:
         names = [name for source in sources for name in source.names]
         parts = [entries[name] for name in names if name in entries and entries[name].scheme]
         is_stored = any(part.format for part in parts)
-        if is_stored and slot.obstacle:
-            raise QuantizationError(f"it is stored quantized, but {slot.obstacle}")
-        if not is_stored and (slot.obstacle or all(part.decision.by_own_layers for part in parts)):
+        if slot.obstacle or (not is_stored and all(part.decision.by_own_layers for part in parts)):
             return None
         floats = set(names) - {part.name for part in parts}
+        elements = {part.scheme.weight.element for part in parts if part.scheme}
+        if is_stored and len(sources) == len(layers) and (floats or len(elements) > 1):
+            return None  # one packed layer cannot hold its parts
         if floats or len(sources) < len(layers):
             raise QuantizationError(
                 f"it is one layer here, but {abbreviate(sorted(floats)) or 'an expert'} is float "
@@ -124,6 +141,19 @@ class Matcher:
         if scheme is None:
             return None
         return Placement(slot, scheme.for_dtype(self.plan.checkpoint.dtype).dynamic(), [])
+
+    def _find_dequantized(self) -> None:
+        """Routers, layers with their own forward pass, and any other holder of a float weight."""
+        placed = {placement.slot.name for placement in self.placements}
+        for tensor in self.backend.state(self.model):
+            owner = tensor.removesuffix(".weight")
+            slot = self.slots.get(owner)
+            if owner in placed or (owner == tensor and not slot):
+                continue
+            layers = [layer.name for layer in slot.layers()] if slot else [owner]
+            parts = [part for name in layers for part in self.planned(name)]
+            if stored := [part.name for part in parts if part.format]:
+                self.dequantized[tensor] = stored
 
     def _refuse_unused(self, rename: Callable[[str], str]) -> None:
         """Quantizers add scales and shifts to norms and activations, which change their output."""

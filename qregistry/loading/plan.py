@@ -3,25 +3,31 @@
 `explain`, `load` and file-to-file `quantize` all follow this one plan, so they agree.
 """
 
+import re
+from dataclasses import replace
 from functools import cached_property
 
 from qregistry.base.arrays import FLOATS
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.base.options import tidy
 from qregistry.checkpoint import Checkpoint
+from qregistry.checkpoint.headers import FP8_TYPES
 from qregistry.checkpoint.modules import StoredModule, group_modules, has_paddle_layout
 from qregistry.checkpoint.signatures import quantized_suffixes
 from qregistry.config.base import Decision, QuantConfig
 from qregistry.config.blocks import flatten
-from qregistry.formats.base import WeightFormat
+from qregistry.formats.base import FP8, WeightFormat
 from qregistry.formats.gptq import ACTIVATION_SCALES
+from qregistry.formats.unscaled import UNSCALED, UnscaledFP8
 from qregistry.naming.families import ACTIVATION_READERS, ACTIVATIONS
-from qregistry.naming.names import Kind, Layer, classify, text_expert_count
+from qregistry.naming.names import ORDINARY, Kind, Layer, classify, text_expert_count
 from qregistry.numerics.scheme import Scheme, Shape
 
 from .cache_scales import CacheScales, take_cache_scales
 from .consistency import check_nested, check_promised, check_together
 from .weights import PlannedWeight
+
+_SCALE = re.compile(r"(weight|input|proj)_scale|^scale(s|_weight|_inv)?$")
 
 
 class Plan:
@@ -62,6 +68,11 @@ class Plan:
         check_together(self.entries, checkpoint)
 
     @property
+    def is_float(self) -> bool:
+        """Whether a model library can load the checkpoint by itself."""
+        return self.config is None and not any(each.format for each in self.entries.values())
+
+    @property
     def has_cache_scales(self) -> bool:
         return bool(self._cache_headers)
 
@@ -74,9 +85,8 @@ class Plan:
         return self.config.unused_rules(list(self.entries)) if self.config and self.entries else []
 
     def _add(self, name: str, module: StoredModule) -> None:
-        tensors, weight = module.tensors, module.tensors.get("weight")
-        is_float = weight is None or weight.dtype in (*FLOATS, "float64")
-        if not is_float or not self._quantized_suffixes.isdisjoint(tensors):
+        tensors = module.tensors
+        if self._holds_codes(module):
             self.entries[name] = self._stored(name, module)
         elif module.weight_shape and 0 not in module.weight_shape:
             if idle := [suffix for suffix in tensors if suffix.endswith(("_scale", "_zero_point"))]:
@@ -91,10 +101,24 @@ class Plan:
                 module.transposed = kind != "head" or not self._is_table(module)
             self.entries[name] = self._float(Layer(name, kind, module.weight_shape), module)
 
+    def _holds_codes(self, module: StoredModule) -> bool:
+        """FP8 is a float type like any other, unless scales go with it or are promised."""
+        tensors = module.tensors
+        if not self._quantized_suffixes.isdisjoint(tensors):
+            return True
+        fp8 = [header for header in tensors.values() if header.dtype in FP8_TYPES]
+        if any(len(header.shape) > 1 for header in fp8):
+            is_promised = self.config is not None and self.config.expects_stored_weights
+            return is_promised or any(_SCALE.search(suffix) for suffix in tensors)
+        return "weight" in tensors and tensors["weight"].wide_dtype not in (*FLOATS, "float64")
+
     def _float(self, layer: Layer, module: StoredModule) -> PlannedWeight:
         decision = self.config.decide(layer) if self.config else Decision(None, "nothing asked for")
+        dtype = module.tensors["weight"].dtype
+        if dtype == FP8 and not self.config and layer.kind in ORDINARY and not module.transposed:
+            decision = Decision(UNSCALED, "stored as FP8 without scales")
+            return PlannedWeight(replace(layer, stored=True), module, decision, UnscaledFP8())
         if decision.scheme:
-            dtype = module.tensors["weight"].dtype
             scheme = decision.scheme.for_dtype(dtype if dtype in FLOATS else "float32").dynamic()
             decision = decision._replace(scheme=scheme)
         return PlannedWeight(layer, module, decision)

@@ -63,6 +63,22 @@ class PlannedWeight:
             return weight.map(place).validate()
 
 
+class Dequantized:
+    """A stored quantized module, read like a `StoredModule` whose weight is float."""
+
+    def __init__(self, planned: PlannedWeight) -> None:
+        self.planned = planned
+        self.tensors = {"weight", *planned.module.tensors}
+
+    def shape(self, suffix: str) -> tuple[int, ...]:
+        return self.planned.shape if suffix == "weight" else self.planned.module.shape(suffix)
+
+    def read(self, suffix: str) -> np.ndarray:
+        if suffix == "weight":
+            return self.planned.weight().effective()
+        return self.planned.module.read(suffix)
+
+
 def read_sources(
     sources: Sequence[Source], entries: Mapping[str, PlannedWeight], place: Place, name: str
 ) -> list[QuantizedWeight]:

@@ -103,7 +103,7 @@ def _identity(path: Path) -> tuple:
 
 
 def _lazy(header: Header) -> LazyTensor:
-    return LazyTensor(header.dtype, header.shape, header.read)
+    return LazyTensor(header.wide_dtype, header.shape, header.read_wide)
 
 
 def _add_floats(contents: Contents, plan: Plan, entries: dict[str, PlannedWeight]) -> None:

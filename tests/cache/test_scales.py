@@ -105,7 +105,6 @@ BOTH = {"k_scale": 0.04, "v_scale": 0.04}
         (BOTH | {"v_scale": 0}, None, (0, 1), "layers.0.self_attn: its v_scale is not"),
         (BOTH | {"k_scale": np.nan}, None, (0, 1), "layers.0.self_attn: its k_scale is not"),
         ({"k_scale": 0.04}, None, (0, 1), "layers.0.self_attn: its v_scale is missing"),
-        (BOTH, None, (0,), "layers.1.self_attn: its KV scales are missing"),
         (BOTH, None, (0, 1, 2), "scales for model.layers.2.self_attn, but"),
         (BOTH | {"kv_scale": 1}, None, (0, 1), "layers.0.self_attn has KV scales in two"),
         (BOTH | {"k_proj.k_bias": 1}, None, (0, 1), "k_proj: nothing uses its k_bias"),
@@ -160,3 +159,39 @@ def test_a_latent_cache_says_once_that_it_ignores_stored_scales_and_saves_them(t
     saved = read_tensors(tmp_path / "saved/model.safetensors")
     found = [saved[name].item() for name in sorted(saved) if name.endswith(("k_scale", "v_scale"))]
     assert found == list(scales.values())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("excluded", [0, 1])
+def test_a_layer_that_modelopt_excluded_keeps_a_float_cache(excluded, tmp_path):
+    mtq = pytest.importorskip("modelopt.torch.quantization")
+    export = pytest.importorskip("modelopt.torch.export")
+    rules = [*mtq.FP8_DEFAULT_CFG["quant_cfg"], *mtq.FP8_KV_CFG["quant_cfg"]]
+    rules.append({"quantizer_name": f"*layers.{excluded}.*", "enable": False})
+    source = tiny_model(architectures=["LlamaForCausalLM"])
+    mtq.quantize(source, mtq.FP8_DEFAULT_CFG | {"quant_cfg": rules}, lambda model: model(IDS))
+    export.export_hf_checkpoint(source, export_dir=tmp_path / "in")
+    model = load(tmp_path / "in")
+    qr.save(model, tmp_path / "out")
+    for each in (model, load(tmp_path / "out")):
+        output = each.generate(IDS, max_new_tokens=3, return_dict_in_generate=True)
+        layers = output.past_key_values.layers
+        assert not isinstance(layers[excluded], PackedLayer)
+        assert isinstance(layers[1 - excluded], PackedLayer)
+
+
+def test_a_drafting_blocks_scales_are_left_alone(tmp_path):
+    checkpoint(tmp_path, BOTH | {"k_proj.weight": np.ones((64, 128))}, layers=(0, 1, 2))
+    assert isinstance(first_layer(load(tmp_path)), PackedLayer)
+
+
+def test_scales_from_before_the_norm_of_the_keys_are_not_applied_after_it(tmp_path):
+    source = tiny_model("qwen3", architectures=["Qwen3ForCausalLM"])
+    tensors = {name: tensor.numpy() for name, tensor in source.state_dict().items()}
+    names = [f"model.layers.{i}.self_attn.{s}_proj.output_scale" for i in (0, 1) for s in "kv"]
+    # The projections stay within 1, and the normalized keys reach 3.
+    scales = dict.fromkeys(names, np.float32(1 / 448))
+    write_checkpoint(tmp_path, source.config.to_dict(), tensors | scales)
+    with pytest.warns(qr.QuantizationWarning, match="before the norm"):
+        model = load(tmp_path)
+    assert 0 < error(first_layer(model).keys, first_layer(source).keys) < 0.05

@@ -56,7 +56,6 @@ def group_size(config, tensors):
 
 FROM_HEADERS = [
     ("fp8-block", drop(f"{UP}.weight_scale_inv"), "up_proj: its weight_scale_inv is missing"),
-    ("fp8-block", unquantize_one, "up_proj: .*weight_scale_inv is missing"),
     ("fp8-block", setting(weight_block_size=[64, 64]), r"\[2, 2\], but the config .* \[4, 4\]"),
     ("fp8-block", lambda c, t: c.pop("quantization_config"), "does not cover it"),
     (
@@ -68,7 +67,7 @@ FROM_HEADERS = [
     ("modelopt-nvfp4", drop(f"{UP}.weight_scale_2"), "up_proj: its weight_scale_2 is missing"),
     ("modelopt-nvfp4", setting(quant_algo="FP8"), "weight is uint8"),
     ("modelopt-nvfp4", setting(quant_algo="MXFP6"), "MXFP6.*not supported"),
-    ("modelopt-fp8", drop(f"{UP}.input_scale"), "up_proj: its input_scale is missing"),
+    ("ct-fp8-static-kv", drop(f"{UP}.input_scale"), "up_proj: its input_scale is missing"),
     ("modelopt-fp8", drop(f"{UP}.weight"), "up_proj: .*no known way to store"),
     ("modelopt-fp8-kv", drop(f"{L}.self_attn.v_proj.v_scale"), "v_scale is missing"),
     (
@@ -118,6 +117,7 @@ def test_faults_in_headers_are_found_before_any_tensor_is_read(
             change(f"{UP}.weight_scale_inv", lambda a: a * np.nan),
             "NaN or infinity in its scales",
         ),
+        ("fp8-block", unquantize_one, "weight_scale_inv is missing"),
         ("fp8-block", setting(scale_fmt="ue8m0"), "not e8m0 values"),
         (
             "fp8-block",
@@ -141,7 +141,7 @@ def test_faults_in_headers_are_found_before_any_tensor_is_read(
         ("modelopt-nvfp4", change(f"{UP}.weight_scale_2", lambda a: a + 1e37), "overflow"),
         ("modelopt-fp8", change(f"{UP}.weight_scale", negated), "negative number in its scales"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_faults_in_values_name_the_layer(name, edit, message, tmp_path, cli):
     folder = edited(name, tmp_path / "in", edit)

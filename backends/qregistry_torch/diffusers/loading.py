@@ -21,6 +21,7 @@ from qregistry.checkpoint.hub import HUB_OPTIONS
 from qregistry.config.flags import Flag
 from qregistry.config.resolution import resolve
 from qregistry.config.steps import STORED, no_eligible_layer, requested
+from qregistry.formats.base import FP8
 from qregistry.loading import Loader, Plan
 from qregistry_torch.placement import materialize, parse_device, parse_dtype
 from qregistry_torch.transformers import hub_kernels
@@ -62,7 +63,7 @@ def load(
         raise no_denoiser(folder, parts)
     dtype = parse_dtype(dtype) or _stored_dtype(parts[name] for name in denoisers)
     for name, part in parts.items():
-        if name in denoisers and (asked or part.quantization_block()):
+        if name in denoisers and (asked or part.quantization_block() or _has_fp8(part)):
             options[name] = load_model(part, dtype)
         elif part.quantization_block():
             options[name] = qregistry.load(folder / name, None, "torch", device, dtype, activations)
@@ -87,6 +88,10 @@ def _part(folder: Path, file_options: Mapping[str, Any]) -> Checkpoint:
     """As in diffusers, a part that lacks the variant is read from its plain files."""
     part = Checkpoint.of(folder, **file_options)
     return part if part.weights else Checkpoint.of(folder)
+
+
+def _has_fp8(part: Checkpoint) -> bool:
+    return any(header.dtype == FP8 for header in part.tensors.values())
 
 
 def _stored_dtype(parts: Iterable[Checkpoint]) -> torch.dtype:
@@ -128,7 +133,7 @@ def _load_model(
                 runtime[STORED] = policy.to_dict()
             config = config.resolved(config.resolution, runtime=runtime)
         plan = Plan(checkpoint, config)
-        if config is None:
+        if plan.is_float:
             assert folder is not None
             if policy:
                 raise no_eligible_layer()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from qregistry.base.documents import utf8_folder
@@ -17,6 +18,7 @@ from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.loading import Loader
 from qregistry.naming.families import CLASS_SYNONYMS
 from qregistry_torch.placement import materialize, parse_device, parse_dtype
+from qregistry_torch.skeleton import OPTIONAL
 
 from . import hub_kernels
 from .naming import Naming
@@ -42,6 +44,8 @@ def load(loader: Loader, device: object, dtype: object, **options: Any) -> PreTr
     folder = utf8_folder(checkpoint.folder)
     with error_context(checkpoint.folder):
         config, others = _read_config(folder, options)
+    if dtype is None and config.dtype and config.dtype.itemsize == 1:  # nothing computes in FP8
+        dtype = torch.bfloat16
     cls = _model_class(config, options["trust_remote_code"])
     by_hand = loader.plan.paddle_layout or loader.ranks > 1 or loader.empty
     build = _build_and_fill if by_hand else _from_pretrained
@@ -70,7 +74,7 @@ def _read_config(folder: Path, options: dict[str, Any]) -> tuple[PreTrainedConfi
         config, others = transformers.AutoConfig.from_pretrained(
             folder, return_unused_kwargs=True, **options
         )
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, StrictDataclassError) as error:
         raise QuantizationError(f"transformers cannot use config.json: {error}") from error
     others.pop("name_or_path", None)
     for holder in (config, config.get_text_config()):
@@ -83,7 +87,7 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
     folder, cls, config, device, dtype = request
     checkpoint = loader.plan.checkpoint
     options.setdefault("device_map", {"": device})
-    if loader.plan.config:
+    if not loader.plan.is_float:
         options["quantization_config"] = QRegistryConfig()
         options["quantization_config"].loader = loader
     if checkpoint.adapter_files:
@@ -93,6 +97,8 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
         config.transformers_weights = weights
     elif variant := re.search(r"\.index\.(.+)\.json$", weights):  # refused by that setting
         options["variant"] = variant[1]
+    may_differ = options.get("ignore_mismatched_sizes", False)
+    options["ignore_mismatched_sizes"] = True  # transformers' own error names no tensor
     try:
         model, report = cls.from_pretrained(
             folder, config=config, dtype=dtype, output_loading_info=True, **options
@@ -100,7 +106,13 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
     except OSError as error:
         raise QuantizationError(f"{checkpoint.folder}: {error}") from error
     vars(model.config).pop("transformers_weights", None)
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+    if report["mismatched_keys"] and not may_differ:
+        name, stored, expected = min(report["mismatched_keys"])
+        raise QuantizationError(
+            f"{checkpoint.folder}: {name} has the shape {list(stored)}, but config.json describes "
+            f"one of {list(expected)}"
+        )
+    if missing := sorted(key for key in report["missing_keys"] if not OPTIONAL.search(key)):
         raise QuantizationError(f"{checkpoint.folder} has no tensor for {abbreviate(missing)}")
     return model
 

@@ -6,9 +6,11 @@ hidden from it as non-persistent buffers, and are filled afterwards from our own
 
 import re
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -17,14 +19,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qregistry.api.finishing import finish_loading
 from qregistry.backend import get_backend
-from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.checkpoint import Checkpoint
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
 from qregistry.loading import Loader, Plan
+from qregistry.loading.floats import FloatTensor, float_tensor
 from qregistry.naming.families import ACTIVATIONS
 from qregistry.naming.names import without_numbers
+from qregistry_torch_core.offloading import offloading_hook
 
 from .naming import Naming
 
@@ -80,6 +84,7 @@ class QRegistryQuantizer(HfQuantizer):
                 "other files; leave out variant and use_safetensors"
             )
         self.orphans = _prepare(model, self.loader)
+        self.hidden = _hide_dequantized(model, self.loader)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
         loader = self.loader
@@ -89,12 +94,25 @@ class QRegistryQuantizer(HfQuantizer):
             layer: nn.Module = placement.layer
             layer._non_persistent_buffers_set.clear()
         loader.fill()
+        for names, values in self.hidden.items():
+            _restore(model, names, values.read())
         for name, source in self.orphans.items():
             stored = loader.planned(source)[0]
             values = stored.weight().effective() if stored.format else stored.module.read_weight()
             loader.backend.write(model.get_parameter(name), values)
+        _record_conversions(model, loader)
         if not self.by_qregistry:
             finish_loading(model, loader)
+
+
+def _record_conversions(model: PreTrainedModel, loader: Loader) -> None:
+    """A save undoes the conversions that loading used, and none matches a name like `qweight`."""
+    naming = Naming(model)
+    for name in {re.sub(r"(?<=experts\.)\d+", "0", name) for name in loader.taken()}:
+        naming.is_loaded(f"{name}.weight")  # marks the conversion as used
+    used = model._weight_conversions
+    known = [each.source_patterns for each in used]
+    used += [c for c in naming.converters if c.was_used() and c.source_patterns not in known]
 
 
 def _checkpoint(model: PreTrainedModel, files: list[str] | None) -> Checkpoint:
@@ -138,6 +156,7 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     untie(model)
     # These tensors are ours to read, so transformers need not report them.
     names = loader.taken() | {each.slot.name for each in loader.placements}
+    names |= {name.removesuffix(".weight") for name in loader.dequantized}
     patterns = {re.escape(without_numbers(name)).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
     patterns.add(r"\.[kv]_proj\.output_scale$")
@@ -145,6 +164,43 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
     return orphans
+
+
+def _hide_dequantized(model: PreTrainedModel, loader: Loader) -> dict[tuple[str, ...], FloatTensor]:
+    """transformers would fill these with codes. Gives each one's values, by all its tied names."""
+    hidden = {}
+    state = loader.backend.state(model)
+    ties = model.all_tied_weights_keys
+    for name in loader.dequantized:
+        with error_context(name):
+            values = float_tensor(loader, name, tuple(state[name].shape))
+            if values is None:
+                raise QuantizationError("the checkpoint holds only a part of it")
+        tied = [target for target, source in ties.items() if source == name]
+        names = name, *(each for each in tied if each not in loader.dequantized)
+        hidden[names] = values
+        for target in tied:
+            del ties[target]
+    for name in chain(*hidden):
+        owner, _, leaf = name.rpartition(".")
+        module = model.get_submodule(owner)
+        tensor = getattr(module, leaf)
+        delattr(module, leaf)
+        module.register_buffer(leaf, tensor.detach(), persistent=False)
+    return hidden
+
+
+def _restore(model: PreTrainedModel, names: tuple[str, ...], values: np.ndarray) -> None:
+    parameter = nn.Parameter(model.get_buffer(names[0]))
+    get_backend("torch").write(parameter, values)
+    for name in names:
+        owner, _, leaf = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if offloading_hook(module):  # it would look for a parameter among the offloaded ones
+            module.register_buffer(leaf, parameter.detach())
+        else:
+            setattr(module, leaf, parameter)
+    model.all_tied_weights_keys |= dict.fromkeys(names[1:], names[0])
 
 
 def untie(model: PreTrainedModel) -> None:

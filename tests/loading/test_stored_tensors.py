@@ -1,0 +1,170 @@
+"""The tensors say what is quantized, whatever a config lists and whichever module holds them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import qregistry as qr
+from qregistry.loading.state import quantized_layers
+from support import MOE_MODELS, error, read_tensors, tiny_model, to_numpy, write_checkpoint
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+IDS = torch.arange(3, 15)[None]
+FP8 = ml_dtypes.float8_e4m3fn
+GPTQ_BLOCK = {"quant_method": "gptq", "bits": 4, "group_size": -1}
+FP8_BLOCK = {"quant_method": "fp8"}
+
+
+def as_gptq(weight):
+    """The tensors of a layer, and the weight that they stand for."""
+    scales = (abs(weight).max(1) / 7).astype("f2")[None]
+    codes = np.rint(weight.T / scales).astype(np.int64) + 8
+    words = (codes.reshape(-1, 8, len(weight)) << 4 * np.arange(8)[:, None]).sum(1)
+    zeros = np.full((1, len(weight) // 8), 0x77777777, np.int32)
+    tensors = {"qweight": words.astype(np.int32), "scales": scales, "qzeros": zeros}
+    return tensors, ((codes - 8) * scales.astype("f")).T.astype("f")
+
+
+def as_fp8(weight):
+    scale = abs(weight).max() / np.float32(448)
+    codes = (weight / scale).astype(FP8)
+    return {"weight": codes, "weight_scale": scale}, codes.astype("f") * scale
+
+
+def export(model, folder, block, store, *parts):
+    """Quantize the matrices with any of `parts` in their names. Gives the logits to expect."""
+    model.save_pretrained(folder)
+    floats = read_tensors(folder / "model.safetensors")
+    tensors = dict(floats)
+    for name in [n for n in floats if floats[n].ndim == 2 and any(part in n for part in parts)]:
+        stored, floats[name] = store(tensors.pop(name))
+        tensors |= {name.removesuffix("weight") + suffix: each for suffix, each in stored.items()}
+    config = model.config.to_dict()
+    reference = type(model).from_pretrained(write_checkpoint(folder, config, floats))
+    write_checkpoint(folder, config | {"quantization_config": block}, tensors)
+    return logits(reference)
+
+
+def load(folder, *flag, **options):
+    return qr.load(folder, *flag, backend="torch", device="cpu", activations="a16", **options)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS).logits
+
+
+def packed(model):
+    return {name.rpartition(".")[2] for name, _ in quantized_layers(model)}
+
+
+@pytest.mark.parametrize(("block", "store"), [(GPTQ_BLOCK, as_gptq), (FP8_BLOCK, as_fp8)])
+def test_float_layers_need_not_be_listed(block, store, tmp_path):
+    expected = export(tiny_model(), tmp_path, block, store, "layers.0.mlp")
+    model = load(tmp_path)
+    assert len(list(quantized_layers(model))) == 3
+    assert error(logits(model), expected) < 1e-5
+
+
+@pytest.mark.parametrize(("block", "store"), [(GPTQ_BLOCK, as_gptq), (FP8_BLOCK, as_fp8)])
+def test_a_quantized_router_is_dequantized_and_saved(block, store, tmp_path):
+    source = tiny_model("qwen3_moe", **MOE_MODELS["qwen3_moe"] | {"num_experts": 8})
+    expected = export(source, tmp_path / "in", block, store, "layers")
+    with pytest.warns(qr.QuantizationWarning, match=r"dequantized: model.layers.0.mlp.gate.weight"):
+        model = load(tmp_path / "in")
+    assert {"q_proj", "gate_up_proj"} <= packed(model)
+    assert error(logits(model), expected) < 1e-5
+    qr.save(model, tmp_path / "out")
+    assert error(logits(load(tmp_path / "out")), expected) < 1e-5
+
+
+def test_a_dequantized_embedding_stays_tied_to_the_head(tmp_path):
+    expected = export(tiny_model("gemma3_text"), tmp_path, FP8_BLOCK, as_fp8, "embed", "mlp")
+    with pytest.warns(qr.QuantizationWarning, match="dequantized: model.embed_tokens.weight"):
+        model = load(tmp_path)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert error(logits(model), expected) < 1e-5
+
+
+def test_a_stack_with_some_float_experts_is_dequantized(tmp_path):
+    source = tiny_model("qwen3_moe", **MOE_MODELS["qwen3_moe"])
+    expected = export(source, tmp_path, FP8_BLOCK, as_fp8, "experts.1.up_proj", "down_proj")
+    with pytest.warns(qr.QuantizationWarning, match="dequantized: .*experts.gate_up_proj"):
+        model = load(tmp_path)
+    assert packed(model) == {"down_proj"}
+    assert error(logits(model), expected) < 1e-5
+
+
+def test_a_subclass_keeps_its_own_forward_pass(framework, tmp_path, rng):
+    class Doubled(framework.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    stored, weight = as_gptq(rng.normal(size=(16, 32)).astype("f"))
+    tensors = {f"fc.{suffix}": each for suffix, each in stored.items()}
+    write_checkpoint(tmp_path, {"quantization_config": GPTQ_BLOCK}, tensors)
+    layer = framework.linear(weight * 0)
+    layer.__class__ = Doubled
+    with pytest.warns(qr.QuantizationWarning, match="dequantized: fc.weight"):
+        qr.load_weights(framework.tree({"fc": layer}), tmp_path)
+    x = rng.normal(size=(3, 32))
+    assert error(to_numpy(layer(framework.tensor(x)).detach()), 2 * x @ weight.T) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_model_that_was_cast_to_fp8_loads_and_saves(dtype, tmp_path, cli):
+    source = tiny_model().to(dtype)
+    source.save_pretrained(tmp_path / "in")
+    expected = logits(source.float())
+    model = load(tmp_path / "in", dtype="float32")
+    assert bool(packed(model)) == (dtype == torch.float8_e4m3fn)
+    assert error(logits(model), expected) < 1e-2  # the rotary frequencies were cast too
+    assert load(tmp_path / "in").dtype == torch.bfloat16
+    qr.save(model, tmp_path / "out")
+    assert error(logits(load(tmp_path / "out")), logits(model)) < 1e-5
+    assert cli("quantize", tmp_path / "in", "-q", "wint8", "-o", tmp_path / "int8")[0] == 0
+    requantized = load(tmp_path / "in", "wint8", dtype="float32")
+    assert 1e-4 < error(logits(requantized), logits(model)) < 0.02
+    assert error(logits(load(tmp_path / "int8", dtype="float32")), logits(requantized)) < 1e-5
+
+
+def test_a_denoiser_that_was_cast_to_fp8_equals_diffusers_own(tmp_path):
+    cls = pytest.importorskip("diffusers").FluxTransformer2DModel
+    sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 32}
+    sizes |= {"num_attention_heads": 2, "joint_attention_dim": 64, "pooled_projection_dim": 64}
+    cls(**sizes, axes_dims_rope=(8, 12, 12)).to(torch.float8_e4m3fn).save_pretrained(tmp_path)
+    model = load(tmp_path, dtype="float32")
+    assert "context_embedder" in packed(model)
+    found = dict(model.named_parameters())
+    found |= {f"{name}.weight": layer.dequantize() for name, layer in quantized_layers(model)}
+    expected = cls.from_pretrained(tmp_path, dtype=torch.float32).state_dict()
+    assert [name for name in expected if not torch.equal(found[name], expected[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "scale"),
+    [({"quantization_config": FP8_BLOCK}, None), ({}, "scale_weight"), ({}, "scale")],
+)
+def test_fp8_with_promised_or_unknown_scales_is_not_taken_as_cast(config, scale, tmp_path):
+    tensors = {"fc.weight": np.ones((8, 8), FP8)}
+    if scale:
+        tensors[f"fc.{scale}"] = np.float32(0.5)
+    with pytest.raises(qr.QuantizationError, match="fc: .*scale"):
+        qr.read_weight(write_checkpoint(tmp_path, config, tensors), "fc")
+
+
+def test_only_what_pretraining_alone_uses_may_be_missing(tmp_path, cli):
+    from architectures.catalog import ARCHITECTURES
+
+    wav2vec2, folder = ARCHITECTURES["wav2vec2"], tmp_path / "in"
+    source = wav2vec2.build()
+    source.save_pretrained(folder)
+    tensors = read_tensors(folder / "model.safetensors")
+    del tensors["wav2vec2.masked_spec_embed"]
+    write_checkpoint(folder, source.config.to_dict(), tensors)
+    assert error(wav2vec2.run(load(folder)), wav2vec2.run(source)) < 1e-6
+    assert cli("quantize", folder, "-q", "wint8", "-o", tmp_path / "out")[0] == 0
+    del tensors["lm_head.bias"]
+    with pytest.raises(qr.QuantizationError, match=r"no tensor for lm_head\.bias"):
+        load(write_checkpoint(folder, source.config.to_dict(), tensors))
