@@ -9,7 +9,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from qregistry.loading import Plan
 from qregistry.naming.families import EXPERT_GROUPS
-from qregistry.naming.names import Layer, ungrouped, without_numbers
+from qregistry.naming.names import Layer, fused_name, parts_of, ungrouped, without_numbers
 from qregistry.parallel import usual_style
 
 _JOINS = {"Chunk", "Concatenate", "MergeModulelist"}  # what `Sources` does by itself
@@ -50,6 +50,10 @@ class Naming:
         is_expert = name in plan.entries and plan.entries[name].layer.is_expert
         if self._key(f"{name}.weight", self.opaque)[1] and not is_expert:
             return f"{name}.rearranged"
+        key, converted = self._key(f"{name}.weight", self.converters)
+        first = key.removesuffix(".weight")
+        if converted and not is_expert and parts_of(fused_name(first))[:1] == [first]:
+            return fused_name(first)  # transformers cuts it into q, k and v, or gate and up
         renamed = renamed.removesuffix(".weight")
         return _EXPERT.sub(lambda match: self.grouped.get(match[0], match[0]), renamed)
 
