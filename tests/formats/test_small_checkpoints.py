@@ -91,6 +91,11 @@ def test_rounding_to_nearest_gives_the_producers_codes(name, method):
     np.testing.assert_array_equal(ours.codes, entries(FOLDER / name)[KEYS].weight().codes)
 
 
+def test_an_early_bitsandbytes_export_names_no_method(tmp_path):
+    folder = changed("bnb-int8", tmp_path, lambda block, _: block.pop("quant_method"))
+    assert error(qr.read_weight(folder, DOWN), expected_of("bnb-int8")[f"weight.{DOWN}"]) < 1e-6
+
+
 def test_blocks_that_run_across_rows_become_shorter_groups():
     entry = entries(FOLDER / "bnb-nf4-nested")[DOWN]
     assert (entry.shape, entry.scheme.weight.group) == ((64, 160), (1, 32))

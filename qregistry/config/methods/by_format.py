@@ -28,7 +28,7 @@ class FormatConfig(QuantConfig):
 
     @cached_property
     def _format(self) -> CheckpointFormat:
-        return get_format(str(self.quant_method))
+        return get_format(str(producer(self._block)))
 
 
 def stored_class(block: Block) -> type[QuantConfig]:
