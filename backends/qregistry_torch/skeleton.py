@@ -19,10 +19,13 @@ def stored_names(plan: Plan) -> set[str]:
         f"{name}.{suffix}" for name, module in plan.modules.items() for suffix in module.tensors
     }
     stored |= plan.checkpoint.tensors.keys() | {f"{name}.weight" for name in plan.entries}
-    # A stack of quantized experts lies under other names, such as `down_proj_blocks`.
-    quantized = [name for name, planned in plan.entries.items() if planned.format]
-    stacks = {re.sub(r"(?<=\bexperts)\.\d+", "", name) for name in quantized}
-    return stored | stacks | set(map(fused_name, stacks))
+    # A stack may lie under other names, such as `down_proj_blocks`, or one expert at a time.
+    experts = [planned for planned in plan.entries.values() if planned.layer.is_expert]
+    for planned in experts:
+        stack = re.sub(r"(?<=\bexperts)\.\d+", "", planned.name)
+        suffixes = ("", "_bias") if "bias" in planned.module.tensors else ("",)
+        stored |= {name + suffix for name in (stack, fused_name(stack)) for suffix in suffixes}
+    return stored
 
 
 def unfilled(model: nn.Module, plan: Plan, stored: set[str]) -> list[str]:

@@ -162,6 +162,11 @@ class Arrangement:
         return shape[::-1] if self.transposed and len(shape) == 2 else shape
 
 
+def interleaving(height: int) -> np.ndarray:
+    """The order in which the rows of gate and up, one after the other, take turns."""
+    return np.arange(height).reshape(2, -1).T.reshape(-1)
+
+
 def part_heights(name: str, height: int, checkpoint: Checkpoint) -> list[int]:
     """The rows of q, k and v, or of gate and up, in a fused layer."""
     shares = [1, 1]

@@ -24,7 +24,7 @@ from qregistry.numerics.quantizers import quantize_weight
 from qregistry.numerics.weight import QuantizedWeight
 
 from .contents import Contents, LazyTensor, Matrix
-from .fusion import unfuse
+from .fusion import interleave_experts, unfuse
 
 
 def placer(device: str | None) -> Place:
@@ -68,6 +68,8 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
     _add_floats(contents, plan, entries)
     _share_amax(contents, entries, place)
     _untie(contents, plan, entries)
+    if contents.family.interleaving_markers:
+        interleave_experts(contents)
     if not contents.has_interleaved_experts():
         for name in filter(parts_of, entries):
             if entries[name].module.stacked:

@@ -1,23 +1,27 @@
 """Which projections are one tensor on disk. Some families fuse them, and some only for Paddle."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
+from qregistry.base.errors import QuantizationError
 from qregistry.checkpoint import Checkpoint
 from qregistry.formats.checkpoint_format import shape_of
-from qregistry.loading.mapping import Source, part_heights
+from qregistry.loading.mapping import Source, interleaving, part_heights
 from qregistry.naming.families import PADDLE_ROOTS
-from qregistry.naming.names import as_stored, parts_of
+from qregistry.naming.names import as_stored, expert_names, fused_name, parts_of
 from qregistry.numerics.folds import Fold
 from qregistry.numerics.weight import Index
 
 from .contents import Contents, LazyTensor, Matrix
 
 T = TypeVar("T")
+
+_BIAS = re.compile(r"(.*\bexperts)\.\d+(\.\w+)\.bias")
 
 
 def layer_names(contents: Contents) -> list[str]:
@@ -53,6 +57,29 @@ def unfuse(
     ends = np.cumsum(part_heights(name, height, Checkpoint(contents.settings)))
     rows = np.split(np.arange(height) if order is None else np.argsort(order), ends[:-1])
     _replace(contents, (name,), dict(zip(parts, rows, strict=True)))
+
+
+def interleave_experts(contents: Contents) -> None:
+    """Undo a producer's splitting of interleaved experts into linear layers with biases."""
+    for name in layer_names(contents):
+        if re.search(r"\bexperts\.\d+\.gate_proj$", name):
+            fused = fused_name(name)
+            order = interleaving(2 * _height(contents, name))
+            _replace(contents, tuple(parts_of(fused)), {fused: order})
+            if name in contents.matrices or f"{name}.weight" in contents.tensors:
+                raise QuantizationError(f"{fused}: its gate and up must be stored alike")
+    matches = filter(None, map(_BIAS.fullmatch, contents.tensors))
+    counts = Counter(match[1] + match[2] for match in matches)
+    for stack, count in counts.items():
+        biases = _pop_all(contents.tensors, [f"{name}.bias" for name in expert_names(stack, count)])
+        if not biases:
+            raise QuantizationError(f"some experts of {stack} have no bias")
+        contents.tensors[f"{stack}_bias"] = _stacked(biases)
+
+
+def _stacked(parts: list[LazyTensor]) -> LazyTensor:
+    shape = len(parts), *parts[0].shape
+    return LazyTensor(parts[0].dtype, shape, lambda: np.stack([part.read() for part in parts]))
 
 
 def _fuse(contents: Contents, name: str) -> None:

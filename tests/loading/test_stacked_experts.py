@@ -121,6 +121,7 @@ def test_every_route_packs_the_same_experts_and_gives_their_floats_back(model_ty
     [
         ("llama4_text", "gate_up_proj"),
         ("granitemoe", "down_proj"),
+        ("ernie4_5_vl_moe", "vision_moe"),
     ],
 )
 def test_stacks_that_a_rule_leaves_float_are_saved_beside_the_others(
@@ -184,7 +185,7 @@ BLOCKS = {
 }
 
 
-def publish(folder, model, producer, transposed, edit=lambda tensors: None):
+def publish(folder, model, producer, transposed, edit=lambda tensors: None, ignore=()):
     """Store the model's experts as a producer does, and leave in it the values that they hold."""
     model.save_pretrained(folder)
     tensors = files.load_file(folder / "model.safetensors")
@@ -201,7 +202,9 @@ def publish(folder, model, producer, transposed, edit=lambda tensors: None):
     tensors = {key: each.contiguous() for key, each in tensors.items()}
     files.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
-    block = BLOCKS[producer] | {"ignore": ["lm_head", "re:.*(self_attn|shared_|visual|router).*"]}
+    block = BLOCKS[producer] | {
+        "ignore": [*ignore, "lm_head", "re:.*(self_attn|shared_|visual|router).*"]
+    }
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": block}))
     return folder
 
@@ -224,6 +227,47 @@ def test_quantized_stacks_load_packed_and_convert(model_type, producer, transpos
     assert error(logits(loaded), logits(model)) < 1e-5
     run("convert", source, *AS_FLOAT, "-o", tmp_path / "float")
     assert_transformers_loads(tmp_path / "float", model)
+
+
+def linearize(tensors):
+    """As llm-compressor does: each expert's gate, up and down apart. Block 1 is float."""
+    for key in [key for key, each in tensors.items() if each.dim() == 3 and "_scale" not in key]:
+        parent, _, leaf = key.rpartition(".")
+        found = {"weight": tensors.pop(key).mT, "weight_scale": tensors.pop(f"{key}_scale").mT}
+        parts = {"gate_proj": slice(64), "up_proj": slice(64, None)}
+        if f"{key}_bias" in tensors:
+            found["bias"] = tensors.pop(f"{key}_bias")
+            parts = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
+        if "layers.1." in key:
+            found["weight"] = found["weight"].float() * found.pop("weight_scale")
+        for part, rows in (parts if leaf == "gate_up_proj" else {leaf: slice(None)}).items():
+            for suffix, stack in found.items():
+                for expert, each in enumerate(stack):
+                    tensors[f"{parent}.{expert}.{part}.{suffix}"] = each[rows].clone()
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "gpt_oss"])
+def test_experts_one_by_one_fill_a_class_that_loads_only_stacks(model_type, run, tmp_path):
+    model = build(model_type)
+    source = publish(tmp_path / "source", model, fp8_rows, True, linearize, ignore=["layers.1"])
+    loaded = load(source)
+    assert all(".1." in name for name in stacks(loaded))
+    assert error(logits(loaded), logits(model)) < 1e-5
+    run("convert", source, *AS_FLOAT, "-o", tmp_path / "float")
+    assert_transformers_loads(tmp_path / "float", model)
+
+
+def test_a_square_float_stack_is_read_in_its_neighbours_order(run, tmp_path):
+    model = build("qwen3_vl_moe")
+    model.save_pretrained(tmp_path / "in")
+    tensors = files.load_file(tmp_path / "in" / "model.safetensors")
+    tensors |= {key: each.mT.contiguous() for key, each in tensors.items() if each.dim() == 3}
+    files.save_file(tensors, tmp_path / "in" / "model.safetensors", {"format": "pt"})
+    spec = {"quantization": "wint8", "skip": ["gate_up_proj", "visual"]}
+    run("quantize", tmp_path / "in", "-q", json.dumps(spec), "-o", tmp_path / "out")
+    expected = logits(qr.quantize(model, spec, activations="a16"))
+    assert error(logits(load(tmp_path / "in", spec)), expected) < 1e-5
+    assert error(logits(load(tmp_path / "out")), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from qregistry_torch import skeleton
 from qregistry_torch_core.fusion import arrange
 
 from . import hub_kernels, loading, saving
-from .naming import Naming
+from .naming import Naming, row_order
 from .quantizer import untie
 
 
@@ -28,6 +28,7 @@ class Transformers(ModelLibrary):
     has_fused_step = True
 
     load = staticmethod(loading.load)
+    row_order = staticmethod(row_order)
     on_disk = staticmethod(saving.on_disk)
 
     def missing_tensors(self, plan: Plan) -> list[str] | None:

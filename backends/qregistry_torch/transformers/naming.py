@@ -1,16 +1,22 @@
 """A transformers model's names for its layers: in checkpoints, and in its parallel plan."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import reduce
 
+import numpy as np
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from qregistry.loading import Plan
+from qregistry.loading.mapping import interleaving
+from qregistry.loading.matching import Matcher
 from qregistry.naming.families import EXPERT_GROUPS
 from qregistry.naming.names import Layer, fused_name, parts_of, ungrouped, without_numbers
 from qregistry.parallel import usual_style
+from qregistry_torch_core.experts import is_transposed
 
 _JOINS = {"Chunk", "Concatenate", "MergeModulelist"}  # what `Sources` does by itself
 _EXPERT = re.compile(r"^.*\.experts\.\d+")
@@ -19,6 +25,18 @@ _EXPERT = re.compile(r"^.*\.experts\.\d+")
 def is_grouped(name: str) -> bool:
     """Whether a module holds the text or the image experts of a block that has both."""
     return name.endswith(tuple(f".{group}.experts" for group in EXPERT_GROUPS))
+
+
+def row_order(model: nn.Module, name: str) -> np.ndarray | None:
+    """Some classes of experts interleave gate and up, which producers may store apart."""
+    match = re.fullmatch(r"(.*\bexperts)\.\d+\.gate_up_proj", name)
+    if not match:
+        return None
+    # A model that is nothing but experts has none under that name.
+    experts = reduce(lambda module, part: getattr(module, part, module), match[1].split("."), model)
+    if getattr(experts, "is_concatenated", True):
+        return None
+    return interleaving(2 * experts.intermediate_size)
 
 
 class Naming:
@@ -72,6 +90,31 @@ class Naming:
                 targets = by_source[source].target_patterns
                 filled |= {key.replace(targets[0], target) for target in targets}
         return filled
+
+    def misread_stacks(self, matcher: Matcher) -> Iterator[str]:
+        """The float stacks of weights or biases that transformers would skip or misread."""
+        packed = {placement.slot.name for placement in matcher.placements}
+        has_packed_group = any(is_grouped(name.rpartition(".")[0]) for name in packed)
+        for name, slot in matcher.slots.items():
+            parts = matcher.planned(slot.layers()[0].name) if slot.experts else []
+            if not parts or slot.obstacle:
+                continue
+            owner = name.rpartition(".")[0]
+            module = parts[0].module
+            bias = module.tensors.get("bias")
+            if bias and f"{name}_bias" in self.state and not self.is_loaded(bias.name):
+                yield f"{name}_bias"
+            if name in packed or parts[0].format:
+                continue
+            if module.stacked:  # transformers tells the order by the shape
+                is_turned = module.transposed_stack != is_transposed(matcher.modules.get(owner))
+                if is_turned and slot.shape[0] == slot.shape[1]:
+                    yield name
+            elif is_grouped(owner):  # it loads text and image experts only together
+                if has_packed_group:
+                    yield name
+            elif not self.is_loaded(module.tensors["weight"].name):
+                yield name
 
     def style(self, layer: Layer) -> str | None:
         """How tensor parallelism divides a layer. Experts are divided by their inner width."""

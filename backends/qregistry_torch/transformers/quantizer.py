@@ -26,7 +26,7 @@ from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
 from qregistry.loading import Loader, Plan
 from qregistry.loading.floats import FloatTensor, float_tensor
-from qregistry.naming.families import ACTIVATIONS
+from qregistry.naming.families import ACTIVATIONS, family_of
 from qregistry.naming.names import without_numbers
 from qregistry_torch_core.offloading import offloading_hook
 
@@ -159,6 +159,7 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     names |= {name.removesuffix(".weight") for name in loader.dequantized}
     patterns = {re.escape(without_numbers(name)).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
+    patterns |= set(map(re.escape, family_of(loader.plan.checkpoint.config).stacks))
     patterns.add(r"\.[kv]_proj\.output_scale$")
     patterns.add(rf"\.({'|'.join(sorted(ACTIVATIONS))})\.scales$")
     ignored = model._keys_to_ignore_on_load_unexpected or ()
@@ -167,11 +168,11 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
 
 
 def _hide_dequantized(model: PreTrainedModel, loader: Loader) -> dict[tuple[str, ...], FloatTensor]:
-    """transformers would fill these with codes. Gives each one's values, by all its tied names."""
+    """transformers would fill these wrongly. Gives each one's values, by all its tied names."""
     hidden = {}
     state = loader.backend.state(model)
     ties = model.all_tied_weights_keys
-    for name in loader.dequantized:
+    for name in (*loader.dequantized, *Naming(model).misread_stacks(loader)):
         with error_context(name):
             values = float_tensor(loader, name, tuple(state[name].shape))
             if values is None:
