@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 MATRIX := test-oldest test-pinned test-newest test-paddle
 
-.PHONY: demo test test-gpu lint test-matrix $(MATRIX) test-packages
+.PHONY: demo test test-architectures test-gpu lint test-matrix $(MATRIX) test-packages
 
 demo: $(VENV)/.demo
 	printf '%s\n' "What is the capital of France?" "And of Italy?" "And of Japan?" \
@@ -14,6 +14,10 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+
+# `test` takes only a sample of them.
+test-architectures: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) tests/architectures --all-architectures
 
 # On the GPU if there is one, and else on the simulated one, which needs a C compiler.
 test-gpu: $(VENV)/.dev

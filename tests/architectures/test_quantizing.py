@@ -67,7 +67,9 @@ def test_quantizing_in_memory_equals_loading_and_stays_near_the_float_model(arch
     assert 0 < error(architecture.run(model), exact) < 0.05
 
 
+# These two speak of other readers.
 @pytest.mark.filterwarnings("ignore:this is saved in the format qregistry")
+@pytest.mark.filterwarnings("ignore:the experts were stacked")
 @pytest.mark.parametrize("writer", ["save", "command"])
 def test_a_written_model_loads_the_same(writer, architecture, source, loaded, tmp_path, cli):
     if writer == "save":
