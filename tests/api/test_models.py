@@ -122,7 +122,7 @@ def test_a_multimodal_model_with_a_nested_block_and_renamed_layers(tmp_path):
     saved = json.loads((tmp_path / "config.json").read_text())
     write_checkpoint(tmp_path, saved | {"text_config": text}, tensors)
     model, expected = (
-        qr.load(tmp_path, dtype="float32", device="cpu"),
+        qr.load(tmp_path, dtype="float32", device="cpu", activations="a16"),
         read_tensors(source / "expected.safetensors"),
     )
     assert all("language_model" in name for name, _ in quantized_layers(model))

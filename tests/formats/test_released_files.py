@@ -12,7 +12,9 @@ CHECKPOINTS = sorted((RELEASE / "checkpoints").iterdir())
 
 def logits_of(folder):
     torch = pytest.importorskip("torch")
-    return qr.load(folder, dtype="float32")(torch.arange(3, 27)[None]).logits.detach()
+    return qr.load(folder, dtype="float32", activations="a16")(
+        torch.arange(3, 27)[None]
+    ).logits.detach()
 
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
@@ -25,7 +27,7 @@ def test_a_state_dict_gives_the_same_outputs():
     torch = pytest.importorskip("torch")
     state = {k: torch.tensor(a) for k, a in read_tensors(RELEASE / "state.safetensors").items()}
     x, y = state.pop("x"), state.pop("y")
-    layer = qr.quantize(torch.nn.Linear(200, 24), "wint4")
+    layer = qr.quantize(torch.nn.Linear(200, 24), "wint4", activations="a16")
     layer.load_state_dict(state)
     assert error(layer(x).detach(), y) < 1e-5
 

@@ -98,10 +98,15 @@ def test_priority_orders_the_kernels_and_elements_select_them(register):
 
 
 def test_the_best_kernel_says_whether_inputs_are_quantized(register):
-    assert not spec_of("w8a8").quantize_inputs and spec_of("w8a8", H100).quantize_inputs
-    register("eight_bit", quantizes_inputs=lambda self, spec: spec.device == CPU)
-    assert spec_of("w8a8").quantize_inputs and not spec_of("w8a8", H100).quantize_inputs
-    assert not spec_of("w8a8", activations="a16").quantize_inputs
+    assert not spec_of("fp8").quantize_inputs and spec_of("fp8", H100).quantize_inputs
+    register("fp8", elements=("e4m3",), quantizes_inputs=lambda self, spec: spec.device == CPU)
+    assert spec_of("fp8").quantize_inputs and not spec_of("fp8", H100).quantize_inputs
+    assert not spec_of("fp8", activations="a16").quantize_inputs
+
+
+def test_a_kernel_for_float_inputs_keeps_its_narrow_weights(register):
+    register("exact", elements=("int4",), applies=lambda self, spec: not spec.quantize_inputs)
+    assert names(spec_of("wint4"))[0] == "exact"
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,9 @@ def test_image_experts_have_their_own_method():
 def test_a_rule_may_leave_one_projection_float_but_not_one_expert():
     model = moe("gpt_oss")
     quantized = qr.quantize(
-        copy.deepcopy(model), {"quantization": "wint4", "skip": "experts.down_proj"}
+        copy.deepcopy(model),
+        {"quantization": "wint4", "skip": "experts.down_proj"},
+        activations="a16",
     )
     assert quantized.model.layers[0].mlp.experts.down_proj.dim() == 3
     assert error(logits(quantized), logits(dequantized(model, quantized))) < 1e-5

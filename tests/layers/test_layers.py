@@ -53,7 +53,11 @@ def test_backends_give_identical_codes(spec, dtype, rng):
 )
 @pytest.mark.parametrize("rows", [1, 5, 150])
 def test_dtypes_bias_strides_and_leading_dimensions(framework, dtype, tolerance, rows, rng):
-    layer = qr.quantize(framework.linear(gaussian(rng, 33, 130), gaussian(rng, 33), dtype), "wint4")
+    layer = qr.quantize(
+        framework.linear(gaussian(rng, 33, 130), gaussian(rng, 33), dtype),
+        "wint4",
+        activations="a16",
+    )
     x = framework.tensor(gaussian(rng, 2, rows, 260), dtype)[..., ::2]
     y = layer(x)
     assert y.dtype == x.dtype

@@ -14,7 +14,9 @@ EMBEDDING = {"quantization": "wint4", "rules": {"embed_tokens": "wint4"}}
 def used_layer(framework, rng, spec="wint4"):
     """It has run once, so its buffers have passed the check before they are changed."""
     weight = rng.standard_normal((128, 256), np.float32)
-    layer = qr.quantize(framework.linear(weight, rng.standard_normal(128, np.float32)), spec)
+    layer = qr.quantize(
+        framework.linear(weight, rng.standard_normal(128, np.float32)), spec, activations="a16"
+    )
     x = framework.tensor(rng.standard_normal((2, 256), np.float32))
     layer(x)
     return layer, x

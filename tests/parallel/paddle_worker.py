@@ -18,7 +18,9 @@ x = paddle.to_tensor(rng.standard_normal((5, 128), np.float32))
 for spec in ("wint4", "block_wise_fp8", "nvfp4"):
     for styles in (("colwise", "rowwise"), ("colwise_gather_output", "rowwise_split_input")):
         up, down = map(get_backend("paddle").linear, weights, biases)
-        model = qr.quantize(paddle.nn.Sequential(up, paddle.nn.ReLU(), down), spec)
+        model = qr.quantize(
+            paddle.nn.Sequential(up, paddle.nn.ReLU(), down), spec, activations="a16"
+        )
         expected = model(x).numpy()
         for layer, style in zip((up, down), styles, strict=True):
             qr.parallel.shard_layer(layer, style, size)
@@ -27,7 +29,8 @@ for spec in ("wint4", "block_wise_fp8", "nvfp4"):
 if sys.argv[2:] and importlib.util.find_spec("paddleformers"):
     ids = paddle.arange(3, 27).reshape([2, 12])
     whole, part = (
-        qr.load(sys.argv[2], backend="paddle", tensor_parallel_size=n) for n in (1, size)
+        qr.load(sys.argv[2], backend="paddle", tensor_parallel_size=n, activations="a16")
+        for n in (1, size)
     )
     np.testing.assert_allclose(part(input_ids=ids)[0], whole(input_ids=ids)[0], atol=2e-5)
 print("agreed")

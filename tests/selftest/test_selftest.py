@@ -124,10 +124,11 @@ def test_on_a_cpu_each_part_passes_or_says_why_it_has_no_kernel(cli, framework, 
 
 
 def test_a_wrong_kernel_is_a_line_of_the_report_and_fails_the_command(cli, in_process, monkeypatch):
+    from qregistry.kernels.matmul.cpu.integer.kernel import IntegerMatmul
     from qregistry.kernels.matmul.cpu.kernel import CpuMatmul
 
-    call = CpuMatmul.__call__
-    monkeypatch.setattr(CpuMatmul, "__call__", lambda *arguments: call(*arguments) * 1.1)
+    for kernel in (CpuMatmul, IntegerMatmul):
+        monkeypatch.setattr(kernel, "__call__", lambda *a, call=kernel.__call__: call(*a) * 1.1)
     code, out, _ = cli("selftest", "--device", "cpu", "--only", "matmul", "--only", "cache")
     line = next(line for line in out.splitlines() if line.startswith("matmul wint4"))
     assert code == 1 and "FAILED" in line and "differ from the reference (by 0.1)" in line

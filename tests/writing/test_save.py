@@ -115,7 +115,7 @@ def test_tied_weights(quantized, run, tmp_path):
     model = tiny_model(tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "float")
     run("quantize", tmp_path / "float", "-q", spec, "-o", tmp_path / "files")
-    qr.quantize(model, spec).save_pretrained(tmp_path / "live")
+    qr.quantize(model, spec, activations="a16").save_pretrained(tmp_path / "live")
     for folder in (tmp_path / "live", tmp_path / "files"):
         assert any("lm_head" in name for name in tensors_of(folder)) == bool(quantized)
         assert error(logits(reloaded(folder)), logits(model)) < 1e-5
@@ -162,9 +162,11 @@ def plain(framework, rng, shapes):
 )
 def test_a_model_of_ones_own(spec, format, framework, rng, tmp_path):
     shapes = {"a.fc": (64, 128), "b.fc": (32, 192), "kept": (64, 64), "head": (8, 64)}
-    model = qr.quantize(plain(framework, rng, shapes), {"quantization": spec, "skip": ["kept"]})
+    model = qr.quantize(
+        plain(framework, rng, shapes), {"quantization": spec, "skip": ["kept"]}, activations="a16"
+    )
     qr.save(model, tmp_path / "out", format)
-    back = qr.load_weights(plain(framework, rng, shapes), tmp_path / "out")
+    back = qr.load_weights(plain(framework, rng, shapes), tmp_path / "out", activations="a16")
     assert len(list(quantized_layers(back))) == (0 if format == "float" else 2)
     for name, (_, k) in shapes.items():
         x = framework.tensor(rng.normal(size=(3, k)))

@@ -82,7 +82,7 @@ def _print_layers(report: dict[str, Any]) -> None:
     totals, rows = report["totals"], []
     for group in sorted(report["layers"], key=lambda group: not group["scheme"]):
         scheme, kernel = group["scheme"] or "float", group["kernel"]
-        if "inputs" in scheme:
+        if "inputs" in scheme or group["inputs"] == "quantized":
             kernel += f", {group['inputs']} inputs"
         shape = "x".join(map(str, group["shape"]))
         rows.append(

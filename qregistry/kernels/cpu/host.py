@@ -1,18 +1,27 @@
 """What this processor can do."""
 
+import os
+import sys
 from functools import cache
 
-import llvmlite.binding
-import numba
+NUMBA_SETTINGS = {"NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"}
+
+
+def features() -> list[str]:
+    """LLVM's flags, such as `+avx2` and `-avx512f`, for the processor that numba compiles for."""
+    if "numba" not in sys.modules and not NUMBA_SETTINGS & os.environ.keys():
+        return _own_features()  # `explain` cannot wait for numba's import
+    from numba.core import codegen, config
+
+    chosen = config.CPU_FEATURES
+    return (codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
 
 
 @cache
-def features() -> list[str]:
-    """LLVM's flags, such as `+avx2` and `-avx512f`, for the processor that numba compiles for."""
-    chosen = numba.config.CPU_FEATURES
-    if chosen is None:
-        chosen = llvmlite.binding.get_host_cpu_features().flatten()
-    return chosen.split(",")
+def _own_features() -> list[str]:
+    import llvmlite.binding
+
+    return llvmlite.binding.get_host_cpu_features().flatten().split(",")
 
 
 def vendor_plan(dtype: str, pairs: bool) -> tuple[float, str]:

@@ -102,3 +102,10 @@ def aligned(count: int) -> np.ndarray:
 @njit(inline="always")
 def address_of(array: np.ndarray) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@njit
+def keep(array: np.ndarray) -> None:
+    """Hold memory up to here: numba frees an array after its last use, and an address is none."""
+    if array.size:
+        array.flat[0] = 0

@@ -1,6 +1,8 @@
-"""Sixteen-lane vector arithmetic in LLVM IR, which LLVM lowers to AVX-512, AVX2 or NEON."""
+"""Vector arithmetic in LLVM IR, which LLVM lowers to AVX-512, AVX2 or NEON."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -9,6 +11,7 @@ from numba.core import cgutils
 LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
+FLOAT_BITS = {"float32": I32, "bfloat16": I16, "float16": I16}
 Value: TypeAlias = ir.Value
 
 
@@ -27,8 +30,11 @@ def lanes(kind: ir.Type, count: int = LANES) -> ir.VectorType:
 class Vectors:
     """An IR builder that takes addresses as integers and constants as Python numbers."""
 
-    def __init__(self, builder: ir.IRBuilder) -> None:
+    def __init__(self, builder: ir.IRBuilder, count: int = LANES) -> None:
         self.b = builder
+        self.count = count
+        self.floats = lanes(F32, count)
+        self.integers = lanes(I32, count)
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         """Any binary instruction; a Python number takes the other operand's type."""
@@ -47,10 +53,33 @@ class Vectors:
     def store(self, value: Value, address: Value) -> None:
         self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=1)
 
-    def broadcast(self, address: Value) -> Value:
-        """The float32 at an address, in every lane."""
-        one = self.b.insert_element(lanes(F32)(None), self.load(F32, address), I32(0))
-        return self.shuffle(one, one, [0] * LANES)
+    def stack(self, size: int) -> Value:
+        """The address of `size` bytes of the function's own, on a cache line."""
+        return self.b.ptrtoint(cgutils.alloca_once(self.b, lanes(F32), -(-size // 64)), I64)
+
+    @contextmanager
+    def loop(self, count: Value | int) -> Iterator[Value]:
+        with cgutils.for_range(self.b, I64(count) if isinstance(count, int) else count) as loop:
+            yield loop.index
+
+    def when(self, a: Value, comparison: str, b: int) -> AbstractContextManager:
+        return self.b.if_then(self.b.icmp_signed(comparison, a, a.type(b)))
+
+    def minimum(self, a: Value, b: Value | int) -> Value:
+        b = a.type(b) if isinstance(b, int) else b
+        return self.b.select(self.b.icmp_signed("<", a, b), a, b)
+
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        pointers = (self.b.inttoptr(each, I8.as_pointer()) for each in (target, source))
+        cgutils.raw_memcpy(self.b, *pointers, size, 1)
+
+    def splat(self, scalar: Value) -> Value:
+        one = self.b.insert_element(lanes(scalar.type, self.count)(None), scalar, I32(0))
+        return self.shuffle(one, one, [0] * self.count)
+
+    def broadcast(self, address: Value, kind: ir.Type = F32) -> Value:
+        """The value at an address, in every lane."""
+        return self.splat(self.load(kind, address))
 
     def shuffle(self, a: Value, b: Value, order: Sequence[int]) -> Value:
         return self.b.shuffle_vector(a, b, lanes(I32, len(order))(list(order)))
@@ -62,7 +91,7 @@ class Vectors:
         )
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
-        return self.call("llvm.fmuladd.v16f32", a.type, a, b, c)
+        return self.call(f"llvm.fmuladd.v{self.count}f32", a.type, a, b, c)
 
     def dot_pairs(self, a: Value, b: Value, c: Value) -> Value:
         """`c` plus, in each lane, the products of two neighbouring bfloat16 values."""
@@ -75,15 +104,51 @@ class Vectors:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
 
     def to_float(self, integers: Value) -> Value:
-        return self.b.sitofp(integers, lanes(F32))
+        return self.b.sitofp(integers, self.floats)
 
     def from_half(self, bits: Value) -> Value:
-        return self.b.fpext(self.b.bitcast(bits, lanes(F16)), lanes(F32))
+        return self.b.fpext(self.b.bitcast(bits, lanes(F16, self.count)), self.floats)
 
     def to_bfloat16(self, finite: Value) -> Value:
         bits = self.b.bitcast(finite, lanes(I32, finite.type.count))
         rounded = self.add(self.add(bits, 0x7FFF), self.and_(self.lshr(bits, 16), 1))
         return self.b.trunc(self.lshr(rounded, 16), lanes(I16, finite.type.count))
+
+    def widen(self, bits: Value, dtype: str) -> Value:
+        """float32 values from the bits of a float type."""
+        if dtype == "float16":
+            return self.from_half(bits)
+        if dtype == "bfloat16":
+            bits = self.shl(self.b.zext(bits, self.integers), 16)
+        return self.b.bitcast(bits, self.floats)
+
+    def narrow(self, values: Value, dtype: str) -> Value:
+        """float32 values as a float type, rounded to nearest even."""
+        if dtype == "float16":
+            return self.b.fptrunc(values, lanes(F16, self.count))
+        if dtype == "bfloat16":
+            is_nan = self.b.fcmp_unordered("uno", values, values)
+            return self.to_bfloat16(self.b.select(is_nan, values.type(math.nan), values))
+        return values
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of a square of 32-bit lanes, by shuffles that are one instruction each."""
+        count, rows = self.count, list(rows)
+        distance = count // 2
+        while distance:
+            if distance >= 4:  # exchange blocks of whole 128-bit parts
+                low = [i + count - distance if i & distance else i for i in range(count)]
+                high = [i + distance for i in low]
+            else:  # interleave within them
+                low = [i // 4 * 4 + i % 4 // 2 + i % 2 * count for i in range(count)]
+                high = [i + 2 for i in low]
+            for i in range(count):
+                if not i & distance:
+                    pair = rows[i], rows[i + distance]
+                    rows[i] = self.shuffle(*pair, low)
+                    rows[i + distance] = self.shuffle(*pair, high)
+            distance //= 2
+        return rows
 
     def totals(self, vectors: Sequence[Value]) -> Value:
         """One lane per vector, holding the sum of its lanes. The count is a power of two."""

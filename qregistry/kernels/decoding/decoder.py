@@ -61,6 +61,7 @@ class Decoder:
 
     def tolerances(self) -> tuple[float, float]:
         """The relative error that rounding alone can cause in the first block, and after it."""
-        if any(matmul.spec.quantize_inputs for matmul in self.matmuls()):
+        rounding = [matmul.layout for matmul in self.matmuls() if matmul.spec.quantize_inputs]
+        if any(layout.scheme.input for layout in rounding):
             return 0.05, 0.35  # inputs that differ at all soon round to other codes
-        return (1e-4, 1e-3) if self.sizes.dtype == "float32" else (0.02, 0.1)
+        return (1e-4, 1e-3) if self.sizes.dtype == "float32" and not rounding else (0.02, 0.1)

@@ -6,6 +6,7 @@ from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.dispatch import missing_package
 from qregistry.kernels.runtime import Runtime
 
+from .cpu.integer.support import has_integer_matmul
 from .cuda.support import has_8_bit_matmul
 from .dequantize import DequantizingMatmul
 from .kernel import Kernel
@@ -94,10 +95,14 @@ class Cpu(Kernel):
     def refusal(self, spec: MatmulSpec) -> str | None:
         return missing_package("numba")
 
+    def quantizes_inputs(self, spec: MatmulSpec) -> bool:
+        return not self.refusal(spec) and has_integer_matmul(spec)
+
     def build(self, spec: MatmulSpec, runtime: Runtime) -> MatmulKernel:
+        from .cpu.integer.kernel import IntegerMatmul
         from .cpu.kernel import CpuMatmul
 
-        return CpuMatmul(spec, runtime)
+        return (IntegerMatmul if has_integer_matmul(spec) else CpuMatmul)(spec, runtime)
 
 
 class Reference(Kernel):

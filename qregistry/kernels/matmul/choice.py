@@ -17,6 +17,7 @@ from .kernel import Kernel
 from .reference import MatmulKernel, MatmulSpec
 
 Activations = Literal["auto", "native", "a16"]
+NARROW_BITS = 5  # weights whose own error is far greater than that of int8 inputs in small groups
 
 KERNELS = Registry[type[Kernel]]("kernel", "qregistry.kernels", Kernel)
 _matmuls = Dispatcher[MatmulKernel]("matmul")
@@ -35,17 +36,27 @@ def problem_for(layout: Layout, device: Device, dtype: str, activations: str) ->
     """Under `auto`, inputs are quantized if the best kernel gains by that."""
     check_activations(activations)
     spec = MatmulSpec(layout, device, dtype, quantize_inputs=False)
-    if layout.scheme.input is None or activations == "a16":
-        return spec
     quantized = replace(spec, quantize_inputs=True)
-    if activations == "native" or _gains_by_quantizing(quantized, *KERNELS.names()):
-        return quantized
-    return spec
+    if activations == "auto":
+        return quantized if _gains_by_quantizing(quantized, *KERNELS.names()) else spec
+    return quantized if activations == "native" and layout.scheme.input else spec
 
 
 @cache  # a compiled layer asks at each call; the answer holds while the same kernels are known
 def _gains_by_quantizing(spec: MatmulSpec, *names: str) -> bool:
-    return next(offer.quantizes_inputs for offer in _offers(spec) if not offer.refusal)
+    scheme = spec.layout.scheme
+    if scheme.input:
+        return _best(spec).quantizes_inputs
+    number = scheme.weight.number
+    if spec.device.type != "cpu" or not number.is_integer or number.bits > NARROW_BITS:
+        return False
+    # Nobody asked for these inputs, so they never take a layer away from a kernel.
+    best, for_floats = _best(spec), _best(replace(spec, quantize_inputs=False))
+    return best.quantizes_inputs and best.kernel.name == for_floats.kernel.name
+
+
+def _best(spec: MatmulSpec) -> _Offer:
+    return next(offer for offer in _offers(spec) if not offer.refusal)
 
 
 def check_activations(activations: str) -> None:

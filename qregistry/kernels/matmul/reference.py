@@ -16,6 +16,8 @@ Buffers = Mapping[str, Tensor]
 # Each kernel's weight parameters, in order. A buffer that a layout lacks is passed as null.
 WEIGHT_BUFFERS = ("codes", "scales", "zeros", "second_scale", "code_map")
 PANEL = 1 << 22  # weights dequantized at a time
+# The inputs of a scheme that names none. Narrow weights hide this much rounding.
+SMALL_GROUPS = Grid("int8", (1, 32))
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class MatmulSpec:
 
     @property
     def input_grid(self) -> Grid | None:
-        return self.layout.scheme.input if self.quantize_inputs else None
+        return (self.layout.scheme.input or SMALL_GROUPS) if self.quantize_inputs else None
 
     @property
     def transforms_inputs(self) -> bool:

@@ -57,7 +57,9 @@ def test_it_gives_the_tokens_of_transformers(fast, kind, settings, spec):
 
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.04), ("float16", 0.005)])
 def test_16_bit_logits_are_as_near_to_float32_as_the_models_own(dtype, bound):
-    model = qr.quantize(lively("qwen3").to(getattr(torch, dtype)).float(), "wint4")
+    model = qr.quantize(
+        lively("qwen3").to(getattr(torch, dtype)).float(), "wint4", activations="a16"
+    )
     ids = torch.randint(160, (1, 80))
     with torch.no_grad():
         exact = model(ids).logits[0, 5:]

@@ -8,7 +8,7 @@ from support import CHECKPOINTS, DATA, error, tiny_model
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
 IDS = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
-OPTIONS = {"backend": "torch", "device": "cpu", "dtype": "float32"}
+OPTIONS = {"backend": "torch", "device": "cpu", "dtype": "float32", "activations": "a16"}
 
 
 @pytest.fixture(scope="module")

@@ -192,4 +192,4 @@ def test_which_schemes_are_multiplied_in_8_bits():
 
     assert real(H100) == real(ADA) == set(EIGHT_BIT)
     assert real(A100) == {"w8a8", "w8a8 static", "w4a8", "w4a8 channel"}
-    assert real(Device()) == real(Device("cuda", 0, 75)) == set()
+    assert real(Device("cuda", 0, 75)) == set()

@@ -9,6 +9,7 @@ from qregistry.kernels.cpu.memory import (
     ITEM_SIZES,
     address_of,
     aligned,
+    keep,
     narrow,
     prefetch,
     view,
@@ -16,14 +17,10 @@ from qregistry.kernels.cpu.memory import (
 )
 from qregistry.layout import STRIP, TILE
 
+from .bands import share, sort_rows
 from .tile import MAX_ROWS, call_tile
 
 BAND = 64  # input rows that stay in cache while a thread's tiles pass
-
-
-def make_setup(**fields: float) -> np.ndarray:
-    """What stays the same from call to call, as one record: the `s` of the functions below."""
-    return np.array([tuple(fields.values())], [(name, np.int64) for name in fields])
 
 
 @njit
@@ -90,32 +87,6 @@ def _stage(s: np.record, x: int, start: int, k: int, kind: int, out: np.ndarray)
 
 
 @njit
-def _bands(s: np.record, experts: int, rows: int, y: int) -> tuple[np.ndarray, np.ndarray]:
-    """Output rows sorted by expert, and (expert, start, stop) of each band of them."""
-    owners = view(experts, rows, np.int32) if experts else np.zeros(rows, np.int32)
-    count = max(s.experts, 1)
-    ends = np.zeros(count + 1, np.int64)
-    for row in range(rows):
-        if 0 <= owners[row] < count:
-            ends[owners[row] + 1] += 1
-        else:
-            narrow(np.zeros(s.n, np.float32), y, row * s.n, s.y_type)
-    bands, found = np.empty((rows, 3), np.int64), 0
-    for expert in range(count):
-        ends[expert + 1] += ends[expert]
-        for start in range(ends[expert], ends[expert + 1], BAND):
-            bands[found, 0], bands[found, 1] = expert, start
-            bands[found, 2] = min(start + BAND, ends[expert + 1])
-            found += 1
-    order = np.empty(rows, np.int64)
-    for row in range(rows):
-        if 0 <= owners[row] < count:
-            order[ends[owners[row]]] = row
-            ends[owners[row]] += 1
-    return order, bands[:found]
-
-
-@njit
 def _share(
     s: np.record,
     weight: tuple,
@@ -129,10 +100,9 @@ def _share(
     codes, scales, zeros, second, code_map = weight
     x, repeat, k, x_type, bias, y = call
     tiles, stride = -(-s.n // TILE), s.width + 16  # the gap keeps rows in different cache sets
-    tasks = len(bands) * tiles
     staged, staged_band = aligned(min(BAND, len(order)) * stride), -1
     unpacked, sums, offsets = aligned(2 * s.chunks * TILE), aligned(MAX_ROWS * TILE), aligned(TILE)
-    for task in range(tasks * part // parts, tasks * (part + 1) // parts):
+    for task in range(*share(bands, tiles, part, parts)):
         band, column = task // tiles, task % tiles * TILE
         expert, own = bands[band, 0], order[bands[band, 1] : bands[band, 2]]
         if band != staged_band:
@@ -154,7 +124,8 @@ def _share(
                 for j in range(count if bias else 0):
                     result[j] += offsets[j]
                 narrow(result, y, own[first + i] * s.n + column, s.y_type)
-    staged[0] = unpacked[0] = 0  # numba frees an array after its last use, and addresses are none
+    keep(staged)
+    keep(unpacked)
 
 
 @kernel(parallel=True)
@@ -176,7 +147,7 @@ def multiply(
     experts: int,
 ) -> None:
     """y [rows, N] from x [rows / repeat, k]. Absent buffers have the address 0."""
-    order, bands = _bands(setup[0], experts, rows, y)
+    order, bands = sort_rows(setup[0], experts, rows, y)
     for part in prange(threads):
         weight = codes, scales, zeros, second, code_map
         call = x, repeat, k, x_type, bias, y
@@ -192,7 +163,7 @@ def _expand_tile(s: np.record, weight: tuple, tile: int, mode: int, out: int) ->
     for i in range(s.chunks * TILE if second else 0):
         unpacked[i] *= factors[i % TILE]
     _run_tile(s, codes, code_map, tile, unpacked, 0, mode, out)
-    unpacked[0] = 0  # see `_share`
+    keep(unpacked)
 
 
 @kernel(parallel=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from qregistry.base.arrays import Array, Tensor, ceil_div
 from qregistry.kernels.cpu import host, pool
+from qregistry.kernels.cpu.generated import make_setup
 from qregistry.kernels.cpu.memory import FLOAT32, TYPES
 from qregistry.kernels.dispatch import KernelFailure
 from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS, Buffers, MatmulKernel, MatmulSpec
@@ -38,12 +39,13 @@ class CpuMatmul(MatmulKernel):
             grid.number.levels,
         )
         self.x_type = TYPES.index(spec.dtype)
-        self.setup = driver.make_setup(
+        self.setup = make_setup(
             function=tile_function(variant).address,
             n=layout.n,
             width=layout.width,
             bits=layout.bits,
             experts=layout.experts,
+            band=driver.BAND,
             chunks=layout.chunks,
             scale_rows=layout.scale_rows,
             scale_type=TYPES.index(grid.scale),
@@ -65,7 +67,7 @@ class CpuMatmul(MatmulKernel):
         rows = m if experts is None else experts.shape[0]
         address, x_type = x.data_ptr(), self.x_type
         if self.transformed:
-            inputs = np.ascontiguousarray(self._stored_inputs(x, buffers, experts))
+            inputs = stored_inputs(self, x, buffers, experts)
             address, x_type, (m, k) = inputs.ctypes.data, FLOAT32, inputs.shape
         y = self.runtime.empty(x, (rows, self.layout.n))
         with self.guard:
@@ -86,7 +88,7 @@ class CpuMatmul(MatmulKernel):
 
     def _by_panels(self, x: Tensor, buffers: Buffers, bias: Tensor | None) -> Tensor:
         runtime, dtype = self.runtime, self.vendor_dtype
-        values = self._stored_inputs(x, buffers, None) if self.transformed else runtime.array(x)
+        values = stored_inputs(self, x, buffers, None) if self.transformed else runtime.array(x)
         inputs = runtime.tensor(values, x, dtype)
         if bias is not None:
             bias = runtime.tensor(runtime.array(bias), x, dtype)
@@ -114,11 +116,14 @@ class CpuMatmul(MatmulKernel):
             )
         return out
 
-    def _stored_inputs(self, x: Tensor, buffers: Buffers, experts: Tensor | None) -> np.ndarray:
-        """The transformed input, with its columns in stored order."""
-        inputs = self.transform(x, buffers, experts)
-        columns = self.per_row("columns", buffers, experts)
-        if columns is None:
-            return inputs
+
+def stored_inputs(
+    matmul: MatmulKernel, x: Tensor, buffers: Buffers, experts: Tensor | None
+) -> np.ndarray:
+    """The transformed input, with its columns in stored order."""
+    inputs = matmul.transform(x, buffers, experts)
+    columns = matmul.per_row("columns", buffers, experts)
+    if columns is not None:
         columns = np.atleast_2d(columns)
-        return np.where(columns < 0, 0, np.take_along_axis(inputs, columns, axis=1))
+        inputs = np.where(columns < 0, 0, np.take_along_axis(inputs, columns, axis=1))
+    return np.ascontiguousarray(inputs)

@@ -1,0 +1,70 @@
+"""Functions written in LLVM IR: compiled once, kept on disk, and called from numba by address."""
+
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from hashlib import sha256
+
+import numpy as np
+from llvmlite import ir
+from numba import cfunc, types
+from numba.core import cgutils
+from numba.core.ccallback import CFunc
+from numba.extending import intrinsic
+
+from .compiling import compile_cached, source_digest
+from .vectors import I64, Vectors
+
+_bodies: dict[str, Callable[[ir.IRBuilder, ir.Value], None]] = {}
+
+
+def make_setup(**fields: float) -> np.ndarray:
+    """What stays the same from call to call, as one record: the `s` of a kernel's driver."""
+    return np.array([tuple(fields.values())], [(name, np.int64) for name in fields])
+
+
+@cache
+def generate(emit: Callable[..., None], arguments: type, variant: Hashable, count: int) -> CFunc:
+    """Compile `emit(vectors, variant, arguments)`, for vectors of `count` lanes.
+
+    `arguments` is a named tuple of int64 values. Pass the result's `address` to `call`.
+    """
+    identity = repr((emit.__module__, variant, count, source_digest()))
+    name = f"{emit.__name__}_{sha256(identity.encode()).hexdigest()[:24]}"
+
+    def body(builder: ir.IRBuilder, address: ir.Value) -> None:
+        # Without this, LLVM splits 512-bit vectors on processors that prefer narrower ones.
+        set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
+        v = Vectors(builder, count)
+        fields = range(len(arguments._fields))  # type: ignore[attr-defined]
+        emit(v, variant, arguments(*(v.load(I64, v.add(address, 8 * i)) for i in fields)))
+
+    def function(address: int) -> None:
+        _inline(name, address)
+
+    _bodies[name] = body
+    # One cache file per variant: processes that compile different ones then cannot mix them up.
+    function.__qualname__ = name
+    return compile_cached(partial(cfunc, types.void(types.int64)), function)
+
+
+@intrinsic
+def _inline(typer: object, name: types.Type, address: types.Type) -> tuple | None:
+    if not isinstance(name, types.StringLiteral):
+        return None
+
+    def lower(context: object, builder: ir.IRBuilder, signature: object, values: list) -> None:
+        _bodies[name.literal_value](builder, values[1])
+
+    return types.void(name, types.int64), lower
+
+
+@intrinsic
+def call(typer: object, address: types.Type, arguments: types.BaseTuple) -> tuple:
+    """Call a generated function with a tuple of integers, in the order of its arguments."""
+
+    def lower(context: object, builder: ir.IRBuilder, signature: object, values: list) -> None:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64]).as_pointer())
+        stored = cgutils.alloca_once_value(builder, values[1])
+        builder.call(function, [builder.ptrtoint(stored, I64)])
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), lower

@@ -1,0 +1,263 @@
+"""The vector code that multiplies quantized input rows by one tile of 64 weight rows.
+
+Few rows meet the weights as they are transposed, in registers. Many rows share a panel of
+transposed weights in the cache. Both add the same numbers in the same order, so a row's result
+does not depend on the rows beside it.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from qregistry.kernels.cpu.memory import TYPES
+from qregistry.kernels.cpu.vectors import FLOAT_BITS, I8, I16, I32, I64, Value, Vectors, lanes
+from qregistry.layout import STRIP, TILE
+
+from .variant import IntegerVariant, safe_products
+from .weights import TileReader
+
+FEW_ROWS = 4
+BLOCK_ROWS = 6  # that pass over a panel together; with its vectors, they fill the registers
+PANEL_VECTORS = 2
+LEAD_BYTES = 8192  # how far prefetching runs ahead in 4-bit codes
+LEAD_STRIPS = 4  # and in each row of 8-bit codes
+
+Weights = Iterator[list[Value]]  # along the columns, a vector for each few weight rows
+
+
+class TileArguments(NamedTuple):
+    """Strides are in bytes. Rows after the last input are read, and their results dropped."""
+
+    codes: Value
+    scales: Value
+    zeros: Value
+    strips: Value
+    steps: Value  # those that are not all padding
+    x: Value
+    x_stride: Value
+    rows: Value
+    order: Value  # int64 [rows]: each row's place in `y`
+    bias: Value  # float32 [64]
+    y: Value
+    y_stride: Value
+    y_type: Value
+    outputs: Value  # the tile's rows that are not padding
+    panel: Value  # scratch memory
+
+
+class Totals:
+    """The running totals of input rows times weight rows, as [rows, width] in memory."""
+
+    def __init__(
+        self, v: Vectors, variant: IntegerVariant, a: TileArguments, rows: int, width: int
+    ) -> None:
+        self.v, self.variant, self.a = v, variant, a
+        self.tile = TileReader(v, variant, a.codes, a.scales, a.zeros, a.strips)
+        self.width = width
+        self.totals = v.stack(rows * width * 4)
+
+    def clear(self, rows: int) -> None:
+        for at in range(0, rows * self.width, self.v.count):
+            self.v.store(self.v.integers(0), self.v.add(self.totals, at * 4))
+
+    def accumulate(
+        self,
+        inputs: list[Value],
+        weights: Weights,
+        rows: list[Value],
+        step: Value,
+        totals: Value,
+    ) -> None:
+        """Add one step's products to the totals.
+
+        Args:
+            inputs: The address of each input row.
+            rows: The first weight row of each vector.
+        """
+        v, variant, staging = self.v, self.variant, self.variant.staging
+        records = [v.address(row, (step, staging.record_size)) for row in inputs]
+        parts: dict[tuple[int, int], Value] = {}
+        for span in range(staging.step // staging.span):
+            for (m, n), sums in self._sums(records, weights, len(rows), span).items():
+                if variant.token_scales:
+                    parts[m, n] = sums if variant.integer_totals else v.to_float(sums)
+                    continue
+                factors = v.to_float(sums), v.broadcast(v.add(records[m], staging.scale_at(span)))
+                parts[m, n] = v.fma(*factors, parts[m, n]) if span else v.fmul(*factors)
+        scales = [self.tile.scale(row, step) for row in rows]
+        for (m, n), part in parts.items():
+            at = v.add(totals, (m * self.width + n * v.count) * 4)
+            total = v.load(part.type, at)
+            total = v.add(part, total) if variant.integer_totals else v.fma(part, scales[n], total)
+            v.store(total, at)
+
+    def _sums(
+        self, records: list[Value], weights: Weights, vectors: int, span: int
+    ) -> dict[tuple[int, int], Value]:
+        """One span's exact sums, for each input row and vector of weight rows."""
+        v, staging = self.v, self.variant.staging
+        length = staging.span * staging.code_size // 4
+        in_int16 = not (self.variant.vnni or staging.wide)
+        run = min(safe_products(staging.offset), length) if in_int16 else 1
+        starts = [v.broadcast(v.add(at, staging.correction_at(span)), I32) for at in records]
+        sums = {(m, n): starts[m] for m, n in product(range(len(records)), range(vectors))}
+        pairs: dict[tuple[int, int], Value] = {}
+        for i in range(span * length, (span + 1) * length):
+            own = next(weights)
+            for m, record in enumerate(records):
+                x = v.broadcast(v.add(record, 4 * i), I32)
+                for n, w in enumerate(own):
+                    if self.variant.vnni:
+                        sums[m, n] = _dot_quads(v, w, x, sums[m, n])
+                    elif staging.wide:
+                        sums[m, n] = v.add(sums[m, n], _dot_words(v, w, x))
+                    else:
+                        pair = _dot_bytes(v, w, x)
+                        pairs[m, n] = v.add(pairs[m, n], pair) if i % run else pair
+                        if (i + 1) % run == 0:
+                            sums[m, n] = v.add(sums[m, n], _dot_words(v, pairs[m, n], pair.type(1)))
+        return sums
+
+    def finish(self, first: Value, count: Value, column: Value) -> None:
+        """Scale the totals of `count` input rows, add the bias, and store them from `column` on."""
+        v, a = self.v, self.a
+        outputs = v.minimum(v.sub(a.outputs, column), self.width)
+        spare = v.stack(self.width * 4)
+        for dtype, kind in FLOAT_BITS.items():
+            size = kind.width // 8
+            with v.when(a.y_type, "==", TYPES.index(dtype)), v.loop(count) as m:
+                row = v.add(first, m)
+                place = v.load(I64, v.address(a.order, (row, 8)))
+                y = v.address(a.y, (place, a.y_stride), (column, size))
+                target = v.b.select(v.b.icmp_signed("==", outputs, I64(self.width)), y, spare)
+                for at in range(0, self.width, v.count):
+                    total = v.address(self.totals, (m, self.width * 4), (at, 4))
+                    result = self._result(total, row, v.add(column, at))
+                    v.store(v.narrow(result, dtype), v.add(target, at * size))
+                with v.when(outputs, "<", self.width):
+                    v.copy(y, spare, v.mul(outputs, size))
+
+    def _result(self, total: Value, row: Value, column: Value) -> Value:
+        v, variant, a = self.v, self.variant, self.a
+        if variant.integer_totals:
+            result = v.fmul(v.to_float(v.load(v.integers, total)), self.tile.scale(column, I64(0)))
+        else:
+            result = v.load(v.floats, total)
+        if variant.token_scales:
+            scale = v.address(a.x, (row, a.x_stride), (variant.staging.scale_at(0), 1))
+            result = v.fmul(result, v.broadcast(scale))
+        return v.fadd(result, v.load(v.floats, v.address(a.bias, (column, 4))))
+
+
+def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
+    """Read the tile once, in the order of memory."""
+    work = Totals(v, variant, a, FEW_ROWS, TILE)
+    vectors, steps = TILE // v.count, STRIP // variant.staging.step
+
+    def visit(rows: int, vector: Value, strip: Value) -> None:
+        row = v.mul(vector, v.count)
+        inputs = [v.address(a.x, (m, a.x_stride)) for m in range(rows)]
+        ahead = (_later_nibbles if variant.bits == 4 else _later_bytes)(v, a, row, strip)
+        weights = _while_prefetching(v, work.tile.strip(row, strip), ahead)
+        for i in range(steps):
+            step = v.add(v.mul(strip, steps), i)
+            work.accumulate(inputs, weights, [row], step, v.address(work.totals, (row, 4)))
+
+    for fewer, rows in ((0, 1), (1, 2), (2, FEW_ROWS)):
+        with v.when(a.rows, ">", fewer), v.when(a.rows, "<=", rows):
+            work.clear(rows)
+            if variant.bits == 4:  # a strip's rows lie together
+                with v.loop(a.strips) as strip, v.loop(vectors) as vector:
+                    visit(rows, vector, strip)
+            else:
+                with v.loop(vectors) as vector, v.loop(a.strips) as strip:
+                    visit(rows, vector, strip)
+    work.finish(I64(0), a.rows, I64(0))
+
+
+def _while_prefetching(v: Vectors, weights: list[Value], lines: list[Value]) -> Weights:
+    """Spread prefetches through the arithmetic, which a burst of them would stall."""
+    interval = len(weights) // len(lines)
+    for i, weight in enumerate(weights):
+        if i % interval == 0:
+            v.prefetch(lines[i // interval], near=True)
+        yield [weight]
+
+
+def _later_nibbles(v: Vectors, a: TileArguments, row: Value, strip: Value) -> list[Value]:
+    """Lines to prefetch: as many as a visit reads, further on."""
+    first = v.address(a.codes, (strip, TILE * STRIP // 2), (row, STRIP // 2))
+    return [v.add(first, LEAD_BYTES + 64 * line) for line in range(v.count)]
+
+
+def _later_bytes(v: Vectors, a: TileArguments, row: Value, strip: Value) -> list[Value]:
+    """Lines to prefetch: further along the same rows, or else in the next ones."""
+    stride = v.mul(a.strips, STRIP)
+    later = v.add(strip, v.minimum(a.strips, LEAD_STRIPS))
+    wraps = v.b.icmp_signed(">=", later, a.strips)
+    first = v.address(a.codes, (row, stride), (later, STRIP))
+    first = v.b.select(wraps, v.address(first, (v.count - 1, stride)), first)
+    return [v.address(first, (i // 2, stride), (i % 2, 64)) for i in range(2 * v.count)]
+
+
+def many_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
+    """Transpose a few vectors of weight rows into the panel, and pass all inputs over it."""
+    staging, width = variant.staging, PANEL_VECTORS * v.count
+    work = Totals(v, variant, a, BLOCK_ROWS, width)
+    length = staging.step * staging.code_size // 4  # vectors in a step
+    blocks = v.udiv(v.add(a.rows, BLOCK_ROWS - 1), BLOCK_ROWS)
+    # While it multiplies, each pass fetches its share of the codes that come next.
+    packed = v.mul(a.strips, width * STRIP * variant.bits // 8)
+    lead = v.mul(packed, TILE // width if variant.bits == 4 else 1)
+    passes = v.mul(blocks, a.steps)
+    lines = v.udiv(v.add(v.udiv(packed, 64), v.sub(passes, 1)), passes)
+
+    def place(step: Value, vector: Value | int, i: int) -> Value:
+        return v.address(a.panel, (step, length * width * 4), (i, width * 4), (vector, v.count * 4))
+
+    def multiply(rows: int, panel: Value, block: Value) -> None:
+        first = v.mul(block, BLOCK_ROWS)
+        inputs = [v.address(a.x, (v.add(first, m), a.x_stride)) for m in range(rows)]
+        columns = [v.add(v.mul(panel, width), at) for at in range(0, width, v.count)]
+        work.clear(rows)
+        with v.loop(a.steps) as step:
+            done = v.mul(v.address(step, (block, a.steps)), lines)
+            with v.loop(v.minimum(lines, v.sub(v.udiv(packed, 64), done))) as line:
+                v.prefetch(v.address(v.add(a.codes, lead), (panel, packed), (done, 64), (line, 64)))
+            weights = (
+                [v.load(v.integers, place(step, n, i)) for n in range(PANEL_VECTORS)]
+                for i in range(length)
+            )
+            work.accumulate(inputs, weights, columns, step, work.totals)
+
+    with v.loop(v.udiv(v.add(a.outputs, width - 1), width)) as panel:
+        column = v.mul(panel, width)
+        with v.loop(PANEL_VECTORS) as vector, v.loop(a.strips) as strip:
+            step = v.mul(strip, STRIP // staging.step)
+            for i, weight in enumerate(
+                work.tile.strip(v.address(column, (vector, v.count)), strip)
+            ):
+                v.store(weight, place(step, vector, i))
+        with v.loop(blocks) as block:
+            first = v.mul(block, BLOCK_ROWS)
+            count = v.minimum(v.sub(a.rows, first), BLOCK_ROWS)
+            for rows in range(2, BLOCK_ROWS + 1, 2):
+                with v.when(count, ">", rows - 2), v.when(count, "<=", rows):
+                    multiply(rows, panel, block)
+            work.finish(first, count, column)
+
+
+def _dot_quads(v: Vectors, unsigned: Value, signed: Value, sums: Value) -> Value:
+    return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * v.count}", v.integers, sums, unsigned, signed)
+
+
+def _dot_bytes(v: Vectors, unsigned: Value, signed: Value) -> Value:
+    """int16 sums of two products. They saturate, but weights that are not wide are too small to."""
+    name = "llvm.x86.avx2.pmadd.ub.sw" if v.count == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+    operands = (v.b.bitcast(each, lanes(I8, 4 * v.count)) for each in (unsigned, signed))
+    return v.call(name, lanes(I16, 2 * v.count), *operands)
+
+
+def _dot_words(v: Vectors, a: Value, b: Value) -> Value:
+    name = "llvm.x86.avx2.pmadd.wd" if v.count == 8 else "llvm.x86.avx512.pmaddw.d.512"
+    return v.call(name, v.integers, *(v.b.bitcast(e, lanes(I16, 2 * v.count)) for e in (a, b)))
