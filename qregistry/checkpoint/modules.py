@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -24,6 +24,7 @@ _STACK_SUFFIXES = {None: "weight"} | {
     suffix: f"weight_{suffix}" for suffix in ("scale", "scale_inv", "packed")
 }
 _NUMBER_LAST = re.compile(r"(?<=\bexperts)(\.\w+_proj)(\.\d+)$")  # as ModelOpt once named them
+_TOWER = re.compile(r".*?\.(?=\d+\.)")  # what the names of numbered blocks start with
 
 Tensors = dict[str, Header]  # by suffix
 
@@ -185,12 +186,16 @@ def _halves(header: Header) -> dict[str, Header]:
 def has_paddle_layout(checkpoint: Checkpoint) -> bool:
     """Whether linear weights are [in, out]. The shapes decide; config.json's keys cannot."""
     hidden, tensors = checkpoint.setting("hidden_size"), checkpoint.tensors
+    names = filter(in_language_model, tensors)  # a vision tower's inner width may equal `hidden`
+    towers = Counter(match[0] for match in map(_TOWER.match, names) if match)
+    blocks = max(towers, key=towers.__getitem__, default="")  # a connector's widths may be any
     votes = [
         header.shape[1] == hidden
         for name, header in tensors.items()
         if name.endswith(("down_proj.weight", "linear2.weight"))
         and "experts.down" not in name
-        and in_language_model(name)  # a vision tower's inner width may equal `hidden`
+        and name.startswith(blocks)
+        and in_language_model(name)
         and header.dtype in FLOATS
         and len(header.shape) == 2
         and header.shape.count(hidden) == 1
