@@ -158,7 +158,7 @@ class TextGenerator:
         if stop is None:
             config = getattr(self.model, "generation_config", None)
             stop = getattr(config, "stop_strings", None) or []
-        strings = stop if isinstance(stop, list | tuple) else [stop]
+        strings: Sequence[Any] = stop if isinstance(stop, list | tuple) else [stop]
         if not all(each and isinstance(each, str) for each in strings):
             raise QuantizationError(f"stop strings are texts that are not empty, not {stop!r:.60}")
         return strings

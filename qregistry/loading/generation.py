@@ -13,7 +13,7 @@ from qregistry.base.errors import QuantizationError
 
 Emit: TypeAlias = Callable[[int], bool | None]  # takes each new token; true ends the text
 
-_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+_RANGES: dict[str, tuple[type[Any], Callable[[Any], bool], str]] = {
     "temperature": (Real, lambda x: 0 <= x < math.inf, "a number of 0 or more"),
     "top_p": (Real, lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
     "top_k": (Integral, lambda x: x >= 0, "a whole number of 0 or more"),

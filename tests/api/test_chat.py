@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -11,6 +12,7 @@ from chatting import word_tokenizer
 from generating import lively
 from qregistry.api.generation import TextGenerator
 from qregistry.loading.generation import GREEDY, PrefixCache
+from support import ROOT, SMOLLM
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -215,3 +217,14 @@ def test_no_text_acts_as_a_terminal_code(cli, folder, monkeypatch, command):
     monkeypatch.setattr(TextGenerator, "generate", lambda _, __, show: show("\x1b]0;\a\x9b\r\xa0"))
     out = cli(command, folder)[1]
     assert out.endswith("\\x1b]0;\\x07\\x9b\\r\xa0\n") and "\x1b" not in out
+
+
+@pytest.mark.hub
+def test_the_demo_answers_rightly(cli, monkeypatch):
+    makefile = (ROOT / "Makefile").read_text()
+    questions = re.findall(r'"([^"]+\?)"', makefile)
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(questions)))
+    code, out, err = cli("chat", SMOLLM, "--quantization", "wint4", "--max-new-tokens", 24)
+    assert code == 0, err
+    for reply, capital in zip(out.splitlines(), ["Paris", "Rome", "Tokyo"], strict=True):
+        assert capital in reply

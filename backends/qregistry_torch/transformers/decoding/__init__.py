@@ -114,7 +114,7 @@ def _decode(
         if step is None or length == step.capacity:
             capacity = min(limit, length + max(length, ROOM))
             step = TorchStep(decoder, past, capacity, modes)
-            past = step.cache
+            past = [tuple(pair) for pair in step.cache]  # frees the earlier copy
         return step(token)
 
     while True:
