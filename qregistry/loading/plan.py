@@ -97,7 +97,7 @@ class Plan:
             kind = self._kind(name, "linear" if has_bias else "unknown")
             if has_bias and kind == "embedding":
                 kind = "linear"
-            if self.paddle_layout and kind != "embedding":
+            if self.paddle_layout and kind != "embedding" and not module.stacked:
                 module.transposed = kind != "head" or not self._is_table(module)
             self.entries[name] = self._float(Layer(name, kind, module.weight_shape), module)
 

@@ -58,7 +58,7 @@ class Contents:
         folds: Calibration's channel factors, by module.
         preferred: The format that it was read from, or the method that it was quantized with.
         tied: Layers that have no tensor, because they share another's.
-        stacked: Its float experts are stacked on disk. `matrices` has them one by one all the same.
+        stacked: Some experts are here one by one, and a float checkpoint has them stacked.
         transposed_stacks: Those stacks are [experts, in, out].
         folder: Where its tokenizer and other files lie.
         documents: JSON files that replace those of `folder`.

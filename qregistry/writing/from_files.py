@@ -82,7 +82,8 @@ def _settle_stacks(contents: Contents, plan: Plan) -> None:
     family = contents.family
     experts = [entry for entry in plan.entries.values() if entry.layer.is_expert]
     stacked = [entry for entry in experts if entry.module.stacked]
-    contents.stacked = bool(experts if family.stacks else stacked)
+    one_by_one = [entry for entry in experts if entry.scheme or not entry.module.stacked]
+    contents.stacked = any(family.stacks or entry.module.stacked for entry in one_by_one)
     is_square = any(entry.shape[0] == entry.shape[1] for entry in stacked)
     if family.transposed_stacks or (family.stacks and is_square):
         contents.transposed_stacks = family.transposed_stacks

@@ -270,6 +270,29 @@ def test_a_square_float_stack_is_read_in_its_neighbours_order(run, tmp_path):
     assert error(logits(load(tmp_path / "out")), expected) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:modelopt")
+@pytest.mark.parametrize("model_type", ["llama4_text", "gpt_oss"])
+def test_modelopts_nvfp4_stacks_hold_what_its_dequantizer_finds(model_type, tmp_path):
+    mtq = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    model = build(model_type, num_hidden_layers=1)
+    model.config.architectures = [type(model).__name__]
+    shapes = {name: stack[0].T.shape for name, stack in stacks(model).items()}
+    mtq.quantize(model, mtq.NVFP4_DEFAULT_CFG, logits)
+    export_hf_checkpoint(model, export_dir=tmp_path)
+    tensors = files.load_file(tmp_path / "model.safetensors")
+    loaded = load(tmp_path)
+    for name, shape in shapes.items():
+        expected = NVFP4QTensor(shape, torch.float32, tensors[name][1].T.contiguous()).dequantize(
+            scale=tensors[f"{name}_weight_scale"][1].T.contiguous(),
+            double_scale=tensors[f"{name}_weight_scale_2"],
+            block_sizes={-1: 16},
+        )
+        assert error(loaded.get_submodule(name).dequantize()[1], expected) < 1e-7
+
+
 @pytest.mark.parametrize(
     ("suffix", "tensor", "message"),
     [
