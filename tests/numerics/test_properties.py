@@ -143,7 +143,7 @@ def test_the_avx2_code_and_a_cold_cache_shared_by_processes(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         assert any("1 passed" in out for out in list(pool.map(check, ["torch", "paddle"])))
-    assert list(tmp_path.rglob("*tile_int4*.nbc"))
+    assert list(tmp_path.rglob("*multiply_or_expand*.nbc"))
 
 
 @pytest.mark.parametrize(

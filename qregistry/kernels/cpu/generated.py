@@ -1,6 +1,7 @@
 """Functions written in LLVM IR: compiled once, kept on disk, and called from numba by address."""
 
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from hashlib import sha256
 
@@ -26,7 +27,8 @@ def make_setup(**fields: float) -> np.ndarray:
 def generate(emit: Callable[..., None], arguments: type, variant: Hashable, count: int) -> CFunc:
     """Compile `emit(vectors, variant, arguments)`, for vectors of `count` lanes.
 
-    `arguments` is a named tuple of int64 values. Pass the result's `address` to `call`.
+    `arguments` is a named tuple of int64 values, or of such tuples. `call` takes the result's
+    `address`, and the values in one flat tuple.
     """
     identity = repr((emit.__module__, variant, count, source_digest()))
     name = f"{emit.__name__}_{sha256(identity.encode()).hexdigest()[:24]}"
@@ -35,8 +37,8 @@ def generate(emit: Callable[..., None], arguments: type, variant: Hashable, coun
         # Without this, LLVM splits 512-bit vectors on processors that prefer narrower ones.
         set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
         v = Vectors(builder, count)
-        fields = range(len(arguments._fields))  # type: ignore[attr-defined]
-        emit(v, variant, arguments(*(v.load(I64, v.add(address, 8 * i)) for i in fields)))
+        values = (v.load(I64, v.add(address, offset)) for offset in itertools.count(0, 8))
+        emit(v, variant, _read(arguments, values))
 
     def function(address: int) -> None:
         _inline(name, address)
@@ -45,6 +47,11 @@ def generate(emit: Callable[..., None], arguments: type, variant: Hashable, coun
     # One cache file per variant: processes that compile different ones then cannot mix them up.
     function.__qualname__ = name
     return compile_cached(partial(cfunc, types.void(types.int64)), function)
+
+
+def _read(arguments: type, values: Iterator[ir.Value]) -> tuple:
+    kinds = arguments.__annotations__.values()
+    return arguments(*(next(values) if kind is ir.Value else _read(kind, values) for kind in kinds))
 
 
 @intrinsic

@@ -25,10 +25,13 @@ def _own_features() -> list[str]:
 
 
 def vendor_plan(dtype: str, pairs: bool) -> tuple[float, str]:
-    """From how many rows, and in which type, the vendor's matmul beats decoding in registers."""
-    if dtype == "bfloat16" and "+avx512bf16" in features():
-        if "+amx-bf16" in features():
-            return 24, dtype
-        return 128 if pairs else 40, dtype
-    wide_amd = {"+avx512f", "+sse4a"} <= set(features())  # where MKL leaves AVX-512 unused
-    return float("inf") if wide_amd else 128, "float32"
+    """From how many rows, and in which type, the vendor's matmul beats our own.
+
+    `pairs` says whether ours multiplies in bfloat16.
+    """
+    flags = features()
+    if dtype == "bfloat16" and "+amx-bf16" in flags:
+        return 24, dtype
+    if dtype == "bfloat16" and "+avx512bf16" in flags and not pairs:
+        return 40, dtype
+    return float("inf") if "+fma" in flags else 128, "float32"

@@ -57,6 +57,10 @@ class Vectors:
         """The address of `size` bytes of the function's own, on a cache line."""
         return self.b.ptrtoint(cgutils.alloca_once(self.b, lanes(F32), -(-size // 64)), I64)
 
+    def variable(self, value: Value) -> Value:
+        """A pointer to a value that a loop may change, which LLVM keeps in a register."""
+        return cgutils.alloca_once_value(self.b, value)
+
     @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
         with cgutils.for_range(self.b, I64(count) if isinstance(count, int) else count) as loop:
@@ -113,6 +117,11 @@ class Vectors:
         bits = self.b.bitcast(finite, lanes(I32, finite.type.count))
         rounded = self.add(self.add(bits, 0x7FFF), self.and_(self.lshr(bits, 16), 1))
         return self.b.trunc(self.lshr(rounded, 16), lanes(I16, finite.type.count))
+
+    def to_pairs(self, values: Value) -> Value:
+        """32 float32 values as bfloat16, by the processor's own instruction."""
+        low, high = (self.shuffle(values, values, range(at, at + LANES)) for at in (0, LANES))
+        return self.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", lanes(BF16, 32), high, low)
 
     def widen(self, bits: Value, dtype: str) -> Value:
         """float32 values from the bits of a float type."""

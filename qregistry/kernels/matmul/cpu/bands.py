@@ -3,7 +3,8 @@
 import numpy as np
 from numba import njit
 
-from qregistry.kernels.cpu.memory import narrow, view
+from qregistry.kernels.cpu.memory import ITEM_SIZES, address_of, narrow, view, widen
+from qregistry.layout import TILE
 
 TILE_COST = 6  # reading a tile takes about as long as multiplying it by this many rows
 
@@ -52,3 +53,14 @@ def share(bands: np.ndarray, tiles: int, part: int, parts: int) -> tuple[int, in
     if not len(bands):
         return 0, 0
     return _first_task(bands, tiles, part, parts), _first_task(bands, tiles, part + 1, parts)
+
+
+@njit
+def destination(
+    s: np.record, rows: np.ndarray, bias: int, expert: int, column: int, y: int, offsets: np.ndarray
+) -> tuple:
+    """A task's `outputs.Destination`. Its bias, if there is one, is put in `offsets`."""
+    outputs, size = min(TILE, s.n - column), ITEM_SIZES[s.y_type]
+    if bias:
+        widen(bias, expert * s.n + column, s.y_type, offsets[:outputs])
+    return address_of(rows), address_of(offsets), y + column * size, s.n * size, s.y_type, outputs

@@ -4,23 +4,24 @@ import numpy as np
 from numba import njit, prange
 
 from qregistry.kernels.cpu.compiling import kernel
+from qregistry.kernels.cpu.generated import call
 from qregistry.kernels.cpu.memory import (
     INT8,
     ITEM_SIZES,
     address_of,
     aligned,
     keep,
-    narrow,
     prefetch,
     view,
     widen,
 )
 from qregistry.layout import STRIP, TILE
 
-from .bands import share, sort_rows
-from .tile import MAX_ROWS, call_tile
+from .bands import destination, share, sort_rows
+from .panel import BLOCK_ROWS, PANEL_SIZE, PANEL_STRIPS
+from .tile import MAX_ROWS
 
-BAND = 64  # input rows that stay in cache while a thread's tiles pass
+BAND = 32 * BLOCK_ROWS  # input rows that share the decoding of a tile
 
 
 @njit
@@ -44,33 +45,37 @@ def _unpack_scales(s: np.record, scales: int, zeros: int, tile: int, out: np.nda
 
 
 @njit
-def _run_tile(
-    s: np.record,
-    codes: int,
-    code_map: int,
-    tile: int,
-    scales: np.ndarray,
-    x: int,
-    rows: int,
-    out: int,
-) -> None:
-    size = TILE * s.width * s.bits // 8
-    own, first = codes + tile * size, address_of(scales)
-    # Prefetching runs eight rows ahead; or a tile when expanding, which reads out of order.
-    lead = max(s.width, 4096) * s.bits if rows > 0 else size
-    call_tile(
-        s.function,
-        (
-            own, first, first + s.chunks * TILE * 4, code_map + tile * TILE * 8,
-            s.width // STRIP, s.scale_stride, x, (s.width + 16) * 4, rows, out, own + lead,
-        ),
-    )  # fmt: skip
+def _packed_tile(s: np.record, codes: int, code_map: int, tile: int, scales: np.ndarray) -> tuple:
+    own, first = codes + tile * s.codes_size, address_of(scales)
+    zeros = first + s.chunks * TILE * 4
+    return own, first, zeros, code_map + tile * TILE * 8, s.width // STRIP, s.scale_stride
 
 
 @njit
-def _stage(s: np.record, x: int, start: int, k: int, kind: int, out: np.ndarray) -> None:
+def _few_rows(s: np.record, tile: tuple, x: int, rows: int, sums: np.ndarray) -> None:
+    ahead = tile[0] + max(s.width, 4096) * s.bits  # eight weight rows
+    for first in range(0, rows, MAX_ROWS):
+        inputs, out = x + first * s.x_stride, address_of(sums) + first * TILE * 4
+        call(s.few_rows, (*tile, inputs, s.x_stride, min(MAX_ROWS, rows - first), out, ahead))
+
+
+@njit
+def _many_rows(s: np.record, tile: tuple, x: int, rows: int, sums: np.ndarray, panel: int) -> None:
+    sums[: (rows + 1) * TILE] = 0
+    per_lane = 2 if s.panel_pairs else 1
+    for first in range(0, s.columns, PANEL_STRIPS * STRIP):
+        columns = min(PANEL_STRIPS * STRIP, s.columns - first)
+        call(s.fill, (*tile, s.codes_size, first // STRIP, -(-columns // STRIP), panel))
+        inputs = x + first // per_lane * 4
+        call(s.many_rows, (panel, columns // per_lane, inputs, s.x_stride, rows, address_of(sums)))
+
+
+@njit
+def _stage(
+    s: np.record, x: int, start: int, k: int, kind: int, pairs: int, out: np.ndarray
+) -> None:
     """One input row, padded, in the form that the tile function reads."""
-    if s.pairs:
+    if pairs:
         given, kept = view(x + 2 * start, k, np.int16), out.view(np.int16)
         for i in range(k):
             kept[i] = given[i]
@@ -90,7 +95,7 @@ def _stage(s: np.record, x: int, start: int, k: int, kind: int, out: np.ndarray)
 def _share(
     s: np.record,
     weight: tuple,
-    call: tuple,
+    operands: tuple,
     order: np.ndarray,
     bands: np.ndarray,
     part: int,
@@ -98,34 +103,35 @@ def _share(
 ) -> None:
     """One thread's consecutive (band, tile) tasks."""
     codes, scales, zeros, second, code_map = weight
-    x, repeat, k, x_type, bias, y = call
-    tiles, stride = -(-s.n // TILE), s.width + 16  # the gap keeps rows in different cache sets
-    staged, staged_band = aligned(min(BAND, len(order)) * stride), -1
-    unpacked, sums, offsets = aligned(2 * s.chunks * TILE), aligned(MAX_ROWS * TILE), aligned(TILE)
+    x, repeat, k, x_type, bias, y = operands
+    tiles, stride, most = -(-s.n // TILE), s.x_stride // 4, min(BAND, len(order))
+    staged, staged_band = aligned((most + 1) * stride), -1  # panels read rows in pairs
+    unpacked, sums = aligned(2 * s.chunks * TILE), aligned((most + 1) * TILE)
+    panel = aligned(PANEL_SIZE if most >= s.panel_rows else 0)
+    offsets, ones = np.zeros(TILE, np.float32), np.ones(TILE, np.float32)
     for task in range(*share(bands, tiles, part, parts)):
         band, column = task // tiles, task % tiles * TILE
         expert, own = bands[band, 0], order[bands[band, 1] : bands[band, 2]]
+        by_panels = len(own) >= s.panel_rows
         if band != staged_band:
+            pairs = s.panel_pairs if by_panels else s.pairs
             for i, row in enumerate(own):
-                _stage(s, x, row // repeat * k, k, x_type, staged[i * stride :])
+                _stage(s, x, row // repeat * k, k, x_type, pairs, staged[i * stride :])
+            if by_panels:
+                staged[len(own) * stride :][:stride] = 0
             staged_band = band
-        tile, count = expert * tiles + task % tiles, min(TILE, s.n - column)
+        tile = expert * tiles + task % tiles
         _unpack_scales(s, scales, zeros, tile, unpacked)
-        if bias:
-            widen(bias, expert * s.n + column, s.y_type, offsets[:count])
-        factors = view(second + tile * TILE * 4, TILE, np.float32)
-        for first in range(0, len(own), MAX_ROWS):
-            rows, inputs = min(MAX_ROWS, len(own) - first), address_of(staged) + first * stride * 4
-            _run_tile(s, codes, code_map, tile, unpacked, inputs, rows, address_of(sums))
-            for i in range(rows):
-                result = sums[i * TILE : i * TILE + count]
-                for j in range(count if second else 0):
-                    result[j] *= factors[j]
-                for j in range(count if bias else 0):
-                    result[j] += offsets[j]
-                narrow(result, y, own[first + i] * s.n + column, s.y_type)
-    keep(staged)
-    keep(unpacked)
+        packed = _packed_tile(s, codes, code_map, tile, unpacked)
+        if by_panels:
+            _many_rows(s, packed, address_of(staged), len(own), sums, address_of(panel))
+        else:
+            _few_rows(s, packed, address_of(staged), len(own), sums)
+        factors = second + tile * TILE * 4 if second else address_of(ones)
+        to = destination(s, own, bias, expert, column, y, offsets)
+        call(s.store, (address_of(sums), len(own), factors, *to))
+    for array in (staged, unpacked, sums, panel, offsets, ones):
+        keep(array)
 
 
 @kernel(parallel=True)
@@ -150,8 +156,8 @@ def multiply(
     order, bands = sort_rows(setup[0], experts, rows, y)
     for part in prange(threads):
         weight = codes, scales, zeros, second, code_map
-        call = x, repeat, k, x_type, bias, y
-        _share(setup[0], weight, call, order, bands, np.int64(part), threads)
+        operands = x, repeat, k, x_type, bias, y
+        _share(setup[0], weight, operands, order, bands, np.int64(part), threads)
 
 
 @njit
@@ -162,7 +168,8 @@ def _expand_tile(s: np.record, weight: tuple, tile: int, mode: int, out: int) ->
     factors = view(second + tile * TILE * 4, TILE, np.float32)
     for i in range(s.chunks * TILE if second else 0):
         unpacked[i] *= factors[i % TILE]
-    _run_tile(s, codes, code_map, tile, unpacked, 0, mode, out)
+    packed = _packed_tile(s, codes, code_map, tile, unpacked)
+    call(s.few_rows, (*packed, 0, 0, mode, out, packed[0] + s.codes_size))
     keep(unpacked)
 
 

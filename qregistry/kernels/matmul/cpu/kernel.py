@@ -6,22 +6,24 @@ import numpy as np
 
 from qregistry.base.arrays import Array, Tensor, ceil_div
 from qregistry.kernels.cpu import host, pool
-from qregistry.kernels.cpu.generated import make_setup
+from qregistry.kernels.cpu.generated import generate, make_setup
 from qregistry.kernels.cpu.memory import FLOAT32, TYPES
+from qregistry.kernels.cpu.vectors import LANES
 from qregistry.kernels.dispatch import KernelFailure
 from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS, Buffers, MatmulKernel, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
-from . import driver
+from . import driver, panel
 from .decoders import Variant
-from .tile import EXPAND, scale_stride, tile_function
+from .outputs import SumsArguments, store_sums
+from .tile import EXPAND, Arguments, multiply_or_expand, scale_stride
 
 _scratch = threading.local()
 
 
 class CpuMatmul(MatmulKernel):
-    """Few rows decode weights in registers. Many rows decode panels for the vendor's matmul."""
+    """Few rows decode weights in registers, and many into panels: ours, or the vendor's."""
 
     def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
@@ -29,21 +31,31 @@ class CpuMatmul(MatmulKernel):
             raise KernelFailure("the processor lacks F16C")
         layout, grid = self.layout, self.layout.scheme.weight
         self.transformed = spec.transforms_inputs
-        pairs = spec.dtype == "bfloat16" and layout.bits == 4 and not self.transformed
+        pairs = spec.dtype == "bfloat16" and "+avx512bf16" in host.features()
+        pairs = pairs and not self.transformed
         variant = Variant(
             grid.number.packed_as,
             min(layout.chunk, STRIP),
             grid.zero_point,
             "+avx512f" in host.features(),
-            pairs and "+avx512bf16" in host.features(),
+            pairs and layout.bits == 4,
             grid.number.levels,
         )
+        shape = panel.PanelShape(4 if variant.avx512 else 1, pairs)
         self.x_type = TYPES.index(spec.dtype)
         self.setup = make_setup(
-            function=tile_function(variant).address,
+            few_rows=generate(multiply_or_expand, Arguments, variant, LANES).address,
+            fill=generate(panel.fill, panel.FillArguments, (variant, shape), LANES).address,
+            many_rows=generate(panel.multiply, panel.PanelArguments, shape, LANES).address,
+            store=generate(store_sums, SumsArguments, None, LANES).address,
+            panel_rows=panel.fewest_rows(variant, shape),
+            panel_pairs=pairs,
             n=layout.n,
             width=layout.width,
+            columns=layout.width if layout.gathered else ceil_div(layout.k, 32) * 32,
             bits=layout.bits,
+            codes_size=TILE * layout.width * layout.bits // 8,
+            x_stride=(layout.width + 16) * 4,  # the gap keeps rows in different cache sets
             experts=layout.experts,
             band=driver.BAND,
             chunks=layout.chunks,
@@ -55,7 +67,7 @@ class CpuMatmul(MatmulKernel):
             y_type=self.x_type,
         )
         self.weights = [name if name in layout.buffers else None for name in WEIGHT_BUFFERS]
-        self.vendor_rows, self.vendor_dtype = host.vendor_plan(spec.dtype, variant.pairs)
+        self.vendor_rows, self.vendor_dtype = host.vendor_plan(spec.dtype, pairs)
         self.guard = pool.pool_guard()
 
     def __call__(
@@ -63,7 +75,7 @@ class CpuMatmul(MatmulKernel):
     ) -> Tensor:
         m, k = x.shape
         if m >= self.vendor_rows and experts is None and self.runtime.threaded_matmul:
-            return self._by_panels(x, buffers, bias)
+            return self._by_vendor(x, buffers, bias)
         rows = m if experts is None else experts.shape[0]
         address, x_type = x.data_ptr(), self.x_type
         if self.transformed:
@@ -83,10 +95,10 @@ class CpuMatmul(MatmulKernel):
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
         if self.layout.gathered:
             return super().expand(buffers, start, stop)
-        panel = self._panel(buffers, slice(start, stop), "float32")
-        return self.runtime.array(panel)[: stop - start, : self.layout.k]
+        values = self._expanded(buffers, slice(start, stop), "float32")
+        return self.runtime.array(values)[: stop - start, : self.layout.k]
 
-    def _by_panels(self, x: Tensor, buffers: Buffers, bias: Tensor | None) -> Tensor:
+    def _by_vendor(self, x: Tensor, buffers: Buffers, bias: Tensor | None) -> Tensor:
         runtime, dtype = self.runtime, self.vendor_dtype
         values = stored_inputs(self, x, buffers, None) if self.transformed else runtime.array(x)
         inputs = runtime.tensor(values, x, dtype)
@@ -94,13 +106,13 @@ class CpuMatmul(MatmulKernel):
             bias = runtime.tensor(runtime.array(bias), x, dtype)
         y = runtime.empty(x, (x.shape[0], self.layout.n), dtype)
         for rows in self.panels():
-            panel = self._panel(buffers, rows, dtype)
-            weight = panel[: rows.stop - rows.start, : inputs.shape[1]]
+            weight = self._expanded(buffers, rows, dtype)
+            weight = weight[: rows.stop - rows.start, : inputs.shape[1]]
             runtime.matmul(inputs, weight, None if bias is None else bias[rows], y[:, rows])
         return runtime.tensor(runtime.array(y), x, self.spec.dtype)
 
-    def _panel(self, buffers: Buffers, rows: slice, dtype: str) -> Tensor:
-        """Whole tiles of stored columns, dequantized. They last until this thread's next panel."""
+    def _expanded(self, buffers: Buffers, rows: slice, dtype: str) -> Tensor:
+        """Whole tiles of stored columns, dequantized. They last until this thread's next call."""
         tiles = ceil_div(rows.stop - rows.start, TILE)
         size = tiles * TILE * self.layout.width
         key = f"{type(self.runtime).__name__} {dtype}"

@@ -6,15 +6,13 @@ from numba import njit, prange
 from qregistry.kernels.cpu.compiling import kernel
 from qregistry.kernels.cpu.generated import call
 from qregistry.kernels.cpu.memory import (
-    ITEM_SIZES,
     address_of,
     aligned,
     keep,
     prefetch,
     view,
-    widen,
 )
-from qregistry.kernels.matmul.cpu.bands import share, sort_rows
+from qregistry.kernels.matmul.cpu.bands import destination, share, sort_rows
 from qregistry.layout import STRIP, TILE
 
 from .tile import FEW_ROWS
@@ -67,29 +65,22 @@ def _multiply(
 ) -> None:
     """One thread's consecutive (band, tile) tasks."""
     codes, scales, zeros, bias, y = operands
-    tiles, y_size = -(-s.n // TILE), ITEM_SIZES[s.y_type]
-    memory = aligned(TILE + (s.panel_size // 4 if len(order) > FEW_ROWS else 0))
-    offsets = memory[:TILE]
-    offsets[:] = 0
+    tiles, offsets = -(-s.n // TILE), np.zeros(TILE, np.float32)
+    panel = aligned(s.panel_size // 4 if len(order) > FEW_ROWS else 0)
     for task in range(*share(bands, tiles, part, parts)):
         band, column = task // tiles, task % tiles * TILE
-        expert, first, rows = bands[band, 0], bands[band, 1], bands[band, 2] - bands[band, 1]
-        tile, outputs = expert * tiles + task % tiles, min(TILE, s.n - column)
-        if bias:
-            widen(bias, expert * s.n + column, s.y_type, offsets[:outputs])
+        expert, first, stop = bands[band, 0], bands[band, 1], bands[band, 2]
+        tile = expert * tiles + task % tiles
         own_scales, own_zeros = scales + tile * s.scales_size, zeros + tile * s.zeros_size
         prefetch(own_scales + s.scales_size, s.scales_size)
         prefetch(own_zeros + s.zeros_size, s.zeros_size)
-        call(
-            s.few_rows if rows <= FEW_ROWS else s.many_rows,
-            (
-                *(codes + tile * s.codes_size, own_scales, own_zeros, s.width // STRIP, s.steps),
-                *(staged + first * s.x_stride, s.x_stride, rows, address_of(order) + first * 8),
-                *(address_of(offsets), y + column * y_size, s.n * y_size, s.y_type, outputs),
-                address_of(memory) + TILE * 4,
-            ),
-        )
-    keep(memory)
+        weight = codes + tile * s.codes_size, own_scales, own_zeros, s.width // STRIP, s.steps
+        inputs = staged + first * s.x_stride, s.x_stride, stop - first
+        to = destination(s, order[first:stop], bias, expert, column, y, offsets)
+        function = s.few_rows if stop - first <= FEW_ROWS else s.many_rows
+        call(function, (*weight, *inputs, *to, address_of(panel)))
+    keep(offsets)
+    keep(panel)
 
 
 @kernel(parallel=True)

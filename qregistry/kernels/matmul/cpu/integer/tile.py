@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from qregistry.kernels.cpu.memory import TYPES
-from qregistry.kernels.cpu.vectors import FLOAT_BITS, I8, I16, I32, I64, Value, Vectors, lanes
+from qregistry.kernels.cpu.vectors import I8, I16, I32, I64, Value, Vectors, lanes
+from qregistry.kernels.matmul.cpu.outputs import Destination, store_rows
 from qregistry.layout import STRIP, TILE
 
 from .variant import IntegerVariant, safe_products
@@ -36,12 +36,7 @@ class TileArguments(NamedTuple):
     x: Value
     x_stride: Value
     rows: Value
-    order: Value  # int64 [rows]: each row's place in `y`
-    bias: Value  # float32 [64]
-    y: Value
-    y_stride: Value
-    y_type: Value
-    outputs: Value  # the tile's rows that are not padding
+    destination: Destination
     panel: Value  # scratch memory
 
 
@@ -119,34 +114,22 @@ class Totals:
         return sums
 
     def finish(self, first: Value, count: Value, column: Value) -> None:
-        """Scale the totals of `count` input rows, add the bias, and store them from `column` on."""
-        v, a = self.v, self.a
-        outputs = v.minimum(v.sub(a.outputs, column), self.width)
-        spare = v.stack(self.width * 4)
-        for dtype, kind in FLOAT_BITS.items():
-            size = kind.width // 8
-            with v.when(a.y_type, "==", TYPES.index(dtype)), v.loop(count) as m:
-                row = v.add(first, m)
-                place = v.load(I64, v.address(a.order, (row, 8)))
-                y = v.address(a.y, (place, a.y_stride), (column, size))
-                target = v.b.select(v.b.icmp_signed("==", outputs, I64(self.width)), y, spare)
-                for at in range(0, self.width, v.count):
-                    total = v.address(self.totals, (m, self.width * 4), (at, 4))
-                    result = self._result(total, row, v.add(column, at))
-                    v.store(v.narrow(result, dtype), v.add(target, at * size))
-                with v.when(outputs, "<", self.width):
-                    v.copy(y, spare, v.mul(outputs, size))
-
-    def _result(self, total: Value, row: Value, column: Value) -> Value:
+        """Scale the totals of `count` input rows, and store them from `column` on."""
         v, variant, a = self.v, self.variant, self.a
-        if variant.integer_totals:
-            result = v.fmul(v.to_float(v.load(v.integers, total)), self.tile.scale(column, I64(0)))
-        else:
-            result = v.load(v.floats, total)
-        if variant.token_scales:
-            scale = v.address(a.x, (row, a.x_stride), (variant.staging.scale_at(0), 1))
-            result = v.fmul(result, v.broadcast(scale))
-        return v.fadd(result, v.load(v.floats, v.address(a.bias, (column, 4))))
+
+        def result(m: Value, at: int) -> Value:
+            total = v.address(self.totals, (m, self.width * 4), (at, 4))
+            if variant.integer_totals:
+                scales = self.tile.scale(v.add(column, at), I64(0))
+                values = v.fmul(v.to_float(v.load(v.integers, total)), scales)
+            else:
+                values = v.load(v.floats, total)
+            if not variant.token_scales:
+                return values
+            record = v.address(a.x, (v.add(first, m), a.x_stride))
+            return v.fmul(values, v.broadcast(v.add(record, variant.staging.scale_at(0))))
+
+        store_rows(v, a.destination, (first, count), column, self.width, result)
 
 
 def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
@@ -230,7 +213,7 @@ def many_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
             )
             work.accumulate(inputs, weights, columns, step, work.totals)
 
-    with v.loop(v.udiv(v.add(a.outputs, width - 1), width)) as panel:
+    with v.loop(v.udiv(v.add(a.destination.outputs, width - 1), width)) as panel:
         column = v.mul(panel, width)
         with v.loop(PANEL_VECTORS) as vector, v.loop(a.strips) as strip:
             step = v.mul(strip, STRIP // staging.step)
