@@ -11,7 +11,7 @@ from qregistry.numerics.scheme import Scheme
 
 H100_BYTES_PER_US = 3.04e6
 
-# A spec and an activations mode for each label.
+# A spec and an activations mode for each label. A CPU runs them all under `auto`.
 SCHEMES = {
     "int4": ("wint4", "a16"),
     "int4 symmetric": ({"quantization": "wint4", "symmetric": True}, "a16"),
@@ -46,16 +46,13 @@ FEW, SOME, MANY = (1, 8), (16, 64), (256, math.inf)
 HUMMING = ("humming",)
 
 
-def cpu_targets(float32):
-    return [
-        Target(INT4, (1, 1), ("torch int4",), 2),
-        Target(INT4, (1, 1), ("onnxruntime int4",), 2),
-        Target(INT4, (1, 1), float32, 3.5),
-        Target(WEIGHT_ONLY, (1, 4), float32, 2),
-        Target(WEIGHT_ONLY, (5, math.inf), float32, 0.85),
-    ]
-
-
+CPU_SCHEMES = "int4", "w8a8 int8", "w4a8 int8", "int8", "nvfp4", "mxfp4", "fp8 block"
+CPU_TARGETS = [
+    Target(INT4, (1, 1), ("torch int4",), 1.15),
+    Target(INT4, (64, math.inf), ("oneDNN",), 0.8),
+    Target(("w8a8 int8",), (64, math.inf), ("oneDNN",), 0.9),
+    Target(tuple(SCHEMES), ANY, ("float",), 1),
+]
 GPU_TARGETS = [
     *(
         Target(schemes, rows, HUMMING, factor)
@@ -85,8 +82,7 @@ def scheme_of(label, shape):
 def on_cpu(testbed, model, labels, rows):
     for shape in MODELS[model]:
         case = bench.Case(shape, {label: scheme_of(label, shape) for label in labels})
-        peers = "torch int4", "onnxruntime int4", "torch float32"
-        yield from bench.measure(testbed, case, rows, peers=peers)
+        yield from bench.measure(testbed, case, rows, peers=("torch int4", "oneDNN"))
 
 
 def on_gpu(testbed, model, labels, rows):
@@ -110,12 +106,10 @@ def main():
     args = options.parse_args()
     testbed, records = bench.Testbed(args.backend, args.device, args.dtype), []
     if testbed.device.type == "cpu":
-        # Paddle's own float layer uses one thread, which would flatter the others.
-        targets = cpu_targets(("torch float32",) + ("float",) * (testbed.dtype == "float32"))
+        targets = CPU_TARGETS
         for model in args.models or ["4096x4096"]:
-            found = on_cpu(
-                testbed, model, args.schemes or WEIGHT_ONLY, args.rows or (1, 4, 48, 256)
-            )
+            rows = args.rows or (1, 16, 64, 512)
+            found = on_cpu(testbed, model, args.schemes or CPU_SCHEMES, rows)
             records += [record | {"model": model} for record in found]
     else:
         targets = [*GPU_TARGETS, EVERY_LAYER]

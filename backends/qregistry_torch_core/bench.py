@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qregistry.backend import TimedLayer
 from qregistry.base.arrays import Array
 from qregistry.bench.peers import error_of, integer_bits, rounded
+from qregistry.kernels.cpu import host
 from qregistry.numerics.scheme import ROW, TENSOR, Grid, Scheme
 
 from .runtime import RUNTIME, from_array
@@ -59,6 +60,8 @@ def cpu_peers(weight: Array, scheme: Scheme) -> Iterator[TimedLayer]:
     if bits := integer_bits(scheme):
         make = _int4 if bits == 4 else _int8
         yield _peer(f"torch int{bits}", make, weight, Scheme(scheme.weight), torch.bfloat16)
+        if {"+avx512vnni", "+avxvnni"} & set(host.features()):  # without them, its sums saturate
+            yield _onednn(from_array(weight))
 
 
 def humming_layer(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> nn.Module:
@@ -127,6 +130,24 @@ def _int8(weight: Tensor) -> Callable:
         raise ValueError("the input width is not a multiple of 16")
     codes, scales = _quantize(weight, ROW, torch.int8)
     return partial(torch._weight_int8pack_mm, mat2=codes, scales=scales.flatten().bfloat16())
+
+
+def _onednn(weight: Tensor) -> TimedLayer:
+    """The bare int8 matmul: its inputs, normal values, are quantized outside the timing."""
+    step, zero = 4.5 / 127, 128
+    quantized = cache(lambda: _quantize(weight, ROW, torch.int8))
+
+    def build() -> Callable:  # a packed weight cannot be copied
+        codes, scales = quantized()
+        packed = torch.ops.onednn.qlinear_prepack(codes, [64, codes.shape[1]])
+        operands = packed, scales.flatten(), torch.zeros(len(codes), dtype=torch.int64)
+        output = None, 1.0, 0, torch.float32, "none", [], ""
+        return lambda x: torch.ops.onednn.qlinear_pointwise(x, step, zero, *operands, *output)
+
+    def as_input(x: Array) -> Tensor:
+        return (from_array(x) / step + zero).round().clamp(0, 255).to(torch.uint8)
+
+    return TimedLayer("oneDNN int8", build, weight.numel(), error_of(Grid("int8")), as_input)
 
 
 def _quantize(values: Tensor, group: tuple[int, int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
