@@ -1,32 +1,38 @@
 """`quantize` and `convert`. Without calibration they need no model class and no framework."""
 
 import re
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from qregistry.base.errors import QuantizationError, abbreviate, warn
+from qregistry.base.errors import QuantizationError, QuantizationWarning, abbreviate, warn
 from qregistry.checkpoint import Checkpoint
 from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config
 from qregistry.config.components import expand_policy
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve, resolve_quietly
 from qregistry.formats import get_format
+from qregistry.formats.checkpoint_format import Block, Schemes
 from qregistry.kernels.devices import find_device
 from qregistry.loading import Plan
 from qregistry.loading.cache_scales import CacheScales
 from qregistry.loading.completeness import check_complete
 from qregistry.loading.quantizing import warn_of_idle_options
-from qregistry.writing.choice import FLOAT, choose, draft_or_raise, format_named
-from qregistry.writing.contents import Contents
+from qregistry.writing.choice import FLOAT, candidates, choose, draft_or_raise, format_named
+from qregistry.writing.contents import Contents, virtual_checkpoint
 from qregistry.writing.destination import Destination
-from qregistry.writing.draft import Draft
+from qregistry.writing.draft import Draft, output_of
 from qregistry.writing.from_files import placer, read_plan
 from qregistry.writing.from_model import read_model
+from qregistry.writing.readers import COMPRESSED, verdicts, wanted_options
 
 from .loading import load
 from .quantizing import quantize
+
+_STACK = re.compile(r"\.experts\.\D")
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
 def converted(
@@ -96,6 +102,36 @@ def calibrated(
     return choose(read_model(model), format)
 
 
+def forecast(checkpoint: Checkpoint, config: QuantConfig | None) -> dict[str, object] | None:
+    """The format that `quantize` would write, or the stored one, and who loads that."""
+    checkpoint = _with_one_expert(checkpoint)
+    plan = Plan(checkpoint, config)
+    if any(planned.decision.by_own_layers for planned in plan.entries.values()):
+        return None
+    contents = read_plan(plan)
+    if not contents.matrices:
+        return None
+    if _schemes(plan):
+        with warnings.catch_warnings(action="ignore", category=QuantizationWarning):
+            found = choose(read_plan(_settled(plan, None, calibrated=False)), None)
+        format, readers = found.format, found.verdicts
+    else:
+        format = str(contents.preferred)
+        schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
+        readers = verdicts(output_of(contents, format, schemes))
+    return {"format": format, "readers": {name: each.report() for name, each in readers.items()}}
+
+
+def _with_one_expert(checkpoint: Checkpoint) -> Checkpoint:
+    """One expert of each layer stands for the rest, which may be tens of thousands."""
+    headers = [
+        header._replace(shape=(1, *header.shape[1:])) if _STACK.search(name) else header
+        for name, header in checkpoint.tensors.items()
+        if not _LATER_EXPERT.search(name)
+    ]
+    return virtual_checkpoint(checkpoint.config, headers)
+
+
 def _as_calibrated(plan: Plan) -> Contents:
     """Its contents with the static scales that calibration will add, without their values."""
     contents = read_plan(plan)
@@ -137,7 +173,7 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
         raise QuantizationError(
             f"the method for {own[0]} makes its own layers, which no format holds"
         )
-    schemes = {e.layer: e.scheme for e in plan.entries.values() if e.scheme and not e.format}
+    schemes = _schemes(plan)
     adds_cache = QuantConfig.from_config(config.resolution.additions).kv_cache
     if not (schemes or adds_cache) and any(planned.format for planned in plan.entries.values()):
         raise QuantizationError(
@@ -145,11 +181,37 @@ def _plan(checkpoint: Checkpoint, format: str | None, flag: Spec, calibrated: bo
         )
     if not schemes and not plan.cache:
         raise QuantizationError(f"{config.name()} quantizes no layer of {checkpoint.folder}")
-    if not format or format == FLOAT or config.is_quantized or config.source != "flag":
+    return _settled(plan, format, calibrated)
+
+
+def _settled(plan: Plan, format: str | None, calibrated: bool) -> Plan:
+    """With the options that the user left open as the format, and then its readers, need them."""
+    if format == FLOAT or not plan.config or plan.config.is_quantized:
         return plan
-    options = get_format(format).options(schemes)
+    if plan.config.source != "flag":
+        return plan
+    options = get_format(format).options(_schemes(plan)) if format else {}
     if calibrated:
         options.pop("algorithm", None)
-    if not options:
+    if options:
+        plan = _with_block(plan, plan.config.with_defaults(options))
+    contents = read_plan(plan)
+    if contents.has_interleaved_experts():  # no reader takes their integers
         return plan
-    return Plan(checkpoint, resolve(build_config(config.with_defaults(options)), checkpoint))
+    output = output_of(contents, format or candidates(contents)[0], _schemes(plan))
+    if not (options := wanted_options(output)):
+        return plan
+    assert plan.config is not None
+    settled = plan.config.with_defaults(options)
+    if output.format == COMPRESSED:  # its limits are on experts; the rest stay more accurate
+        block: Block = plan.config.with_defaults({})
+        settled = block | {"rules": {"experts": settled} | block["rules"]}
+    return _with_block(plan, settled)
+
+
+def _schemes(plan: Plan) -> Schemes:
+    return {e.layer: e.scheme for e in plan.entries.values() if e.scheme and not e.format}
+
+
+def _with_block(plan: Plan, block: Block) -> Plan:
+    return Plan(plan.checkpoint, resolve_quietly(build_config(block), plan.checkpoint))

@@ -11,6 +11,8 @@ from .headers import Header, read_safetensors
 from .pdparams import read_pdparams
 from .pytorch_bin import read_pytorch_bin
 
+# transformers raises, quoting the text, where config.json's `transformers_weights` is no file name.
+GUARD = "transformers alone would misread these weights"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 
@@ -47,11 +49,19 @@ def is_weight_file(name: str) -> bool:
     return bool(_WEIGHT_FILE.fullmatch(name))
 
 
+def is_guarded(config: Mapping[str, object]) -> bool:
+    return str(config.get("transformers_weights")).startswith(GUARD)
+
+
+def _named_file(config: Mapping[str, object]) -> object:
+    return None if is_guarded(config) else config.get("transformers_weights")
+
+
 def weight_names(
     config: Mapping[str, object], variant: str | None = None, use_safetensors: bool | None = None
 ) -> list[str]:
     """The names that the weights' file or index may have, in order of preference."""
-    if named := config.get("transformers_weights"):
+    if named := _named_file(config):
         _check_inside("config.json's transformers_weights", [str(named)])
         return [str(named)]
     names = [*_TRANSFORMERS, *_DIFFUSERS, *_PADDLE]
@@ -74,7 +84,7 @@ def find_weights(
     for name in weight_names(config, variant, use_safetensors):
         if (folder / name).exists():
             return folder / name
-    if variant or use_safetensors is not None or config.get("transformers_weights"):
+    if variant or use_safetensors is not None or _named_file(config):
         return None
     # A file of another name counts if it is the only one: a lone variant, or AutoGPTQ's.
     others = [*folder.glob("*.safetensors*"), *folder.glob("*.pdparams")]

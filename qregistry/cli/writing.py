@@ -33,7 +33,17 @@ def write_and_report(draft: "Draft", to: "Destination", json: bool) -> None:
     count = sum(header.nbytes for item in draft.items for header in item.headers)
     layers = len(draft.contents.matrices)
     summary = {"output": str(to.folder), "format": draft.format, "layers": layers, "bytes": count}
+    readers = {name: verdict.report() for name, verdict in draft.verdicts.items()}
     if to.rank == 0 and json:
-        print_json(summary)
+        print_json(summary | {"readers": readers})
     elif to.rank == 0:
         say(f"{to.folder}: {layers} layers as {draft.format}, {size(count)} in all")
+        say_readers(readers)
+
+
+def say_readers(readers: dict[str, dict]) -> None:
+    for name, verdict in readers.items():
+        if not verdict["loads"]:
+            say(f"  {name} does not load it: {verdict['reason']}")
+        else:
+            say(f"  {name} loads it {verdict['reason'] or ''}".rstrip())

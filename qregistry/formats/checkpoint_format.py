@@ -1,5 +1,6 @@
 """A format as a whole checkpoint: which schemes it holds, and the config block that says so."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -113,6 +114,10 @@ class CheckpointFormat(Signature):
                 "bits; for W4A4 there, quantize with calibration"
             )
 
+    def settings(self, settings: Block) -> Block:
+        """The rest of config.json, as the format's readers need it."""
+        return settings
+
     def side_documents(self, block: Block) -> dict[str, Block]:
         """The contents of the side files that are written."""
         return dict.fromkeys(self.side_files, block)
@@ -139,6 +144,14 @@ def require_fit(condition: object, layer: Layer, scheme: Scheme, what: str) -> N
 
 def commonest(values: Iterable[T]) -> T:
     return Counter(values).most_common(1)[0][0]
+
+
+def common_group(schemes: Schemes) -> Block:
+    """The option that gives these layers one group size, if they have several."""
+    widths = math.gcd(*(shape_of(layer)[1] for layer in schemes))
+    sizes = {scheme.weight.group[1] for scheme in schemes.values()}
+    size = next((size for size in (128, 64, 32) if widths % size == 0), None)
+    return {"group_size": size} if size and len(sizes) > 1 else {}
 
 
 def without_dynamic_fp4(scheme: Scheme) -> Scheme:

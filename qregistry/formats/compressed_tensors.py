@@ -1,14 +1,14 @@
 """compressed-tensors, as llmcompressor writes it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qregistry.base.arrays import ceil_div
 from qregistry.base.errors import QuantizationError
-from qregistry.naming.names import Layer
+from qregistry.naming.families import TIED_HEADS
+from qregistry.naming.names import WRAPPERS, Layer, canonical
 from qregistry.numerics.scheme import MXFP4, NVFP4, ROW, TENSOR, CacheScheme, Grid, Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
@@ -36,6 +36,8 @@ from .checkpoint_format import (
     without_dynamic_fp4,
 )
 from .codecs import RECIPROCAL, TRANSPOSED, fields, signed_words
+
+_WRAPPED = rf"re:(({'|'.join(WRAPPERS)})\.)*"  # the start of a pattern for any model class's name
 
 
 @dataclass(frozen=True)
@@ -130,15 +132,7 @@ class CompressedTensorsFormat(CheckpointFormat):
         return CompressedTensors(packed="pack" in _storage(scheme))
 
     def options(self, schemes: Schemes) -> Block:
-        return {"symmetric": True} if _has_asymmetric_experts(schemes) else {}
-
-    def caveats(self, schemes: Schemes) -> Iterator[str]:
-        yield from super().caveats(schemes)
-        if _has_asymmetric_experts(schemes):
-            yield (
-                "transformers cannot load experts with zero points from compressed-tensors; for "
-                'it, quantize with "symmetric": true'
-            )
+        return {"hadamard_block_size": 0} if any(s.hadamard for s in schemes.values()) else {}
 
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         grid = scheme.weight
@@ -194,10 +188,6 @@ class CompressedTensorsFormat(CheckpointFormat):
         return {key: a if a.size == 1 else a.reshape(-1, 1, 1) for key, a in arrays.items()}
 
 
-def _has_asymmetric_experts(schemes: Schemes) -> bool:
-    return any(layer.is_expert and scheme.weight.zero_point for layer, scheme in schemes.items())
-
-
 def _storage(scheme: Scheme) -> str:
     grid = scheme.weight
     if grid.element == "e2m1":
@@ -248,19 +238,39 @@ def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
     for layer, scheme in schemes.items():
         if scheme != usual or layer.kind == "embedding":
             ending = _endings(layer)[-1]
-            name = rf"re:(.*\.)?{ending}$" if len(found[ending]) == 1 else layer.name
-            targets.setdefault(scheme, {})[name] = None
+            names = [rf"re:(.*\.)?{ending}$"]
+            if len(found[ending]) > 1:
+                names = [layer.name] if "experts" in layer.name else [layer.name, _pattern(layer)]
+            targets.setdefault(scheme, {}).update(dict.fromkeys(names))
     return {scheme: list(names) for scheme, names in targets.items()}
 
 
 def _renamed(inventory: Inventory) -> list[str]:
     """`Linear` would also catch float layers that have another name in memory, or no tensor."""
-    leaves = {layer.name.rpartition(".")[2] for layer in inventory.schemes}
-    present = {
-        "router": any(layer.kind == "router" for layer in inventory.floats),
-        "decoder": any(name.startswith(("cls.", "lm_head.")) for name in inventory.ignored),
-    }
-    return [rf"re:.*\.{leaf}$" for leaf in present if present[leaf] and leaf not in leaves]
+    quantized = [layer for layer in inventory.schemes if not layer.is_expert]
+    towers = {_tower(layer) for layer in inventory.schemes}
+    patterns = [
+        _pattern(layer) if _tower(layer) in towers else rf"{_WRAPPED}{_tower(layer)}(\.|$)"
+        for layer in inventory.floats
+        if not layer.is_expert
+    ]
+    taken = set(map(_pattern, quantized))
+    leaves = {layer.leaf for layer in quantized}
+    others = [leaf for leaf in ("router", *TIED_HEADS) if leaf not in leaves]
+    patterns.append(rf"re:(.*\.)?({'|'.join(others)})$")
+    return [pattern for pattern in dict.fromkeys(patterns) if pattern not in taken]
+
+
+def _tower(layer: Layer) -> str:
+    return re.escape(canonical(layer.name).partition(".")[0])
+
+
+def _pattern(layer: Layer) -> str:
+    """Model classes add and drop modules around a tower, and between it and its blocks."""
+    _, *rest = canonical(layer.name).split(".")
+    start = next((i for i, part in enumerate(rest) if part.isdecimal()), len(rest) - 1)
+    ending = re.escape("".join(f".{part}" for part in rest[start:]))
+    return rf"{_WRAPPED}{_tower(layer)}(\.[a-z_]+)*{ending}$"
 
 
 def _endings(layer: Layer) -> list[str]:

@@ -181,6 +181,8 @@ class FastDeployFormat(CheckpointFormat):
             is_calibrated = scheme.input and scheme.input.static
             fits = grid.group != TENSOR or (is_calibrated and scheme.hadamard == 32)
             require_fit(fits, layer, scheme, "FP8 per tensor only if calibrated and rotated by 32")
+            known = grid.group in (TENSOR, (128, 128))
+            require_fit(known, layer, scheme, "FP8 per tensor or in blocks of 128 x 128")
             return scheme if grid.scale == "e8m0" else scheme.with_weight(scale="float32")
         if grid.element == "ccq":
             require_fit(k % 128 == 0, layer, scheme, "2-bit weights with a multiple of 128 inputs")
@@ -188,11 +190,8 @@ class FastDeployFormat(CheckpointFormat):
         plain = grid.element in ("int4", "int8") and not (grid.zero_point or scheme.input)
         require_fit(plain, layer, scheme, "FP8, 2-bit, or symmetric int4 or int8 weights alone")
         require_fit(n % 16 == k % 64 == 0, layer, scheme, "multiples of 16 x 64")
-        if grid.scale_shape((n, k))[1] == 1:
-            return scheme.with_weight(group=ROW)
-        whole = grid.group in ((1, 64), (1, 128)) and k % grid.group[1] == 0
-        require_fit(whole, layer, scheme, "scales per channel, or whole groups of 64 or 128")
-        return scheme
+        require_fit(grid.scale_shape((n, k))[1] == 1, layer, scheme, "one scale per channel")
+        return scheme.with_weight(group=ROW)
 
     def block(self, inventory: Inventory) -> Block:
         methods = {layer: _method(scheme) for layer, scheme in inventory.schemes.items()}
@@ -220,7 +219,17 @@ class FastDeployFormat(CheckpointFormat):
         block["is_quantized"] = bool(methods)
         # This dialect quantizes on load whatever it is not told to leave.
         floats = [layer.name for layer in inventory.floats if layer.kind in self.kinds]
-        return block | {"ignored_layers": floats} if floats else block
+        return block | {"modules_to_not_convert": floats} if floats else block
+
+    def settings(self, settings: Block) -> Block:
+        """Either of the two keys would make FastDeploy take the weights to be in torch's layout."""
+        kept = {
+            k: v for k, v in settings.items() if k not in ("torch_dtype", "transformers_version")
+        }
+        defaults = {"dtype": settings.get("torch_dtype", "bfloat16")}
+        if theta := (settings.get("rope_parameters") or {}).get("rope_theta"):
+            defaults["rope_theta"] = theta
+        return defaults | kept
 
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         factor = 1 if cache.zero_point else cache.number.max
@@ -233,5 +242,5 @@ class FastDeployFormat(CheckpointFormat):
 def _method(scheme: Scheme) -> str:
     grid = scheme.weight
     if grid.element == "e4m3":
-        return {TENSOR: "tensor_wise_fp8", ROW: "wfp8afp8"}.get(grid.group, "block_wise_fp8")
+        return "tensor_wise_fp8" if grid.group == TENSOR else "block_wise_fp8"
     return f"wint{grid.number.bits}"

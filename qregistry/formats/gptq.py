@@ -26,6 +26,7 @@ from .checkpoint_format import (
     CheckpointFormat,
     Inventory,
     Schemes,
+    common_group,
     commonest,
     require_fit,
     shape_of,
@@ -154,10 +155,7 @@ class _WordsFormat(CheckpointFormat):
     bits: tuple[int, ...]
 
     def options(self, schemes: Schemes) -> Block:
-        widths = math.gcd(*(shape_of(layer)[1] for layer in schemes))
-        sizes = {scheme.weight.group[1] for scheme in schemes.values()}
-        size = next((size for size in (128, 64, 32) if widths % size == 0), None)
-        return {"group_size": size} if size and len(sizes) > 1 else {}
+        return common_group(schemes)
 
     def adapt(self, schemes: Schemes) -> Schemes:
         grids = {scheme.weight for scheme in schemes.values()}

@@ -137,7 +137,10 @@ class ModelOptFormat(CheckpointFormat):
         require_fit(whole and paired, layer, scheme, "whole blocks")
         smoothed = not scheme.column_scale or _algorithm(scheme, True).endswith("AWQ")
         require_fit(smoothed, layer, scheme, "column scales only with int4 or calibrated NVFP4")
-        if grid.group == TENSOR and scheme.input and not scheme.input.static:
+        is_dynamic = scheme.input and not scheme.input.static
+        fits = grid.element != "int4" or not is_dynamic
+        require_fit(fits, layer, scheme, "int4 only with float or calibrated inputs")
+        if grid.group == TENSOR and is_dynamic:
             scheme = scheme.with_weight(group=ROW)
         return scheme if grid.second_scale else scheme.with_weight(scale="float32")
 

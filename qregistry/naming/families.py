@@ -7,6 +7,7 @@ _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
 USUAL_STACKS = {name: name for name in (_GATE_UP, "experts.gate_proj", "experts.up_proj", _DOWN)}
 _FUSED_STACKS = {_GATE_UP: _GATE_UP, _DOWN: _DOWN}
+_PADDLE_FUSED = ("qkv_proj", "up_gate_proj")
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ FAMILIES = (
             }
         },
         paddle_root="ernie",
-        paddle_fused=("qkv_proj", "up_gate_proj"),
+        paddle_fused=_PADDLE_FUSED,
         synonyms={"up_gate_proj": "gate_up_proj"},  # despite the name, the gate comes first
         stored_as={"gate.moe_statics": "moe_statics"},
         class_synonyms={"4_5_For": "4_5For"},
@@ -146,8 +147,17 @@ FAMILIES = (
     Family(("gemma4_text", "diffusion_gemma_text", "granitemoe_swa"), stacks=_FUSED_STACKS),
     Family(("mistral4", "muse_spark_text", "zaya"), stacks=_FUSED_STACKS),
     Family(("mistral",), block=Block()),
-    Family(("qwen2",), block=Block(("q_proj.bias", "k_proj.bias", "v_proj.bias"))),
-    Family(("qwen3", "qwen3_moe"), block=Block(("q_norm.weight", "k_norm.weight"), _ATTENTION)),
+    Family(
+        ("qwen2",),
+        block=Block(("q_proj.bias", "k_proj.bias", "v_proj.bias")),
+        paddle_fused=_PADDLE_FUSED,
+    ),
+    Family(
+        ("qwen3", "qwen3_moe"),
+        block=Block(("q_norm.weight", "k_norm.weight"), _ATTENTION),
+        paddle_fused=_PADDLE_FUSED,
+    ),
+    Family(("glm4_moe",), paddle_fused=_PADDLE_FUSED),
     Family(("phi3",), block=Block(), fused_on_disk=True),
     Family(("glm", "glm4"), fused_on_disk=True),
     Family(("falcon",), activation_readers=("dense_4h_to_h",), plain_classes=("FalconLinear",)),
@@ -169,6 +179,8 @@ EXPERT_GROUPS = tuple(name for family in FAMILIES for name in family.expert_grou
 BATCHED_EXPERTS = tuple(name for family in FAMILIES for name in family.batched_experts)
 EXPERT_COUNTS = tuple(key for family in FAMILIES for key in family.expert_counts)
 INTERLEAVING_MARKERS = tuple(name for family in FAMILIES for name in family.interleaving_markers)
+# Heads that may share the token table, and so have no tensor to be known by.
+TIED_HEADS = ("lm_head", "decoder", "proj_out", "output_projection", "vocab_projector", "embed_out")
 ACTIVATIONS = {"act", "act_fn", "activation_fn"}.union(*(each.activations for each in FAMILIES))
 ACTIVATION_READERS = {"down_proj", "fc2"}.union(*(each.activation_readers for each in FAMILIES))
 PLAIN_CLASSES = tuple(name for family in FAMILIES for name in family.plain_classes)

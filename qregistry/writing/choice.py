@@ -8,6 +8,7 @@ from qregistry.formats.checkpoint_format import FORMATS, CheckpointFormat, get_f
 
 from .contents import Contents
 from .draft import Draft, draft, draft_float
+from .readers import READERS
 
 NATIVE = "qregistry"
 FLOAT = "float"
@@ -30,7 +31,6 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
     """In this format, or by default in the one that serving engines read. `dtype` is for float."""
     format = format and format_named(format)
     is_float = not (contents.matrices or contents.cache)
-    unstacks = contents.stacked and not contents.has_interleaved_experts()
     if format == FLOAT or (is_float and not format):
         return draft_float(contents, dtype)
     if is_float:
@@ -39,8 +39,6 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
     schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
     for caveat in get_format(found.format).caveats(schemes):
         warn(caveat)
-    if unstacks and found.format != NATIVE:
-        warn("the experts were stacked and are written one by one, which transformers may not load")
     return found
 
 
@@ -68,14 +66,27 @@ def _able(contents: Contents, *tried: str) -> list[str]:
     return sorted(names, key=lambda name: (name not in _GENERAL, name))
 
 
-def _by_default(contents: Contents) -> Draft:
+def candidates(contents: Contents) -> list[str]:
+    """The formats that are tried by default, in order, before qregistry's own."""
     own = [n for n, cls in _writable().items() if contents.preferred in (n, *cls.default_for)]
-    reasons = {}
-    for name in dict.fromkeys(name for name in (*own, *_GENERAL) if name != NATIVE):
+    return [name for name in dict.fromkeys((*own, *_GENERAL)) if name != NATIVE]
+
+
+def _by_default(contents: Contents) -> Draft:
+    """The first format that holds the model and has a reader, or else the first that holds it."""
+    reasons, unread = {}, []
+    for name in candidates(contents):
         try:
-            return draft(contents, get_format(name))
+            found = draft(contents, get_format(name))
         except QuantizationError as error:
             reasons[name] = error
+            continue
+        is_plugin = not any(name in reader.formats for reader in READERS)
+        if is_plugin or any(verdict.loads for verdict in found.verdicts.values()):
+            return found
+        unread.append(found)
+    if unread:
+        return unread[0]
     found = draft_or_raise(contents, NATIVE)
     first = next(iter(reasons))
     message = (

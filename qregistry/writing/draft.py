@@ -5,12 +5,13 @@ our own reader then finds each layer to be what it was.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint.weights import GUARD
 from qregistry.config.resolution import resolve
 from qregistry.formats.checkpoint_format import (
     Block,
@@ -27,6 +28,7 @@ from .contents import Contents, LazyTensor, natural_order, virtual_checkpoint
 from .folds import unfolded
 from .fusion import arranged
 from .items import TensorGroup, float_items, float_model_items, quantized_items
+from .readers import TRANSFORMERS, Output, Verdict, verdicts
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Draft:
     contents: Contents
     documents: dict[str, Any]
     items: list[TensorGroup]
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by reader; none for float
 
 
 def draft_float(contents: Contents, dtype: str | None) -> Draft:
@@ -61,17 +64,23 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     inventory = Inventory(schemes, floats, contents.cache, cache_size, _embeds_text(contents))
     block = format.block(inventory)
     block |= _our_keys(contents, block, schemes, format)
-    settings = contents.settings | {"quantization_config": block}
+    settings = format.settings(contents.settings) | {"quantization_config": block}
     tensors = contents.tensors
     if format.paddle_layout:
         tensors = _for_paddle(contents, floats)
-        if "torch_dtype" in settings:  # FastDeploy tells the layout by this key
-            settings["dtype"] = settings.pop("torch_dtype")
     items = float_items(tensors | cache) + quantized_items(contents, format, schemes)
     checkpoint = virtual_checkpoint(settings, (header for item in items for header in item.headers))
     _compare(Plan(checkpoint, resolve(None, checkpoint)), contents, schemes, format)
+    found = verdicts(output_of(contents, format.name, schemes))
+    if (verdict := found[TRANSFORMERS.name]).silent and "model_type" in settings:
+        settings["transformers_weights"] = f"{GUARD}: {verdict.reason}. qregistry.load reads them."
     documents = {"config.json": settings, **format.side_documents(block)}
-    return Draft(format.name, contents, documents, items)
+    return Draft(format.name, contents, documents, items, found)
+
+
+def output_of(contents: Contents, format: str, schemes: Schemes) -> Output:
+    stacked = contents.stacked and not contents.has_interleaved_experts()
+    return Output(format, schemes, _float_layers(contents), _architecture(contents), stacked)
 
 
 def _check_layers(contents: Contents, format: CheckpointFormat) -> None:
@@ -88,10 +97,14 @@ def _check_layers(contents: Contents, format: CheckpointFormat) -> None:
             raise QuantizationError(f"it holds {what} interleaved experts, and so not {name}")
 
 
+def _architecture(contents: Contents) -> str:
+    classes = contents.settings.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
 def _embeds_text(contents: Contents) -> bool:
     """Whether it is a model of the kinds that sentence-transformers runs."""
-    classes = contents.settings.get("architectures")
-    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    name = _architecture(contents)
     if name.endswith(("Model", "ForSequenceClassification", "ForMaskedLM")):
         return not name.endswith("LMHeadModel")
     return bool(contents.folder and (contents.folder / "modules.json").exists())

@@ -34,16 +34,19 @@ def arranged(contents: Contents, for_paddle: bool) -> Contents:
     contents = contents.copy()
     family = contents.family
     names = layer_names(contents)
-    in_paddle_names = [name for name in names if name.partition(".")[0] in PADDLE_ROOTS]
-    if in_paddle_names and not for_paddle:
-        for name in filter(parts_of, in_paddle_names):
+    if not for_paddle:
+        in_paddle_names = [name for name in names if name.partition(".")[0] in PADDLE_ROOTS]
+        fused = [name for name in names if name.endswith(family.paddle_fused)]
+        for name in filter(parts_of, in_paddle_names or fused):
             unfuse(contents, name)
-        contents.rename(as_stored)
-    elif for_paddle and not in_paddle_names and family.paddle_root:
-        fused_leaves = {parts_of(leaf)[0]: leaf for leaf in family.paddle_fused}
-        for parent, _, leaf in (name.rpartition(".") for name in names):
-            if leaf in fused_leaves:
-                _fuse(contents, f"{parent}.{fused_leaves[leaf]}")
+        if in_paddle_names:
+            contents.rename(as_stored)
+        return contents
+    fused_leaves = {parts_of(leaf)[0]: leaf for leaf in family.paddle_fused}
+    for parent, _, leaf in (name.rpartition(".") for name in names):
+        if leaf in fused_leaves:
+            _fuse(contents, f"{parent}.{fused_leaves[leaf]}")
+    if family.paddle_root:
         contents.rename(lambda name: re.sub(r"^model\.", f"{family.paddle_root}.", name))
     return contents
 

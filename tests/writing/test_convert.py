@@ -23,7 +23,7 @@ def own_format(name):
     return OWN.get(prefix, prefix)
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", sorted(set(CHECKPOINTS) - {"fp8-block-ragged"}))
 def test_through_the_native_format_and_back(name, run, tmp_path):
     native, back = tmp_path / "native", tmp_path / "back"
     run("convert", source(name), "--format", "qregistry", "-o", native)
@@ -58,7 +58,6 @@ def test_through_the_native_format_and_back(name, run, tmp_path):
         ("awq-gemm", "compressed-tensors"),
         ("gptq-int4", "awq"),
         ("gptq-int4", "compressed-tensors"),
-        ("gptq-int4", "fastdeploy"),
         ("gptq-int4-desc-act", "compressed-tensors"),
         ("ct-w4a16", "gptq"),
         ("ct-w4a16-asym", "awq"),
@@ -71,9 +70,8 @@ def test_through_the_native_format_and_back(name, run, tmp_path):
         ("modelopt-fp8-kv", "fp8"),
         ("ct-fp8-static-kv", "modelopt"),
         ("ct-fp8-block", "fp8"),
-        ("ct-fp8-dynamic", "fastdeploy"),
-        ("fp8-block-ragged", "fastdeploy"),
-        ("fp8-block-qwen3-moe", "fastdeploy"),
+        ("fp8-block", "fastdeploy"),
+        ("fp8-block-ragged", "fp8"),
     ],
 )
 def test_between_formats_and_back(name, format, run, tmp_path):
@@ -88,6 +86,8 @@ def test_between_formats_and_back(name, format, run, tmp_path):
     [
         ("gptq-int4-desc-act", "awq", "compressed-tensors, gptq, qregistry, float"),
         ("ct-w4a16-asym", "fastdeploy", "compressed-tensors, awq, gptq, qregistry, float"),
+        ("gptq-int4", "fastdeploy", "compressed-tensors, modelopt, awq, gptq, qregistry, float"),
+        ("ct-fp8-dynamic", "fastdeploy", "compressed-tensors, modelopt, qregistry, float"),
         ("modelopt-nvfp4", "gptq", "compressed-tensors, modelopt, qregistry, float"),
         ("modelopt-int4-awq", "compressed-tensors", "modelopt, qregistry, float"),
         ("ct-w8a8-int8", "gptq", "compressed-tensors, qregistry, float"),

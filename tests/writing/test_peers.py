@@ -179,16 +179,15 @@ def test_rounding_to_nearest_gives_modelopts_shared_scales(llama, run, tmp_path)
         np.testing.assert_array_equal(ours[name], packed._quantized_data.numpy())
 
 
-@pytest.mark.parametrize(("bits", "group"), [(8, None), (4, None), (4, 64)])
-def test_paddle_gives_the_same_bytes(bits, group, llama, run, tmp_path):
+@pytest.mark.parametrize("bits", [8, 4])
+def test_paddle_gives_the_same_bytes(bits, llama, run, tmp_path):
     paddle, source = pytest.importorskip("paddle"), llama()
-    spec = {"quantization": f"wint{bits}", "group_size": group}
-    run("quantize", source, "-q", spec, "--format", "fastdeploy", "-o", tmp_path / "out")
+    run("quantize", source, "-q", f"wint{bits}", "--format", "fastdeploy", "-o", tmp_path / "out")
     floats, ours = read_tensors(source / "model.safetensors"), tensors_of(tmp_path / "out")
     for name in (LAYER, "model.layers.1.mlp.down_proj"):
         weight = paddle.to_tensor(floats[f"{name}.weight"].T.copy().view(np.uint16))
         codes, scales = paddle.nn.quant.weight_quantize(
-            weight, f"weight_only_int{bits}", 80, group or -1
+            weight, f"weight_only_int{bits}", 80, -1
         )
         np.testing.assert_array_equal(ours[f"{name}.quant_weight"], codes.numpy(), strict=True)
         np.testing.assert_array_equal(

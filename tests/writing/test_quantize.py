@@ -41,7 +41,7 @@ main(sys.argv[1:])"""
     ("spec", "format", "meant"),
     [
         ("wint4", "awq", {"group_size": 64}),
-        ("wint4", "gptq", {"group_size": 64}),
+        ("wint4", "gptq", {"group_size": 64, "symmetric": True}),
         ("wint4", "fastdeploy", {"group_size": -1, "symmetric": True, "algorithm": "rtn"}),
         (
             {"quantization": "wint4", "algorithm": "search"},
@@ -65,7 +65,7 @@ def test_rules_are_settled_too(llama, run, tmp_path):
     source = llama()
     run("quantize", source, "-q", spec, "--format", "gptq", "-o", tmp_path / "out")
     entries = plan_of(tmp_path / "out").entries
-    assert str(entries["model.layers.1.mlp.down_proj"].scheme) == "int8 group 128 zero points"
+    assert str(entries["model.layers.1.mlp.down_proj"].scheme) == "int8 group 128"
     assert entries["model.layers.0.self_attn.q_proj"].scheme is None
     floats = weights_of(source)
     assert all(error(w, floats[name]) < 0.12 for name, w in weights_of(tmp_path / "out").items())
@@ -150,7 +150,8 @@ def test_two_bit_experts(format, run, tmp_path):
     )
     if format:
         spec |= {"group_size": -1, "symmetric": True, "algorithm": "rtn"}
-    assert_same_weights(weights_of(tmp_path / "out"), weights_of(tmp_path / "float", spec))
+    run("convert", tmp_path / "out", "--format", "qregistry", "-o", tmp_path / "unfused")
+    assert_same_weights(weights_of(tmp_path / "unfused"), weights_of(tmp_path / "float", spec))
 
 
 def test_a_rule_adds_to_a_quantized_checkpoint(run, tmp_path):

@@ -65,7 +65,7 @@ def reloaded(folder):
             "qregistry",
             NATIVE,
         ),
-        ("qwen3_moe", "wint4", "compressed-tensors", "experts with zero points"),
+        ("qwen3_moe", "wint4", "compressed-tensors", ""),
         ("qwen3_moe", "block_wise_fp8", "fp8", ""),
         ("qwen3_moe", "nvfp4", "modelopt", "no calibrated scale"),
         ("qwen3_moe", "w4afp8", "qregistry", NATIVE),
@@ -74,14 +74,17 @@ def reloaded(folder):
         ("mixtral", "wint8", "compressed-tensors", ""),
         ("gpt_oss", "mxfp4", "mxfp4", ""),
         ("gpt_oss", "wint4", "qregistry", NATIVE),
-        ("granitemoe", "wint8", "compressed-tensors", "one by one"),
+        ("granitemoe", "wint8", "compressed-tensors", ""),
         ("phi3", "wint4", "compressed-tensors", ""),
         ("gpt2", "wint8", "qregistry", "You may ask for fastdeploy or gptq"),
     ],
     ids=str,
 )
 def test_a_transformers_model_comes_back_the_same(kind, spec, method, warning, tmp_path):
-    model = qr.quantize(tiny_model(kind, **MODELS.get(kind, LOCAL)), spec, activations="native")
+    settings = MODELS.get(kind, LOCAL)
+    if spec == "block_wise_fp8":  # partial blocks are divided, and the inputs' groups with them
+        settings = settings | {"num_key_value_heads": 4, "moe_intermediate_size": 128}
+    model = qr.quantize(tiny_model(kind, **settings), spec, activations="native")
     said = save(model, tmp_path / "out")
     assert warning in said
     assert bool(said) == bool(warning)

@@ -4,6 +4,7 @@ On `import qregistry_torch`:
 - Our quantizer is registered for the methods `qregistry` and `modelopt`.
 - `PreTrainedConfig.get_config_dict` also finds the block of older ModelOpt exports, which lies in a
   side file or lacks `quant_method`. No hook sees those, and their scales would be left out.
+  It also hands to our quantizer a checkpoint that we wrote, and guarded against transformers' own.
 
 Once something is quantized:
 - `PreTrainedModel.save_pretrained` gives a quantized model to our writer. Its own would store
@@ -30,6 +31,7 @@ from transformers.quantizers import register_quantization_config, register_quant
 from transformers.utils import cached_file
 
 from qregistry.base.documents import read_document
+from qregistry.checkpoint.weights import is_guarded
 from qregistry.config.blocks import flatten, producer
 from qregistry.writing.pretrained import intercept, save_pretrained
 
@@ -43,14 +45,14 @@ def teach_formats() -> None:
         register_quantization_config(method)(QRegistryConfig)
         register_quantizer(method)(QRegistryQuantizer)
     original = PreTrainedConfig.get_config_dict.__func__
-    PreTrainedConfig.get_config_dict = classmethod(_with_modelopt_block(original))
+    PreTrainedConfig.get_config_dict = classmethod(_with_our_blocks(original))
 
 
 def apply() -> None:
     intercept(transformers.PreTrainedModel, "save_pretrained", save_pretrained)
 
 
-def _with_modelopt_block(get_config_dict: Callable) -> Callable:
+def _with_our_blocks(get_config_dict: Callable) -> Callable:
     def wrapped(cls: type, path: str | PathLike, **options: Any) -> tuple[dict, dict]:
         where = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
         config, rest = get_config_dict(cls, path, **options)
@@ -67,6 +69,10 @@ def _with_modelopt_block(get_config_dict: Callable) -> Callable:
             block = side and {"quant_method": "modelopt", **read_document(Path(side))}
         if isinstance(block, dict) and producer(flatten(block)) == "modelopt":
             config["quantization_config"] = flatten(block) | {"quant_method": "modelopt"}
+        if is_guarded(config):
+            del config["transformers_weights"]
+            if block and producer(block) != "modelopt":
+                config["quantization_config"] = block | {"quant_method": "qregistry"}
         return config, rest
 
     return wrapped

@@ -2,10 +2,11 @@ from typing import Annotated, Any
 
 import typer
 
-from qregistry.api import explanation
+from qregistry.api import conversion, explanation
 from qregistry.checkpoint import Checkpoint
 from qregistry.cli import options
 from qregistry.cli.output import print_json, print_table, say, size
+from qregistry.cli.writing import say_readers
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
 from qregistry.kernels.devices import find_device
@@ -40,6 +41,7 @@ def explain(
     )
     target = find_device(given.get("device"))
     report = explanation.explain(checkpoint, resolved, target, given.get("dtype"), mode, ranks)
+    report["output"] = conversion.forecast(checkpoint, resolved)
     if json:
         print_json(report)
     else:
@@ -60,6 +62,10 @@ def _print(report: dict[str, Any]) -> None:
         say("Heads, embeddings and routers stay float unless they are named.")
     if report["kv_cache"]:
         _print_cache(report["kv_cache"], report["totals"]["bytes"])
+    if output := report["output"]:
+        state = "It is stored as" if report["is_quantized"] else "quantize would write"
+        say(f"\n{state} {output['format']}:")
+        say_readers(output["readers"])
 
 
 def _print_cache(cache: dict[str, Any], model_bytes: int) -> None:

@@ -1,0 +1,296 @@
+"""What transformers, vLLM and FastDeploy load, as data.
+
+It settles open options, chooses the default format, and is reported to the user. The tests run
+transformers and vLLM against it. FastDeploy's rows follow its source, and have never been run.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qregistry.formats.checkpoint_format import Block, Schemes, common_group, shape_of
+from qregistry.formats.fp8 import is_misaligned
+from qregistry.naming.names import Layer, fused_name
+from qregistry.numerics.scheme import NVFP4, Scheme
+
+COMPRESSED = "compressed-tensors"
+
+
+class Output(NamedTuple):
+    """A checkpoint that is to be written.
+
+    Attributes:
+        floats: The matrices that stay float.
+        architecture: The name of its model class, or "".
+        stacked: That class loads experts only as stacks, and they are written one by one.
+    """
+
+    format: str
+    schemes: Schemes
+    floats: list[Layer]
+    architecture: str
+    stacked: bool
+
+    @property
+    def experts(self) -> Schemes:
+        return {layer: scheme for layer, scheme in self.schemes.items() if layer.is_expert}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Something in some formats that a reader does not load.
+
+    Attributes:
+        options: Those that would keep an output within it.
+        silent: The reader may load wrong weights rather than fail.
+        except_for: Beginnings of the names of model classes that are free of it.
+    """
+
+    formats: tuple[str, ...]
+    reason: str
+    is_exceeded: Callable[[Output], bool]
+    options: Callable[[Output], Block] = lambda output: {}
+    silent: bool = False
+    except_for: tuple[str, ...] = ()
+
+
+class Verdict(NamedTuple):
+    """`reason` is why the reader does not load an output, or the condition on which it does."""
+
+    loads: bool
+    reason: str | None = None
+    silent: bool = False
+
+    def report(self) -> dict[str, object]:
+        return {"loads": self.loads, "reason": self.reason}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """`formats` are those that it knows, each with any condition."""
+
+    name: str
+    formats: Mapping[str, str | None]
+    limits: tuple[Limit, ...]
+
+    def exceeded(self, output: Output) -> list[Limit]:
+        return [
+            limit
+            for limit in self.limits
+            if output.format in limit.formats
+            and not output.architecture.startswith(limit.except_for)
+            and limit.is_exceeded(output)
+        ]
+
+    def verdict(self, output: Output) -> Verdict:
+        if limits := self.exceeded(output):
+            return Verdict(False, limits[0].reason, any(limit.silent for limit in limits))
+        if output.format not in self.formats:
+            return Verdict(False, f"it does not know the format {output.format}")
+        return Verdict(True, self.formats[output.format])
+
+
+def _any_layer(test: Callable[[Scheme], object]) -> Callable[[Output], bool]:
+    return lambda output: any(map(test, set(output.schemes.values())))
+
+
+def _any_expert(test: Callable[[Scheme], object]) -> Callable[[Output], bool]:
+    return lambda output: any(map(test, set(output.experts.values())))
+
+
+def _differ(set_of: Callable[[Layer], Hashable | None]) -> Callable[[Output], bool]:
+    """Whether layers of one set differ in their scheme, or in having one. None is no set."""
+
+    def is_exceeded(output: Output) -> bool:
+        sets = defaultdict(set)
+        for layer, scheme in (dict.fromkeys(output.floats) | output.schemes).items():
+            sets[set_of(layer)].add(scheme)
+        return any(len(schemes) > 1 for key, schemes in sets.items() if key is not None)
+
+    return is_exceeded
+
+
+def _has_partial_blocks(output: Output) -> bool:
+    return any(
+        size > span and size % span
+        for layer, scheme in output.schemes.items()
+        for size, span in zip(shape_of(layer), scheme.weight.group, strict=True)
+        if min(scheme.weight.group) > 1
+    )
+
+
+def _has_experts_to_unpack(output: Output) -> bool:
+    """Float experts that transformers stacks as it loads, and would first decode like the rest."""
+    is_packed = any(scheme.weight.element != "e4m3" for scheme in output.schemes.values())
+    return is_packed and any(".experts.0." in layer.name for layer in output.floats)
+
+
+def _symmetric(output: Output) -> Block:
+    return {"symmetric": True}
+
+
+def _one_group_size(output: Output) -> Block:
+    return common_group(output.experts)
+
+
+_FOR_TORCH = (COMPRESSED, "modelopt", "fp8", "mxfp4", "gptq", "awq")
+_FOR_FASTDEPLOY = ("fastdeploy", "fp8", "modelopt")
+_FASTDEPLOY_MODELS = ("Ernie4_5", "Qwen2For", "Qwen3For", "Qwen3Moe", "DeepseekV3", "Glm4Moe")
+_SPLITS_EXPERTS = ("Llama4",)  # transformers gives each of its experts linear layers
+_ONLY_STACKS = "it loads this model's experts only as float stacks"
+_FUSED = Limit(
+    (*_FOR_TORCH, "fastdeploy"),
+    "it needs one scheme for q, k and v, and one for gate and up",
+    _differ(lambda layer: fused_name(layer.name)),
+)
+_ONE_LAYERS_EXPERTS = Limit(
+    (*_FOR_TORCH, "fastdeploy"),
+    "it needs one scheme for a layer's experts",
+    _differ(lambda layer: layer.name.partition("experts.")[0] if layer.is_expert else None),
+    _one_group_size,
+)
+
+TRANSFORMERS = Reader(
+    "transformers",
+    {
+        COMPRESSED: None,
+        "fp8": None,
+        "mxfp4": None,
+        "gptq": "with GPTQModel installed",
+        "awq": "with GPTQModel installed",
+    },
+    (
+        Limit(
+            ("qregistry", "modelopt"),
+            "it knows this format only after `import qregistry_torch`",
+            lambda output: True,
+            silent=True,
+        ),
+        Limit(
+            ("fp8",),
+            _ONLY_STACKS,
+            lambda output: output.stacked and bool(output.experts),
+            silent=True,
+        ),
+        Limit(
+            (COMPRESSED,),
+            _ONLY_STACKS,
+            lambda output: output.stacked and bool(output.experts),
+            silent=True,
+            except_for=_SPLITS_EXPERTS,
+        ),
+        Limit(
+            ("gptq", "awq"),
+            "it has no experts in this format",
+            lambda output: bool(output.experts),
+            silent=True,
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it loads no experts with zero points",
+            _any_expert(lambda scheme: scheme.weight.zero_point),
+            _symmetric,
+            except_for=_SPLITS_EXPERTS,
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it loads no int8 experts with quantized inputs",
+            _any_expert(lambda scheme: scheme.weight.element == "int8" and scheme.input),
+            except_for=_SPLITS_EXPERTS,
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it loads no experts in NVFP4, in FP8 blocks or in activation order",
+            _any_expert(lambda s: s.weight.second_scale or s.permuted or min(s.weight.group) > 1),
+            silent=True,
+            except_for=_SPLITS_EXPERTS,
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it needs one scheme for all experts",
+            _differ(lambda layer: layer.is_expert or None),
+            _one_group_size,
+            silent=True,
+            except_for=_SPLITS_EXPERTS,
+        ),
+        Limit((COMPRESSED,), "it takes float experts for packed ones", _has_experts_to_unpack),
+        Limit(
+            (COMPRESSED,),
+            "it takes this model's float experts for quantized ones",
+            lambda output: output.architecture.startswith(_SPLITS_EXPERTS) and not output.experts,
+            silent=True,
+        ),
+        Limit(("fp8",), "it has partial blocks only on a GPU with FP8", _has_partial_blocks),
+    ),
+)
+
+VLLM = Reader(
+    "vLLM",
+    dict.fromkeys(_FOR_TORCH),
+    (
+        Limit(
+            ("qregistry", "fastdeploy"),
+            "it knows this format only with qregistry installed, by --quantization qregistry",
+            lambda output: True,
+        ),
+        _FUSED,
+        _ONE_LAYERS_EXPERTS,
+        Limit(
+            ("gptq",),
+            "it takes GPTQ only without zero points",
+            _any_layer(lambda scheme: scheme.weight.zero_point),
+            _symmetric,
+        ),
+        Limit(
+            ("gptq",),
+            "it takes GPTQ only in 4 or 8 bits, without activation order",
+            _any_layer(lambda scheme: scheme.permuted or scheme.weight.number.bits < 4),
+        ),
+        Limit(
+            (COMPRESSED, "fp8"),
+            "it fuses q, k and v, or gate and up, only where their blocks are whole",
+            lambda output: any(is_misaligned(*pair) for pair in output.schemes.items()),
+        ),
+    ),
+)
+
+FASTDEPLOY = Reader(
+    "FastDeploy",
+    {"fastdeploy": "with --load-choices default", "fp8": None, "modelopt": None},
+    (
+        Limit(
+            _FOR_FASTDEPLOY,
+            "it has no such model",
+            lambda output: not output.architecture.startswith(_FASTDEPLOY_MODELS),
+        ),
+        _FUSED,
+        _ONE_LAYERS_EXPERTS,
+        Limit(
+            ("fp8",),
+            "it takes this format only in blocks of 128 x 128",
+            _any_layer(lambda scheme: scheme.weight.group != (128, 128)),
+        ),
+        Limit(
+            ("modelopt",),
+            "it takes this format only as calibrated NVFP4",
+            _any_layer(lambda s: s.weight != NVFP4 or not (s.input and s.input.static)),
+        ),
+    ),
+)
+
+READERS = (TRANSFORMERS, VLLM, FASTDEPLOY)
+
+
+def verdicts(output: Output) -> dict[str, Verdict]:
+    return {reader.name: reader.verdict(output) for reader in READERS}
+
+
+def wanted_options(output: Output) -> Block:
+    """The options with which more readers would load it."""
+    wanted: Block = {}
+    for reader in READERS:
+        remedies = [limit.options(output) for limit in reader.exceeded(output)]
+        if output.format in reader.formats and all(remedies):
+            wanted |= {key: value for options in remedies for key, value in options.items()}
+    return wanted

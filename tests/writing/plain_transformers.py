@@ -1,0 +1,28 @@
+"""Loads each folder in a directory with transformers alone, and saves its logits or its error."""
+
+import os
+import sys
+from pathlib import Path
+
+sys.modules.update(dict.fromkeys(["qregistry", "qregistry_torch", "qregistry_torch_core"]))
+os.environ["USE_HUB_KERNELS"] = "NO"  # MXFP4 is then decoded
+
+import torch
+import transformers
+
+for folder in Path(sys.argv[1]).iterdir():
+    inputs = torch.load(folder / "inputs.pt")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = getattr(transformers, config.architectures[0]).from_pretrained(
+            folder, attn_implementation="eager", experts_implementation="eager"
+        )
+        for module in model.modules():
+            module.quantization_enabled = False  # compressed-tensors would round the inputs
+        with torch.no_grad():
+            narrow = {k: v.bfloat16() if v.is_floating_point() else v for k, v in inputs.items()}
+            model(**narrow, use_cache=False)  # which decompresses it
+            found = torch.nn.Module.float(model)(**inputs, use_cache=False).logits
+    except Exception as error:
+        found = f"{type(error).__name__}: {error}"
+    torch.save(found, folder / "found.pt")
