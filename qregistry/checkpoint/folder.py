@@ -1,5 +1,6 @@
 """A checkpoint: config.json, its side files, and the headers of its tensors."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +31,10 @@ MAX_NAME = 512
 
 # Options of `from_pretrained` that bear on which files are read.
 FILE_OPTIONS = ("variant", "use_safetensors", "trust_remote_code")
+
+# How the keys of config.json that hold numbers end.
+_NUMBER_KEYS = ("_size", "_dim", "_heads", "_layers", "_experts", "_embeddings", "_eps", "_theta")
+_NUMBER = re.compile(r"-?[\d.]+(e[-+]?\d+)?")
 
 
 class StoredBlock(NamedTuple):
@@ -77,6 +82,7 @@ class Checkpoint:
         settings = read_document(config) if config.exists() else {}
         variant, use_safetensors = options.get("variant"), options.get("use_safetensors")
         checkpoint = cls(settings, folder, remote, variant, use_safetensors)
+        checkpoint._refuse_quoted_numbers()
         if (generation := folder / "generation_config.json").exists():
             read_document(generation)  # model libraries pass over a damaged one in silence
         known = config.exists() or checkpoint.is_pipeline
@@ -88,6 +94,13 @@ class Checkpoint:
                 )
             raise QuantizationError(f"{folder} has no config.json and no weights; is it the model?")
         return checkpoint
+
+    def _refuse_quoted_numbers(self) -> None:
+        for key, value in (*self.config.items(), *self._text_config.items()):
+            if key.endswith(_NUMBER_KEYS) and isinstance(value, str) and _NUMBER.fullmatch(value):
+                raise QuantizationError(
+                    f'{self.folder}/config.json: {key} is the text "{value}"; remove the quotes'
+                )
 
     @property
     def is_pipeline(self) -> bool:
