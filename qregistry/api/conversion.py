@@ -12,7 +12,7 @@ from qregistry.checkpoint import Checkpoint
 from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config
 from qregistry.config.components import expand_policy
 from qregistry.config.flags import Spec, read_flag
-from qregistry.config.resolution import resolve, resolve_quietly
+from qregistry.config.resolution import resolve_quietly
 from qregistry.formats import get_format
 from qregistry.formats.checkpoint_format import Block, Schemes
 from qregistry.kernels.devices import find_device

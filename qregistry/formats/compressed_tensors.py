@@ -9,7 +9,17 @@ from qregistry.base.arrays import ceil_div
 from qregistry.base.errors import QuantizationError
 from qregistry.naming.families import TIED_HEADS
 from qregistry.naming.names import WRAPPERS, Layer, canonical
-from qregistry.numerics.scheme import MXFP4, NVFP4, ROW, TENSOR, CacheScheme, Grid, Scheme, Shape
+from qregistry.numerics.scheme import (
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    ROW,
+    TENSOR,
+    CacheScheme,
+    Grid,
+    Scheme,
+    Shape,
+)
 from qregistry.numerics.weight import QuantizedWeight
 
 from .base import (
@@ -143,7 +153,7 @@ class CompressedTensorsFormat(CheckpointFormat):
             return scheme
         known = grid.element in ("int2", "int4", "int8", "e4m3") and not grid.second_scale
         require_fit(known, layer, scheme, "2, 4 or 8-bit integers, FP8 or FP4")
-        if grid.scale in ("e4m3", "e8m0"):
+        if grid.scale in ("e4m3", "e8m0") and not _is_microscaled(grid):
             scheme = scheme.with_weight(scale="float32")
         if grid.group[0] == 1 and grid.group[1] > k:
             scheme = scheme.with_weight(group=ROW)
@@ -188,10 +198,17 @@ class CompressedTensorsFormat(CheckpointFormat):
         return {key: a if a.size == 1 else a.reshape(-1, 1, 1) for key, a in arrays.items()}
 
 
+def _is_microscaled(grid: Grid) -> bool:
+    """Only these keep 8-bit scales."""
+    return grid.element == "e2m1" or replace(grid, fit="amax") == MXFP8
+
+
 def _storage(scheme: Scheme) -> str:
     grid = scheme.weight
     if grid.element == "e2m1":
         return f"{'nv' if grid.second_scale else 'mx'}fp4-pack-quantized"
+    if _is_microscaled(grid):
+        return "mxfp8-quantized"
     if grid.element == "e4m3":
         return "float-quantized" if scheme.input else "naive-quantized"
     return "int-quantized" if scheme.input and grid.number.bits == 8 else "pack-quantized"
@@ -222,7 +239,7 @@ def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
     that is enough, since it survives the renaming that model libraries do."""
 
     def said(scheme: Scheme) -> Scheme:
-        scale = scheme.weight.scale if scheme.weight.element == "e2m1" else "float32"
+        scale = scheme.weight.scale if _is_microscaled(scheme.weight) else "float32"
         scheme = scheme.with_weight(scale=scale, fit="amax")
         return replace(without_dynamic_fp4(scheme), algorithm="search")
 
@@ -258,6 +275,10 @@ def _renamed(inventory: Inventory) -> list[str]:
     leaves = {layer.leaf for layer in quantized}
     others = [leaf for leaf in ("router", *TIED_HEADS) if leaf not in leaves]
     patterns.append(rf"re:(.*\.)?({'|'.join(others)})$")
+    if any(layer.is_expert for layer in inventory.floats) and len(quantized) == len(
+        inventory.schemes
+    ):
+        patterns.append(r"re:.*\.experts(\.|$)")  # vLLM asks for a stack's experts one by one
     return [pattern for pattern in dict.fromkeys(patterns) if pattern not in taken]
 
 

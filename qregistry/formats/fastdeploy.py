@@ -177,6 +177,7 @@ class FastDeployFormat(CheckpointFormat):
     def stored(self, layer: Layer, scheme: Scheme) -> Scheme:
         grid = scheme.weight
         n, k = shape_of(layer)
+        require_fit(layer.kind != "image_expert", layer, scheme, "no experts for image tokens")
         if grid.element == "e4m3":
             is_calibrated = scheme.input and scheme.input.static
             fits = grid.group != TENSOR or (is_calibrated and scheme.hadamard == 32)
@@ -196,7 +197,7 @@ class FastDeployFormat(CheckpointFormat):
     def block(self, inventory: Inventory) -> Block:
         methods = {layer: _method(scheme) for layer, scheme in inventory.schemes.items()}
         block: Block = {"quantization": "mix_quant"}
-        for kind, key in zip(ORDINARY, ("dense", "moe", "image_moe"), strict=True):
+        for kind, key in (("linear", "dense"), ("expert", "moe")):
             if found := [m for layer, m in methods.items() if layer.kind == kind]:
                 block[f"{key}_quant_type"] = commonest(found)
         if "wint2" in methods.values():

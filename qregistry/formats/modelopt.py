@@ -9,7 +9,7 @@ from qregistry.base.arrays import ceil_div
 from qregistry.base.errors import QuantizationError
 from qregistry.naming.names import Layer, without_numbers
 from qregistry.numerics.elements import E4M3
-from qregistry.numerics.scheme import ROW, TENSOR, CacheScheme, Scheme, Shape
+from qregistry.numerics.scheme import MXFP8, ROW, TENSOR, CacheScheme, Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
 from .base import (
@@ -121,7 +121,7 @@ class ModelOptFormat(CheckpointFormat):
     markers = ("weight_scale", "weight_scale_2")
     other_suffixes = ("input_scale", "pre_quant_scale")
     side_files = ("hf_quant_config.json",)
-    default_for = ("modelopt_fp4",)
+    default_for = ("modelopt_fp4", "mxfp8")
 
     def options(self, schemes: Schemes) -> Block:
         return {"symmetric": True}
@@ -142,7 +142,11 @@ class ModelOptFormat(CheckpointFormat):
         require_fit(fits, layer, scheme, "int4 only with float or calibrated inputs")
         if grid.group == TENSOR and is_dynamic:
             scheme = scheme.with_weight(group=ROW)
-        return scheme if grid.second_scale else scheme.with_weight(scale="float32")
+        return (
+            scheme
+            if grid.second_scale or _is_mxfp8(scheme)
+            else scheme.with_weight(scale="float32")
+        )
 
     def block(self, inventory: Inventory) -> Block:
         smoothed = any(scheme.column_scale for scheme in inventory.schemes.values())
@@ -174,6 +178,10 @@ class ModelOptFormat(CheckpointFormat):
         return {self.side_files[0]: {"producer": block["producer"], "quantization": inner}}
 
 
+def _is_mxfp8(scheme: Scheme) -> bool:
+    return replace(scheme.weight, fit="amax") == MXFP8
+
+
 def _algorithm(scheme: Scheme, smoothed: bool) -> str:
     grid = scheme.weight
     inputs = without_dynamic_fp4(scheme).input
@@ -181,4 +189,6 @@ def _algorithm(scheme: Scheme, smoothed: bool) -> str:
         return "W4A16_NVFP4" if not inputs else "NVFP4_AWQ" if smoothed else "NVFP4"
     if grid.element == "int4":
         return "W4A8_AWQ" if inputs else "W4A16_AWQ"
+    if _is_mxfp8(scheme):
+        return "MXFP8"
     return {TENSOR: "FP8", ROW: "FP8_PER_CHANNEL_PER_TOKEN"}.get(grid.group, "FP8_PB_WO")

@@ -117,6 +117,9 @@ def _float_layers(contents: Contents) -> list[Layer]:
         if (len(tensor.shape) == 2 and name.endswith(".weight"))
         or (len(tensor.shape) == 3 and classify(name) == "expert")
     }
+    for own, usual in contents.family.stacks.items():
+        ending = f"{own}.weight"
+        names |= {n.removesuffix(ending) + usual for n in contents.tensors if n.endswith(ending)}
     tied = {*contents.tied, "lm_head"} if contents.setting("vocab_size") else set(contents.tied)
     names |= tied - contents.matrices.keys()
     layers = [Layer(name, classify(name)) for name in sorted(names, key=natural_order)]

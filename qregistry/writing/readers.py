@@ -120,6 +120,10 @@ def _has_partial_blocks(output: Output) -> bool:
     )
 
 
+def _is_block_fp8(scheme: Scheme) -> bool:
+    return scheme.weight.element == "e4m3" and scheme.weight.group[1] > 0
+
+
 def _has_experts_to_unpack(output: Output) -> bool:
     """Float experts that transformers stacks as it loads, and would first decode like the rest."""
     is_packed = any(scheme.weight.element != "e4m3" for scheme in output.schemes.values())
@@ -202,7 +206,7 @@ TRANSFORMERS = Reader(
         Limit(
             (COMPRESSED,),
             "it loads no experts in NVFP4, in FP8 blocks or in activation order",
-            _any_expert(lambda s: s.weight.second_scale or s.permuted or min(s.weight.group) > 1),
+            _any_expert(lambda s: s.weight.second_scale or s.permuted or _is_block_fp8(s)),
             silent=True,
             except_for=_SPLITS_EXPERTS,
         ),

@@ -9,7 +9,7 @@ import qregistry as qr
 from qregistry.checkpoint import Checkpoint
 from qregistry.loading import Plan
 from qregistry.numerics.quantizers import fake_quantize, quantize_weight
-from support import DATA, child, error, read_tensors, write_checkpoint
+from support import DATA, child, error, read_tensors, tiny_model, write_checkpoint
 
 FOLDER = DATA / "small-checkpoints"
 NAMES = sorted(path.name for path in FOLDER.iterdir())
@@ -80,6 +80,8 @@ def test_saving_keeps_the_weights(name, tmp_path):
     for module in (KEYS, DOWN):
         found = qr.read_weight(tmp_path / "out", module)
         np.testing.assert_array_equal(found, qr.read_weight(FOLDER / name, module))
+    if "mxfp8" in name:
+        assert qr.resolve(None, tmp_path / "out").name() == qr.resolve(None, FOLDER / name).name()
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,13 @@ def test_rounding_to_nearest_gives_the_producers_codes(name, method):
 def test_an_early_bitsandbytes_export_names_no_method(tmp_path):
     folder = changed("bnb-int8", tmp_path, lambda block, _: block.pop("quant_method"))
     assert error(qr.read_weight(folder, DOWN), expected_of("bnb-int8")[f"weight.{DOWN}"]) < 1e-6
+
+
+def test_mxfp8_is_saved_in_modelopts_format(tmp_path):
+    model = qr.quantize(tiny_model(), "mxfp8")
+    qr.save(model, tmp_path / "out")
+    assert qr.resolve(None, tmp_path / "out").quant_algo == "MXFP8"
+    assert error(qr.read_weight(tmp_path / "out", DOWN), child(model, DOWN).dequantize()) == 0
 
 
 def test_blocks_that_run_across_rows_become_shorter_groups():

@@ -186,9 +186,7 @@ def test_paddle_gives_the_same_bytes(bits, llama, run, tmp_path):
     floats, ours = read_tensors(source / "model.safetensors"), tensors_of(tmp_path / "out")
     for name in (LAYER, "model.layers.1.mlp.down_proj"):
         weight = paddle.to_tensor(floats[f"{name}.weight"].T.copy().view(np.uint16))
-        codes, scales = paddle.nn.quant.weight_quantize(
-            weight, f"weight_only_int{bits}", 80, -1
-        )
+        codes, scales = paddle.nn.quant.weight_quantize(weight, f"weight_only_int{bits}", 80, -1)
         np.testing.assert_array_equal(ours[f"{name}.quant_weight"], codes.numpy(), strict=True)
         np.testing.assert_array_equal(
             ours[f"{name}.weight_scale"].view(np.uint16), scales.numpy(), strict=True

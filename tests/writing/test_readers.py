@@ -88,7 +88,7 @@ LOADED = [
     ("whisper", skipping("wint4", "encoder")),
 ]
 REFUSED = [
-    ("dense", "nvfp4"),
+    *(("dense", method) for method in ("nvfp4", "mxfp8", "nf4")),
     ("dense", '{"quantization": "wint4", "group_size": 48}'),
     ("dense", '{"quantization": "modelopt", "quant_algo": "FP8"}'),
     *(("experts", method) for method in ("w8a8", "w4a8", "w4afp8", "nvfp4")),
@@ -169,7 +169,7 @@ class TestPlainTransformers:
         assert isinstance(found, str)
         assert (verdict.reason in found) == verdict.silent
 
-    @pytest.mark.parametrize("case", [REFUSED[1], REFUSED[2], ("gemma4", "wint8")], ids="-".join)
+    @pytest.mark.parametrize("case", [*REFUSED[1:3], ("gemma4", "wint8")], ids="-".join)
     def test_loads_those_once_qregistry_is_imported(self, case, outputs):
         transformers = pytest.importorskip("transformers")
         import qregistry_torch  # noqa: F401
@@ -187,11 +187,18 @@ class TestPlainTransformers:
         (skipping("wint4", "v_proj"), {}, "compressed-tensors", {"transformers"}),
         ("nvfp4", {}, "modelopt", {"vLLM"}),
         ("block_wise_fp8", QWEN, "fp8", {"transformers", "vLLM"}),  # in blocks of 64
-        ("block_wise_fp8", QWEN | {"hidden_size": 256}, "fp8", {"transformers", "vLLM", "FastDeploy"}),
+        (
+            "block_wise_fp8",
+            QWEN | {"hidden_size": 256},
+            "fp8",
+            {"transformers", "vLLM", "FastDeploy"},
+        ),
         ('{"quantization": "wint4", "group_size": 48}', {}, "qregistry", set()),
     ],
 )
-def test_quantize_and_explain_say_who_loads_it(spec, changes, format, loading, llama, cli, tmp_path):
+def test_quantize_and_explain_say_who_loads_it(
+    spec, changes, format, loading, llama, cli, tmp_path
+):
     source, out = llama(**changes), tmp_path / "out"
     said = json.loads(cli("quantize", source, "-q", spec, "-o", out, "--json")[1])
     assert said["format"] == format
@@ -225,9 +232,15 @@ def test_fastdeploy_gets_the_keys_and_names_that_it_reads(llama, run, tmp_path):
     rope = {"rope_parameters": {"rope_theta": 5e5}}
     source = llama(model_type="qwen2", transformers_version="5.0.0", **rope)
     tensors = tensors_of(source)
-    for name in [name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))]:
+    for name in [
+        name
+        for name in tensors
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+    ]:
         tensors[name.replace("weight", "bias")] = tensors[name][:, 0].copy()
-    source = write_checkpoint(tmp_path / "biased", json.loads((source / "config.json").read_text()), tensors)
+    source = write_checkpoint(
+        tmp_path / "biased", json.loads((source / "config.json").read_text()), tensors
+    )
     out = tmp_path / "out"
     run("quantize", source, "-q", skipping("wint8", "o_proj"), "--format", "fastdeploy", "-o", out)
     config = json.loads((out / "config.json").read_text())
