@@ -1,14 +1,14 @@
 """Loads each folder in a directory with transformers alone, and saves its logits or its error."""
 
-import os
 import sys
 from pathlib import Path
 
-sys.modules.update(dict.fromkeys(["qregistry", "qregistry_torch", "qregistry_torch_core"]))
-os.environ["USE_HUB_KERNELS"] = "NO"  # MXFP4 is then decoded
-
 import torch
 import transformers
+
+OURS = ["qregistry", "qregistry_torch", "qregistry_torch_core"]
+assert not sys.modules.keys() & OURS
+sys.modules.update(dict.fromkeys(OURS))
 
 for folder in Path(sys.argv[1]).iterdir():
     inputs = torch.load(folder / "inputs.pt")

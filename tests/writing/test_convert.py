@@ -77,7 +77,7 @@ def test_through_the_native_format_and_back(name, run, tmp_path):
 def test_between_formats_and_back(name, format, run, tmp_path):
     run("convert", source(name), "--format", format, "-o", tmp_path / "there")
     run("convert", tmp_path / "there", "--format", own_format(name), "-o", tmp_path / "back")
-    for folder in ("there", "back"):
+    for folder in ["back"] if format == "fastdeploy" else ["there", "back"]:  # it fuses layers
         assert_same_weights(weights_of(tmp_path / folder), weights_of(source(name)), EXACT)
 
 

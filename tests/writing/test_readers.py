@@ -139,7 +139,8 @@ def outputs(tmp_path_factory):
         write(draft, to)
         torch.save(inputs[name], to.folder / "inputs.pt")
         found[name, spec] = to.folder, draft.verdicts["transformers"], inputs[name]
-    run_python(Path(__file__).with_name("plain_transformers.py"), root)
+    script = Path(__file__).with_name("plain_transformers.py")
+    run_python(script, root, env={"USE_HUB_KERNELS": "NO"})  # it then decodes MXFP4 by itself
     return found
 
 
