@@ -7,6 +7,7 @@ from . import formats
 from .api.generation import generate
 from .api.loading import load, load_weights, read_weight
 from .api.quantizing import quantize
+from .api.serving import PendingWeight, WeightStream
 from .api.updating import update_weights
 from .api.weights import PackedWeight, WeightReader, multiply, pack_weight, quantize_weight
 from .base.errors import QuantizationError, QuantizationWarning
@@ -35,6 +36,7 @@ __all__ = [
     "Layer",
     "LinearMethod",
     "PackedWeight",
+    "PendingWeight",
     "PerformanceWarning",
     "QuantConfig",
     "QuantConfigBase",
@@ -43,6 +45,7 @@ __all__ = [
     "QuantizedWeight",
     "Scheme",
     "WeightReader",
+    "WeightStream",
     "add_argument",
     "components",
     "concatenate",
