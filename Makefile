@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 MATRIX := test-oldest test-pinned test-newest test-paddle
 
-.PHONY: demo test test-architectures test-gpu lint test-matrix $(MATRIX) test-packages
+.PHONY: demo test test-architectures test-gpu lint test-matrix $(MATRIX) test-packages test-vllm
 
 demo: $(VENV)/.demo
 	printf '%s\n' "What is the capital of France?" "And of Italy?" "And of Japan?" \
@@ -65,3 +65,20 @@ $(MATRIX): test-%:
 # A wheel and a git install, each running the main job from outside the checkout.
 test-packages: $(VENV)/.dev
 	PYTHON=$(PYTHON) TORCH='$(TORCH)' BUILD=$(abspath $(BIN))/python tests/check_packages.sh
+
+# vLLM pins other releases than ours, so it has an environment of its own. Its makers' wheel is
+# built for GPUs: it goes in without what only they need, and the tests supply the CPU's operators.
+VLLM ?= vllm==0.33.0
+VLLM_VENV ?= $(VENV)-vllm
+
+test-vllm: $(VLLM_VENV)/.ready
+	OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -q -n 2 --dist worksteal tests/backends/vllm
+
+$(VLLM_VENV)/.ready: pyproject.toml setup.py tests/backends/vllm/requirements.py
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install -q --no-deps '$(VLLM)'
+	$(VLLM_VENV)/bin/python tests/backends/vllm/requirements.py > $(VLLM_VENV)/requirements.txt
+	$(VLLM_VENV)/bin/pip install -q --no-warn-conflicts '$(TORCH)' -r $(VLLM_VENV)/requirements.txt \
+		-e '.[torch,cuda]' peft pytest pytest-xdist
+	$(VLLM_VENV)/bin/pip install -q --no-deps ./examples/plugin
+	touch $@
