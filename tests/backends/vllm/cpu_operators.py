@@ -63,7 +63,7 @@ def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
 def attend(
     query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options
 ):
-    """Causal attention, for sequences that are shorter than any sliding window."""
+    """Causal attention, with any sliding window and sinks."""
     for request, length in enumerate(seq_lens.tolist()):
         tokens = slice(*query_start_loc[request : request + 2].tolist())
         queries = query[tokens].transpose(0, 1).float()
@@ -76,6 +76,8 @@ def attend(
         shared = heads // len(keys)
         scores = queries @ keys.repeat_interleave(shared, 0).mT * options["scale"]
         visible = torch.ones(count, length, dtype=torch.bool).tril(length - count)
+        if options["sliding_window"] > 0:
+            visible = visible.triu(length - count - options["sliding_window"] + 1)
         scores = scores.masked_fill(~visible, -torch.inf)
         if (sinks := options["s_aux"]) is not None:
             scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, count, 1)], -1)

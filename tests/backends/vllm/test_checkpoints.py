@@ -25,7 +25,7 @@ def check(folder, ranks=1, **settings):
     [
         *("awq-gemm", "ct-mixed", "ct-w4a16-actorder-legacy", "ct-w8a8-int8-static-asym"),
         *("fp8-block-qwen3-moe", "gptoss-mxfp4", "gptq-int4-desc-act", "modelopt-int4-awq"),
-        *("modelopt-fp8-sidecar-only", "modelopt-nvfp4-qwen3-moe"),
+        *("modelopt-w4a8-awq", "modelopt-nvfp4-qwen3-moe"),
     ],
 )
 def test_other_producers_checkpoints_on_two_ranks(name, tmp_path):
@@ -79,7 +79,7 @@ def test_stored_kv_scales_reach_vllms_cache(tmp_path):
     def key_scale(llm):
         return model_of(llm).model.layers[0].self_attn.attn._k_scale.item()
 
-    folder = copy_of("ct-fp8-static-kv", tmp_path)
-    stored = read_tensors(folder / "model.safetensors")["model.layers.0.self_attn.k_scale"]
+    folder = copy_of("modelopt-fp8-sidecar-only", tmp_path)
+    stored = read_tensors(folder / "model.safetensors")["model.layers.0.self_attn.k_proj.k_scale"]
     found = in_vllm(folder, key_scale, quantization="qregistry", kv_cache_dtype="fp8")
     assert found == float(stored.item())
