@@ -44,6 +44,7 @@ class Model:
         # vLLM hashes this into the key of its compile cache, which ignores quantization.
         layouts = engine.additional_config.setdefault("qregistry_layouts", {})
         self.context = Context(self.stream, like, config.activations, layouts)
+        self.adapts_all_layers = bool(engine.lora_config and not engine.lora_config.target_modules)
         self.has_all_layers = parallel.pipeline_parallel_size == 1
 
     def rename(self, mapper: WeightsMapper) -> None:
@@ -73,6 +74,10 @@ class Model:
         if not any(schemes.values()):
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         if isinstance(layer, RoutedExperts):
+            if self.adapts_all_layers:
+                raise qr.QuantizationError(
+                    "quantized experts take no LoRA; name the other layers in --lora-target-modules"
+                )
             return ExpertsMethod(layer.moe_config, self.context, prefix, schemes)
         return LinearMethod(self.context, prefix, schemes)
 

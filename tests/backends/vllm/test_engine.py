@@ -45,16 +45,27 @@ def tensors_of(folder):
     return safetensors.torch.load_file(folder / "model.safetensors")
 
 
-def test_a_lora_adapter_applies(float_model, tmp_path):
-    folder = float_model()
-    config = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+@pytest.mark.parametrize(
+    ("model", "targets"), [("llama", None), ("qwen3_moe", ["qkv_proj", "o_proj"])]
+)
+def test_a_lora_adapter_applies(float_model, tmp_path, model, targets):
+    folder = float_model(model)
+    layers = ["q_proj", "v_proj", "o_proj"] if targets else "all-linear"
+    config = peft.LoraConfig(r=8, target_modules=layers, init_lora_weights=False)
     adapted = peft.get_peft_model(qr.load(folder, "wint4", activations="a16"), config).eval()
     adapted.save_pretrained(tmp_path)
 
     def work(llm):
         return logprobs(llm, lora_request=LoRARequest("one", 1, str(tmp_path))), logprobs(llm)
 
-    found, plain = in_vllm(folder, work, quantization="wint4", enable_lora=True, **options())
+    found, plain = in_vllm(
+        folder,
+        work,
+        quantization="wint4",
+        enable_lora=True,
+        lora_target_modules=targets,
+        **options(),
+    )
     assert_same(found, logprobs_of(adapted))
     assert_same(plain, expected(folder, "wint4"))
 

@@ -58,6 +58,16 @@ def test_experts_of_each_family_on_two_ranks(float_model, model, by_expert):
     check(float_model(model), "wint4", 2, enable_expert_parallel=by_expert)
 
 
+def test_experts_that_are_stored_under_other_names(float_model):
+    check(float_model("granitemoe", num_local_experts=4), "wint4")
+
+
+def test_experts_with_gelu(float_model):
+    experts = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+    sizes = {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
+    check(float_model("gemma4_text", enable_moe_block=True, **experts, **sizes), "wint4")
+
+
 @pytest.mark.parametrize("model", ["gpt2", "phi3"])
 def test_weights_that_are_stored_transposed_or_fused(float_model, model):
     check(float_model(model), "wint4", 2)
@@ -160,6 +170,7 @@ def test_float_weights_are_let_go_once_quantized(float_model):
         (options(kv_cache_quant_type="int8"), "--kv-cache-dtype"),
         (options(skip=["experts.*.down_proj"]), "all of a layer's experts"),
         (options(rules={"embed_tokens": "wint8"}), "no quantized layer for 1 .*embed_tokens"),
+        ({"enable_lora": True}, "--lora-target-modules"),
         ({"load_format": "dummy"}, "dummies"),
     ],
 )
