@@ -21,7 +21,7 @@ from vllm.model_executor.utils import set_weight_attrs
 import qregistry as qr
 
 from .loading import Placeholder
-from .projection import Context, Projection, Schemes
+from .projection import Context, Projection, Schemes, Share
 
 
 class LinearMethod(LinearMethodBase):
@@ -40,24 +40,27 @@ class LinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Callable,
     ) -> None:
-        shape = sum(output_partition_sizes), input_size_per_partition
-        self.projection = Projection(self.context, self.name, self.schemes, shape, 0)
-        self.rank = layer.tp_rank
+        height = sum(output_partition_sizes)
+        ranks = input_size // input_size_per_partition
+        share = Share(height, input_size_per_partition, layer.tp_rank % ranks, ranks)
+        self.projection = Projection(self.context, self.name, self.schemes, share)
         # vLLM keeps loaders in a table that a strong reference would never let the layer leave.
         self.float_loader = weakref.WeakMethod(extra_weight_attrs["weight_loader"])
-        layer.weight = _empty_parameter(params_dtype, self.load, shape[0])
+        layer.weight = _empty_parameter(params_dtype, self.load, height)
         # Some models reorder a weight's rows only if its parameter says which axis has them.
         set_weight_attrs(layer.weight, {"output_dim": 0, "input_dim": 1})
 
     def load(self, param: Tensor, loaded_weight: Tensor, loaded_shard_id: object = None) -> None:
         """vLLM's own loader divides the numbers of the rows, as it would a bias."""
-        rows = torch.full((self.projection.height,), -1, dtype=torch.int32, device="cpu")
+        rows = torch.full((self.projection.share.height,), -1, dtype=torch.int32, device="cpu")
         rows.output_dim = 0
         shard = () if loaded_shard_id is None else (loaded_shard_id,)
-        self.float_loader()(rows, _rows_of(loaded_weight), *shard)
+        float_loader = self.float_loader()
+        assert float_loader is not None
+        float_loader(rows, _rows_of(loaded_weight), *shard)
         if not param.is_meta:  # else vLLM is only counting what gets copied
             (filled,) = torch.where(rows >= 0)
-            self.projection.add(loaded_weight, rows[filled], int(filled[0]), self.rank)
+            self.projection.add(loaded_weight, rows[filled], int(filled[0]))
 
     def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
         return layer  # a tied head that a rule names gets a quantized copy of the table
@@ -102,11 +105,11 @@ class ExpertsMethod(FusedMoEMethodBase):
         down = {name: s for name, s in self.schemes.items() if qr.Layer(name).leaf == "down_proj"}
         up = {name: scheme for name, scheme in self.schemes.items() if name not in down}
         inner = intermediate_size_per_partition
-        up_shape = self.moe.w13_num_shards * inner, hidden_size
-        self.up = Projection(self.context, f"{self.name}.up", up, up_shape, num_experts)
-        down_shape = hidden_size, inner
-        self.down = Projection(self.context, f"{self.name}.down", down, down_shape, num_experts)
-        for stem, height in (("w13", self.up.height), ("w2", self.down.height)):
+        up_share = Share(self.moe.w13_num_shards * inner, hidden_size, experts=num_experts)
+        down_share = Share(hidden_size, inner, self.moe.tp_rank, self.moe.tp_size, num_experts)
+        self.up = Projection(self.context, f"{self.name}.up", up, up_share)
+        self.down = Projection(self.context, f"{self.name}.down", down, down_share)
+        for stem, height in (("w13", up_share.height), ("w2", down_share.height)):
             weight = _empty_parameter(params_dtype, self.load, num_experts * height)
             layer.register_parameter(f"{stem}_weight", weight)
             if self.moe.has_bias:
@@ -136,7 +139,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             return True
         start = len(rows) if shard_id == "w3" else 0
         projection = self.down if is_down else self.up
-        projection.add(loaded_weight, rows, start, self.moe.tp_rank, expert)
+        projection.add(loaded_weight, rows, start, expert)
         return True
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
@@ -160,7 +163,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             x = x * topk_weights.to(x.dtype)
         has_bias = self.moe.has_bias
         up = self.up(x, layer.w13_bias if has_bias else None, experts)
-        hidden = up.new_empty(len(up), self.down.width)
+        hidden = up.new_empty(len(up), self.down.share.width)
         apply_moe_activation(layer.activation, hidden, up, activation_config=self.activation)
         # The ranks' results are summed, so only one adds this bias.
         bias = layer.w2_bias if has_bias and not self.moe.tp_rank else None

@@ -17,7 +17,7 @@ import qregistry as qr
 
 from .layers import ExpertsMethod, LinearMethod
 from .loading import TranslatingMapper
-from .projection import Context
+from .projection import Context, Schemes
 
 if TYPE_CHECKING:
     from .config import Config
@@ -66,7 +66,7 @@ class Model:
         if not isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts):
             return None
         parent, dot, leaf = prefix.rpartition(".")
-        schemes = {}
+        schemes: Schemes = {}
         for part in (leaf, *self.config.packed_modules_mapping.get(leaf, ())):
             schemes |= self.stream.claim(parent + dot + part)
         if isinstance(layer, RoutedExperts) and not schemes:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ import qregistry as qr
 
 from .loading import Placeholder
 
-Piece = qr.QuantizedWeight | Tensor
+Piece: TypeAlias = qr.QuantizedWeight | Tensor
 Schemes = dict[str, qr.Scheme | None]
 
 
@@ -29,20 +30,27 @@ class Context:
     layouts: dict[str, list[str]]
 
 
+class Share(NamedTuple):
+    """The size of a rank's part. Of its inputs it has slice `rank` of `ranks`."""
+
+    height: int
+    width: int
+    rank: int = 0
+    ranks: int = 1
+    experts: int = 0
+
+
 class Projection:
     """Collects pieces, such as q, k and v, and packs them as soon as the last has arrived.
 
     Pieces that arrive again refill the same buffers, whose addresses CUDA graphs hold.
     """
 
-    def __init__(
-        self, context: Context, name: str, schemes: Schemes, shape: tuple[int, int], experts: int
-    ) -> None:
+    def __init__(self, context: Context, name: str, schemes: Schemes, share: Share) -> None:
         self.context = context
         self.name = name
         self.schemes = schemes
-        self.height, self.width = shape
-        self.experts = experts
+        self.share = share
         self.activations = context.activations
         self.parts: list[qr.PackedWeight | Tensor] = []  # more than one if they cannot be fused
         self._pieces: dict[int, dict[int, Piece]] = defaultdict(dict)  # by expert, by first row
@@ -62,22 +70,24 @@ class Projection:
             return y if bias is None else y + bias
         return y + bias[experts] * (experts >= 0)[:, None]
 
-    def add(self, loaded: Tensor, rows: Tensor, start: int, rank: int, expert: int = 0) -> None:
-        """Put some `rows` of a whole weight at `start`. Divided inputs are cut for `rank`."""
+    def add(self, loaded: Tensor, rows: Tensor, start: int, expert: int = 0) -> None:
+        """Put some `rows` of a whole weight at `start`."""
+        height, width, rank, ranks, experts = self.share
         piece = self._whole(loaded)
-        first = rank * self.width if piece.shape[1] != self.width else 0
-        if piece.shape[1] < first + self.width or piece.shape[1] % self.width:
-            raise qr.QuantizationError(f"{self.name} cannot take a weight of {list(piece.shape)}")
-        if isinstance(piece, Tensor):
-            piece = piece[rows, first : first + self.width].to(self.context.like)
-        else:
-            if piece.shape[1] != self.width:
-                piece = piece.columns(first, first + self.width)
+        if piece.shape[1] != width * ranks:
+            raise qr.QuantizationError(
+                f"{self.name} has {width * ranks} inputs, but its weight has {piece.shape[1]}"
+            )
+        if isinstance(piece, qr.QuantizedWeight):
+            if ranks > 1:
+                piece = piece.columns(rank * width, (rank + 1) * width)
             piece = piece.rows(rows.numpy())
+        else:
+            piece = piece.chunk(ranks, 1)[rank][rows].to(self.context.like)
         if start not in self._pieces[expert]:
             self._arrived += len(rows)
         self._pieces[expert][start] = piece
-        if self._arrived == self.height * (self.experts or 1):
+        if self._arrived == height * (experts or 1):
             self._pack()
 
     def check_complete(self) -> None:
@@ -94,7 +104,7 @@ class Projection:
         if None in self.schemes.values():
             return loaded
         stream = self.context.stream
-        if len(set(self.schemes.values())) != 1 or stream.config.is_quantized:
+        if len(set(self.schemes.values())) != 1 or (stream.config and stream.config.is_quantized):
             raise self._unnamed()
         return stream.quantize(next(iter(self.schemes)), loaded)
 
@@ -114,7 +124,7 @@ class Projection:
         if len(self.parts) < 2:
             matrices = _fused(matrices)
         weights = [
-            list(stack) if self.experts else stack[0] for stack in zip(*matrices, strict=True)
+            list(stack) if self.share.experts else stack[0] for stack in zip(*matrices, strict=True)
         ]
         if all(isinstance(weight, Tensor) for weight in weights):
             raise self._unnamed()

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from os import PathLike
 
 from qregistry.backend import backend_of
-from qregistry.base.arrays import FLOATS, Tensor
+from qregistry.base.arrays import FLOATS, Tensor, bitcast
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.checkpoint import Checkpoint, Header
 from qregistry.checkpoint.modules import StoredModule
@@ -47,7 +47,7 @@ class WeightStream:
 
     Args:
         quantization, tensor_parallel_size: As for `resolve`.
-        like: A tensor on the device that is to do the quantizing.
+        like: A torch tensor on the device that is to do the quantizing.
         options: For the Hub client, such as `revision`.
     """
 
@@ -191,8 +191,8 @@ class WeightStream:
                 f"{header.name} is {header.dtype} {list(header.shape)} in the checkpoint that was "
                 f"opened, but {found[0]} {list(found[1])} now"
             )
-        uint8 = self._backend.empty(tensor, (0,), "uint8").dtype  # numpy has no view of FP8
-        raw = self._backend.array(tensor.cpu().contiguous().reshape((-1,)).view(uint8))
+        flat = tensor.cpu().contiguous().reshape((-1,))
+        raw = self._backend.array(bitcast(flat, "uint8"))  # numpy has no view of an FP8 tensor
         return header._replace(source=raw.tobytes(), offset=0)
 
 
