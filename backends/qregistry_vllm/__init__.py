@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-ALIASES = ("nvfp4",)
+ALIASES = ("int4", "int8", "nvfp4")  # as in qregistry.config.blocks; a test compares them
 
 
 def register() -> None:

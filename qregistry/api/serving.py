@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from os import PathLike
+from typing import cast
 
 from qregistry.backend import backend_of
-from qregistry.base.arrays import FLOATS, Tensor, bitcast
+from qregistry.base.arrays import FLOATS, Array, Tensor, bitcast, to_numpy
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.checkpoint import Checkpoint, Header
 from qregistry.checkpoint.modules import StoredModule
@@ -191,8 +192,8 @@ class WeightStream:
                 f"{header.name} is {header.dtype} {list(header.shape)} in the checkpoint that was "
                 f"opened, but {found[0]} {list(found[1])} now"
             )
-        flat = tensor.cpu().contiguous().reshape((-1,))
-        raw = self._backend.array(bitcast(flat, "uint8"))  # numpy has no view of an FP8 tensor
+        flat = cast(Array, tensor.cpu().contiguous().reshape((-1,)))
+        raw = to_numpy(bitcast(flat, "uint8"))  # numpy has no view of an FP8 tensor
         return header._replace(source=raw.tobytes(), offset=0)
 
 
