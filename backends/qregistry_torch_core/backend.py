@@ -1,6 +1,7 @@
 """The torch backend: finding layers, turning them into quantized ones, and calling them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,9 +70,14 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         return Slot.dense(layer, name, tuple(weight.shape), embedding, _is_plain(layer))
 
     def slots(self, model: nn.Module) -> Iterator[Slot]:
-        for name, module in list(self.modules(model)):
+        modules = list(self.modules(model))
+        embeddings = [each for _, each in modules if isinstance(each, nn.Embedding)]
+        tables = [each._parameters.get("weight") for each in embeddings]
+        for name, module in modules:
             if slot := self.slot(module, name):
-                yield slot
+                weight = module._parameters.get("weight")
+                is_tied = weight is not None and any(weight is table for table in tables)
+                yield replace(slot, kind="head") if is_tied and slot.kind == "linear" else slot
             else:
                 yield from stack_slots(module, name)
 

@@ -28,6 +28,8 @@ from .consistency import check_nested, check_promised, check_together
 from .weights import PlannedWeight
 
 _SCALE = re.compile(r"(weight|input|proj)_scale|^scale(s|_weight|_inv)?$")
+# Models have scales of their own too, such as `logit_scale`.
+_OF_QUANTIZERS = re.compile(r"(weight|input|output|act|q|prob)\w*_(scale|zero_point)")
 
 
 class Plan:
@@ -89,7 +91,7 @@ class Plan:
         if self._holds_codes(module):
             self.entries[name] = self._stored(name, module)
         elif module.weight_shape and 0 not in module.weight_shape:
-            if idle := [suffix for suffix in tensors if suffix.endswith(("_scale", "_zero_point"))]:
+            if idle := [suffix for suffix in tensors if _OF_QUANTIZERS.fullmatch(suffix)]:
                 raise QuantizationError(
                     f"its weight is float, so its {abbreviate(idle)} has no meaning"
                 )

@@ -22,7 +22,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
     "head": re.compile(
         r"(^|\.)(\w*(lm|mlm|class|classification)_head|classifier|score|qa_outputs|cls|"
         r"vocab_projector|embed_out|output_layer|shared_head)(\.|$)"
-        r"|^(\w+\.)?(head|output|proj_out|output_projection)$"
+        r"|^(\w+\.)?(head|output|proj_out|output_projection|head\.decoder)$"
     ),
     "router": re.compile(r"(^|\.)(gate|\w*router|shared_expert_gate|gate\.wg)$|\.router\."),
     "embedding": re.compile(

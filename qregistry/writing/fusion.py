@@ -35,6 +35,8 @@ def arranged(contents: Contents, for_paddle: bool) -> Contents:
     family = contents.family
     names = layer_names(contents)
     if not for_paddle:
+        if contents.setting("model_type") in PADDLE_ROOTS and not family.paddle_root:
+            return contents  # the first ERNIE, an encoder, has this root on torch too
         in_paddle_names = [name for name in names if name.partition(".")[0] in PADDLE_ROOTS]
         fused = [name for name in names if name.endswith(family.paddle_fused)]
         for name in filter(parts_of, in_paddle_names or fused):

@@ -100,6 +100,7 @@ ARCHITECTURES = {
     "falcon": Architecture("FalconForCausalLM"),
     "bloom": Architecture("BloomForCausalLM"),
     "opt": Architecture("OPTForCausalLM"),
+    "dory": Architecture("DoryForCausalLM"),
     # Experts
     "mixtral": Architecture("MixtralForCausalLM"),
     "qwen2_moe": Architecture("Qwen2MoeForCausalLM"),
@@ -112,6 +113,7 @@ ARCHITECTURES = {
     "phimoe": Architecture("PhimoeForCausalLM"),
     "minimax_m2": Architecture("MiniMaxM2ForCausalLM"),
     "hunyuan_v1_moe": Architecture("HunYuanMoEV1ForCausalLM"),
+    "inkling": Architecture("InklingForCausalLM"),
     # Hybrid and recurrent
     "qwen3_next": Architecture("Qwen3NextForCausalLM", _DELTA),
     "qwen3_5_text": Architecture("Qwen3_5ForCausalLM", _DELTA),
@@ -145,6 +147,7 @@ ARCHITECTURES = {
     "qwen2_5_vl": Architecture("Qwen2_5_VLForConditionalGeneration", _rope(4, 6, 6)),
     "qwen3_vl": Architecture("Qwen3VLForConditionalGeneration", _rope(4, 6, 6)),
     "qwen3_vl_moe": Architecture("Qwen3VLMoeForConditionalGeneration", _rope(4, 6, 6)),
+    "exaone4_5": Architecture("Exaone4_5_ForConditionalGeneration"),
     "glm4v": Architecture("Glm4vForConditionalGeneration", _rope(4, 6, 6)),
     # Audio
     "whisper": Architecture("WhisperForConditionalGeneration", _WHISPER, SPEECH),
@@ -153,8 +156,11 @@ ARCHITECTURES = {
     "qwen2_audio": Architecture("Qwen2AudioForConditionalGeneration"),
     # Encoders, and encoders with decoders
     "bert": Architecture("BertForMaskedLM"),
-    "modernbert": Architecture("ModernBertModel", {"cls_token_id": 1, "sep_token_id": 2}),
+    "modernbert": Architecture("ModernBertForMaskedLM", {"cls_token_id": 1, "sep_token_id": 2}),
     "nomic_bert": Architecture("NomicBertModel"),
+    "ultrabert": Architecture("UltrabertForMaskedLM"),
+    "ernie": Architecture("ErnieForMaskedLM"),
+    "albert": Architecture("AlbertForMaskedLM"),
     "deberta_v2": Architecture("DebertaV2Model"),
     "t5": Architecture("T5ForConditionalGeneration", inputs=TRANSLATION),
     "bart": Architecture("BartForConditionalGeneration", inputs=TRANSLATION),

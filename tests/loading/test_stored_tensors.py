@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import qregistry as qr
+from architectures.catalog import ARCHITECTURES, Architecture
 from qregistry.loading.state import quantized_layers
 from support import MOE_MODELS, error, read_tensors, tiny_model, to_numpy, write_checkpoint
 
@@ -96,6 +97,32 @@ def test_a_stack_with_some_float_experts_is_dequantized(tmp_path):
     assert error(logits(model), expected) < 1e-5
 
 
+@pytest.mark.parametrize("model_class", ["GteForMaskedLM", "LaraMiniForCausalLM"])
+def test_a_layer_that_transformers_splits_its_own_way(model_class, tmp_path, cli):
+    """GTE's `up_gate_proj` has up first, unlike ERNIE's."""
+    architecture = Architecture(model_class)
+    source = architecture.build()
+    source.save_pretrained(tmp_path / "in")
+    expected = architecture.run(qr.quantize(source, "wint8", activations="a16"))
+    assert error(architecture.run(load(tmp_path / "in", "wint8")), expected) < 1e-5
+    assert cli("quantize", tmp_path / "in", "-q", "wint8", "-o", tmp_path / "out")[0] == 0
+    with pytest.warns(qr.QuantizationWarning, match="dequantized"):
+        model = load(tmp_path / "out")
+    assert error(architecture.run(model), expected) < 1e-5
+
+
+def test_a_dequantized_module_runs_in_an_offloaded_block(tmp_path):
+    source = tiny_model("qwen3_moe", **MOE_MODELS["qwen3_moe"])
+    expected = export(source, tmp_path / "in", FP8_BLOCK, as_fp8, "mlp.gate.", "q_proj")
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
+    with pytest.warns(qr.QuantizationWarning, match="dequantized"):
+        model = load(tmp_path / "in", device_map=places, offload_folder=tmp_path / "offloaded")
+    assert error(logits(model), expected) < 1e-5
+
+
 def test_a_subclass_keeps_its_own_forward_pass(framework, tmp_path, rng):
     class Doubled(framework.nn.Linear):
         def forward(self, x):
@@ -155,8 +182,6 @@ def test_fp8_with_promised_or_unknown_scales_is_not_taken_as_cast(config, scale,
 
 
 def test_only_what_pretraining_alone_uses_may_be_missing(tmp_path, cli):
-    from architectures.catalog import ARCHITECTURES
-
     wav2vec2, folder = ARCHITECTURES["wav2vec2"], tmp_path / "in"
     source = wav2vec2.build()
     source.save_pretrained(folder)

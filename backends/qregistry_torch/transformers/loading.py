@@ -119,6 +119,8 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
 
 def class_name(architecture: str) -> str:
     """transformers' name for the class that a config.json names."""
+    if hasattr(transformers, architecture):
+        return architecture
     for stored, own in CLASS_SYNONYMS.items():
         architecture = architecture.replace(stored, own)
     return architecture

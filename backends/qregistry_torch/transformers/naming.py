@@ -1,15 +1,17 @@
 """A transformers model's names for its layers: in checkpoints, and in its parallel plan."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator
 from functools import reduce
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from qregistry.base.errors import QuantizationError
 from qregistry.loading import Plan
 from qregistry.loading.mapping import interleaving
 from qregistry.loading.matching import Matcher
@@ -48,6 +50,7 @@ class Naming:
         self.state = dict.fromkeys(tensors or model.state_dict(), True)
         self.renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._by_source = {key: each for each in self.converters for key in each.source_patterns}
         self.opaque = [
             each
             for each in self.converters
@@ -68,10 +71,11 @@ class Naming:
         is_expert = name in plan.entries and plan.entries[name].layer.is_expert
         if self._key(f"{name}.weight", self.opaque)[1] and not is_expert:
             return f"{name}.rearranged"
-        key, converted = self._key(f"{name}.weight", self.converters)
-        first = key.removesuffix(".weight")
-        if converted and not is_expert and parts_of(fused_name(first))[:1] == [first]:
-            return fused_name(first)  # transformers cuts it into q, k and v, or gate and up
+        key, source = self._key(f"{name}.weight", self.converters)
+        if source and not is_expert and len(self._by_source[source].target_patterns) > 1:
+            fused = fused_name(key.removesuffix(".weight"))
+            parts = [f"{part}.weight" for part in parts_of(fused)]
+            return fused if self._targets(key, source) == parts else f"{name}.rearranged"
         renamed = renamed.removesuffix(".weight")
         return _EXPERT.sub(lambda match: self.grouped.get(match[0], match[0]), renamed)
 
@@ -81,15 +85,23 @@ class Naming:
 
     def filled_by(self, names: Iterable[str]) -> set[str]:
         """The model's tensors that transformers would load from stored ones of these names."""
-        by_source = {source: each for each in self.converters for source in each.source_patterns}
-        filled = set()
-        for name in names:
-            key, source = self._key(name, self.converters)
-            filled.add(key)
-            if source:  # it may be split into several
-                targets = by_source[source].target_patterns
-                filled |= {key.replace(targets[0], target) for target in targets}
-        return filled
+        keys = (self._key(name, self.converters) for name in names)
+        return {target for key, source in keys for target in self._targets(key, source)}
+
+    def convert(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """The model's tensors that transformers makes of one stored tensor."""
+        key, source = self._key(name, self.converters)
+        if source is None:
+            return {key: tensor}
+        converter = copy.deepcopy(self._by_source[source])
+        if len(converter.source_patterns) > 1 or "*" in source:
+            raise QuantizationError(
+                f"it is stored quantized, but {type(self.model).__name__} joins it with others in "
+                "a way of its own; convert the checkpoint with --format float"
+            )
+        converter.add_tensor(key, name, source, tensor)
+        made = converter.convert(key, model=self.model, config=self.model.config)
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
 
     def misread_stacks(self, matcher: Matcher) -> Iterator[str]:
         """The float stacks of weights or biases that transformers would skip or misread."""
@@ -125,6 +137,11 @@ class Naming:
             return None
         interleaved = layer.leaf == "gate_up_proj" and not getattr(experts, "is_concatenated", True)
         return "colwise" if interleaved else usual_style(layer)
+
+    def _targets(self, key: str, source: str | None) -> list[str]:
+        """`key`, and the others that a conversion splits its source into, in order."""
+        targets = self._by_source[source].target_patterns if source else [key]
+        return [key.replace(targets[0], target) for target in targets]
 
     def _key(self, name: str, converters: list[WeightConverter]) -> tuple[str, str | None]:
         prefix = self.model.base_model_prefix

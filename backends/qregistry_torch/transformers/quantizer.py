@@ -6,11 +6,9 @@ hidden from it as non-persistent buffers, and are filled afterwards from our own
 
 import re
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -19,17 +17,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qregistry.api.finishing import finish_loading
 from qregistry.backend import get_backend
-from qregistry.base.errors import QuantizationError, abbreviate, error_context
+from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.checkpoint import Checkpoint
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
 from qregistry.loading import Loader, Plan
-from qregistry.loading.floats import FloatTensor, float_tensor
 from qregistry.naming.families import ACTIVATIONS, family_of
 from qregistry.naming.names import without_numbers
-from qregistry_torch_core.offloading import offloading_hook
 
+from . import floats
 from .naming import Naming
 
 
@@ -83,8 +80,11 @@ class QRegistryQuantizer(HfQuantizer):
                 f"qregistry reads {abbreviate(sorted(ours), 1)}, and transformers was told to read "
                 "other files; leave out variant and use_safetensors"
             )
+        naming = Naming(model)
+        self.loader.match(model, partial(naming.rename, self.loader.plan))
+        readers = floats.readers(model, self.loader, naming)
         self.orphans = _prepare(model, self.loader)
-        self.hidden = _hide_dequantized(model, self.loader)
+        self.hidden = floats.hide(model, readers)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
         loader = self.loader
@@ -94,8 +94,7 @@ class QRegistryQuantizer(HfQuantizer):
             layer: nn.Module = placement.layer
             layer._non_persistent_buffers_set.clear()
         loader.fill()
-        for names, values in self.hidden.items():
-            _restore(model, names, values.read())
+        floats.restore(model, self.hidden)
         for name, source in self.orphans.items():
             stored = loader.planned(source)[0]
             values = stored.weight().effective() if stored.format else stored.module.read_weight()
@@ -126,14 +125,6 @@ def _checkpoint(model: PreTrainedModel, files: list[str] | None) -> Checkpoint:
 
 def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     """Returns the float weights that were tied to a layer that is now quantized, and that layer."""
-    naming = Naming(model)
-    loader.match(model, partial(naming.rename, loader.plan))
-    stray = [each.name for each in loader.unplaced() if each.format]
-    if needed := [name for name in stray if naming.is_loaded(f"{name}.weight")]:
-        raise QuantizationError(
-            f"{abbreviate(needed)} is stored quantized, but {type(model).__name__} holds it in a "
-            "form that cannot be; convert the checkpoint with --format float"
-        )
     loader.prepare()
     kept_wide = [
         re.compile(p.replace("*", ".*")) for p in model._get_dtype_plan(model.config.dtype)
@@ -165,43 +156,6 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
     return orphans
-
-
-def _hide_dequantized(model: PreTrainedModel, loader: Loader) -> dict[tuple[str, ...], FloatTensor]:
-    """transformers would fill these wrongly. Gives each one's values, by all its tied names."""
-    hidden = {}
-    state = loader.backend.state(model)
-    ties = model.all_tied_weights_keys
-    for name in (*loader.dequantized, *Naming(model).misread_stacks(loader)):
-        with error_context(name):
-            values = float_tensor(loader, name, tuple(state[name].shape))
-            if values is None:
-                raise QuantizationError("the checkpoint holds only a part of it")
-        tied = [target for target, source in ties.items() if source == name]
-        names = name, *(each for each in tied if each not in loader.dequantized)
-        hidden[names] = values
-        for target in tied:
-            del ties[target]
-    for name in chain(*hidden):
-        owner, _, leaf = name.rpartition(".")
-        module = model.get_submodule(owner)
-        tensor = getattr(module, leaf)
-        delattr(module, leaf)
-        module.register_buffer(leaf, tensor.detach(), persistent=False)
-    return hidden
-
-
-def _restore(model: PreTrainedModel, names: tuple[str, ...], values: np.ndarray) -> None:
-    parameter = nn.Parameter(model.get_buffer(names[0]))
-    get_backend("torch").write(parameter, values)
-    for name in names:
-        owner, _, leaf = name.rpartition(".")
-        module = model.get_submodule(owner)
-        if offloading_hook(module):  # it would look for a parameter among the offloaded ones
-            module.register_buffer(leaf, parameter.detach())
-        else:
-            setattr(module, leaf, parameter)
-    model.all_tied_weights_keys |= dict.fromkeys(names[1:], names[0])
 
 
 def untie(model: PreTrainedModel) -> None:
