@@ -127,6 +127,8 @@ class Plan:
 
     def _stored(self, name: str, module: StoredModule) -> PlannedWeight:
         layer = Layer(name, self._kind(name, "linear"), stored=True)
+        if layer.kind == "embedding" and self.config and not self.config.decide(layer).scheme:
+            layer = replace(layer, kind="linear")  # such as `embedding_hidden_mapping_in`
         tensors = module.tensors
         decision = self.config and self.config.decide(layer)
         if not decision or not decision.scheme or not decision.owner:

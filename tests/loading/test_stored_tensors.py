@@ -114,10 +114,8 @@ def test_a_layer_that_transformers_splits_its_own_way(model_class, tmp_path, cli
 def test_a_dequantized_module_runs_in_an_offloaded_block(tmp_path):
     source = tiny_model("qwen3_moe", **MOE_MODELS["qwen3_moe"])
     expected = export(source, tmp_path / "in", FP8_BLOCK, as_fp8, "mlp.gate.", "q_proj")
-    places = dict.fromkeys(
-        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
-    )
-    places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}
+    places |= dict.fromkeys(["model.norm", "model.rotary_emb", "lm_head"], "cpu")
     with pytest.warns(qr.QuantizationWarning, match="dequantized"):
         model = load(tmp_path / "in", device_map=places, offload_folder=tmp_path / "offloaded")
     assert error(logits(model), expected) < 1e-5
