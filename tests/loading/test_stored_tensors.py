@@ -191,3 +191,19 @@ def test_only_what_pretraining_alone_uses_may_be_missing(tmp_path, cli):
     del tensors["lm_head.bias"]
     with pytest.raises(qr.QuantizationError, match=r"no tensor for lm_head\.bias"):
         load(write_checkpoint(folder, source.config.to_dict(), tensors))
+
+
+def test_a_drafting_block_and_the_pooling_files_come_along(tmp_path, cli):
+    source = tiny_model(architectures=["LlamaForCausalLM"])
+    tensors = {name: each.numpy() for name, each in source.state_dict().items()}
+    draft = {name.replace(".1.", ".2."): each for name, each in tensors.items() if ".1." in name}
+    draft["model.layers.2.eh_proj.weight"] = np.ones((128, 256), "f")
+    folder = write_checkpoint(tmp_path / "in", source.config.to_dict(), tensors | draft)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
+    qr.save(load(folder, "wint8"), tmp_path / "saved")
+    assert cli("quantize", folder, "-q", "wint8", "-o", tmp_path / "written")[0] == 0
+    for out in (tmp_path / "saved", tmp_path / "written"):
+        modules = {name.rpartition(".")[0] for name in read_tensors(out / "model.safetensors")}
+        assert modules >= {name.rpartition(".")[0] for name in draft}
+        assert (out / "1_Pooling/config.json").exists()
