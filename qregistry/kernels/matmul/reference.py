@@ -16,8 +16,6 @@ Buffers = Mapping[str, Tensor]
 # Each kernel's weight parameters, in order. A buffer that a layout lacks is passed as null.
 WEIGHT_BUFFERS = ("codes", "scales", "zeros", "second_scale", "code_map")
 PANEL = 1 << 22  # weights dequantized at a time
-# The inputs of a scheme that names none. Narrow weights hide this much rounding.
-SMALL_GROUPS = Grid("int8", (1, 32))
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,11 @@ class MatmulSpec:
 
     @property
     def input_grid(self) -> Grid | None:
-        return (self.layout.scheme.input or SMALL_GROUPS) if self.quantize_inputs else None
+        """Where the scheme names none, groups so small that the weights' error hides theirs."""
+        if not self.quantize_inputs:
+            return None
+        scheme = self.layout.scheme
+        return scheme.input or Grid("int8", (1, 32 if scheme.weight.number.bits <= 4 else 16))
 
     @property
     def transforms_inputs(self) -> bool:

@@ -26,7 +26,8 @@ SCHEMES = {
     "wint4": WINT4,
     "w8a8": W8A8,
     "w4a8": Scheme(Grid("int4", (1, 64), "bfloat16"), TOKENS),
-    "int5": Scheme(Grid("int5", (1, 16), "float16", zero_point=True), column_scale=True),
+    "int3": Scheme(Grid("int3", (1, 16))),
+    "int5": Scheme(Grid("int5", (1, 32), "float16", zero_point=True), column_scale=True),
     "static": Scheme(Grid("int8", TENSOR), Grid("int8", TENSOR, static=True)),
     "input groups": Scheme(Grid("int4", ROW, zero_point=True), Grid("int8", (1, 64))),
 }
@@ -49,7 +50,9 @@ def random_weight(scheme, rng, shape=(N, K)):
 
 def rounded(x, weight):
     """The input's codes, and the scale of each."""
-    grid = weight.scheme.input or Grid("int8", (1, 32))
+    grid = weight.scheme.input or Grid(
+        "int8", (1, 16 if weight.scheme.weight.element == "int5" else 32)
+    )
     if weight.column_scale is not None:
         x = x * weight.column_scale
     scales = np.empty_like(x)
@@ -98,7 +101,7 @@ def torch():
 def test_rows_match_the_emulation_and_do_not_depend_on_the_batch(name, framework, rng):
     weight = random_weight(SCHEMES[name], rng)
     multiply = matmul_of([weight], framework)
-    x, bias = rng.normal(size=(271, K)).astype(np.float32), rng.normal(size=N).astype(np.float32)
+    x, bias = rng.normal(size=(529, K)).astype(np.float32), rng.normal(size=N).astype(np.float32)
     y = multiply(x, bias)
     assert error(y, emulated(x, weight) + bias) < 1e-6
     for rows in (1, 2, 3, 4, 5, 7, 9, 12):

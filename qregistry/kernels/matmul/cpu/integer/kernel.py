@@ -21,7 +21,7 @@ from .support import input_group
 from .tile import BLOCK_ROWS, PANEL_VECTORS, TileArguments, few_rows, many_rows
 from .variant import IntegerVariant, Staging, safe_products
 
-BAND = 43 * BLOCK_ROWS  # input rows that share the transposing of a tile
+BAND = 86 * BLOCK_ROWS  # input rows that share the transposing of a tile
 BUFFERS = ("codes", "scales", "zeros", "column_scale", "input_scale")
 
 
