@@ -141,7 +141,7 @@ def _onednn(weight: Tensor) -> TimedLayer:
         codes, scales = quantized()
         packed = torch.ops.onednn.qlinear_prepack(codes, [64, codes.shape[1]])
         operands = packed, scales.flatten(), torch.zeros(len(codes), dtype=torch.int64)
-        output = None, 1.0, 0, torch.float32, "none", [], ""
+        output: tuple = None, 1.0, 0, torch.float32, "none", [], ""
         return lambda x: torch.ops.onednn.qlinear_pointwise(x, step, zero, *operands, *output)
 
     def as_input(x: Array) -> Tensor:

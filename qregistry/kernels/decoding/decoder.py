@@ -64,4 +64,6 @@ class Decoder:
         rounding = [matmul.layout for matmul in self.matmuls() if matmul.spec.quantize_inputs]
         if any(layout.scheme.input for layout in rounding):
             return 0.05, 0.35  # inputs that differ at all soon round to other codes
-        return (1e-4, 1e-3) if self.sizes.dtype == "float32" and not rounding else (0.02, 0.1)
+        if rounding:
+            return 0.02, 0.2  # in small groups; thirty blocks in bfloat16 reach 0.06
+        return (1e-4, 1e-3) if self.sizes.dtype == "float32" else (0.02, 0.1)
