@@ -157,6 +157,8 @@ class CompressedTensorsFormat(CheckpointFormat):
             scheme = scheme.with_weight(scale="float32")
         if grid.group[0] == 1 and grid.group[1] > k:
             scheme = scheme.with_weight(group=ROW)
+        if grid.group == TENSOR and scheme.input and not scheme.input.static:
+            scheme = scheme.with_weight(group=ROW)  # vLLM would round fused layers to one scale
         rows, columns = scheme.weight.group
         require_fit(rows != 1 or k % columns == 0, layer, scheme, "whole groups")
         whole = "pack" not in _storage(scheme) or k * grid.number.bits % 32 == 0

@@ -18,7 +18,6 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E2M1 = torch.cat([MAGNITUDES, -MAGNITUDES])
-FP8_BLOCK = 128
 
 
 def unpack(packed, bits):
@@ -35,9 +34,9 @@ def spread(scales, shape):
     return scales
 
 
-def spread_blocks(scales, shape):
+def spread_blocks(scales, shape, block):
     """The same for FP8 blocks, of which the last may be partial."""
-    scales = scales.float().repeat_interleave(FP8_BLOCK, -2).repeat_interleave(FP8_BLOCK, -1)
+    scales = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     return scales[..., : shape[-2], : shape[-1]]
 
 
@@ -90,7 +89,7 @@ class FP8Kernel(Kernel):
         codes = layer.weight.float()
         scales = first_of(layer, "weight_scale_inv", "weight_scale")
         if getattr(layer, "weight_block_size", None):
-            return codes * spread_blocks(scales, codes.shape)
+            return codes * spread_blocks(scales, codes.shape, layer.weight_block_size)
         return codes.T * scales.float().reshape(-1, 1)
 
 
@@ -139,7 +138,7 @@ def dequantize_experts(method, layer, stem):
             values = values - spread(unpack(zeros.mT, method.num_bits).mT, values.shape)
     values = E2M1[unpack(values, 4)] if values.dtype == torch.uint8 else values.float()
     if getattr(layer, "weight_block_size", None):
-        return values * spread_blocks(scales, values.shape)
+        return values * spread_blocks(scales, values.shape, layer.weight_block_size)
     if scales.dim() < 3:  # one for each projection
         scales = scales.view(len(values), -1, 1)
     values = values * spread(scales, values.shape)

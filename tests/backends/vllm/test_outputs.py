@@ -1,5 +1,6 @@
-"""Without the plugin, vLLM reads what `qregistry quantize` writes rightly, or refuses it."""
+"""Without the plugin, vLLM loads what `qregistry quantize` says it does, and refuses the rest."""
 
+import json
 import os
 
 import pytest
@@ -11,22 +12,21 @@ MODELS = {
     "dense": {},
     "ragged": {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 6},
     "experts": {"model_type": "qwen3_moe", "moe_intermediate_size": 128, "num_key_value_heads": 4},
+    "narrow_experts": {"model_type": "qwen3_moe"},
     "gpt_oss": {"model_type": "gpt_oss"},
+    "granite": {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 CASES = [
-    *(f"dense -q {method}" for method in METHODS if method != "tensor_wise_fp8"),
+    *(f"dense -q {method}" for method in METHODS),
     *(f"experts -q {method}" for method in METHODS),
-    *(f"ragged -q {method}" for method in ("wint4", "w4afp8", "nvfp4")),
+    *(f"ragged -q {method}" for method in ("wint4", "w4afp8", "nvfp4", "block_wise_fp8")),
+    *(f"narrow_experts -q {method}" for method in ("wint4", "block_wise_fp8")),
     *(f"gpt_oss -q {method}" for method in ("wint4", "mxfp4")),
     *(f"dense -q wint4 --format {format}" for format in ("awq", "gptq")),
+    "granite -q wint8",
+    'dense -q {"quantization":"wint4","skip":["v_proj"]}',
+    'dense -q {"quantization":"wint4","symmetric":false} --format gptq',
 ]
-MAY_BE_REFUSED = {
-    *(f"dense -q {m}" for m in ("w4afp8", "block_wise_fp8", "wint2", "wint4_sensitive_int8")),
-    *(f"experts -q {m}" for m in ("w4a8", "w4afp8", "tensor_wise_fp8", "wint4_sensitive_int8")),
-    "ragged -q w4afp8",
-    "gpt_oss -q wint4",
-    "dense -q wint4 --format gptq",
-}
 
 
 def without_plugin():
@@ -39,13 +39,11 @@ def test_an_output_is_read_rightly_or_refused(float_model, cli, tmp_path, case):
     model, *arguments = case.split()
     source = float_model(dtype="bfloat16", **MODELS[model])
     out = tmp_path / "out"
-    code, _, message = cli("quantize", source, *arguments, "-o", out)
+    code, report, message = cli("quantize", source, *arguments, "-o", out, "--json")
     assert code == 0, message
-    try:
-        found = in_vllm(out, prepare=without_plugin)
-    except Refused as refusal:
-        by_stand_ins = "gpu_kernels.py" in str(refusal) or "_OpNamespace" in str(refusal)
-        if by_stand_ins or case not in MAY_BE_REFUSED:
-            raise
+    if json.loads(report)["readers"]["vLLM"]["loads"]:
+        assert_same(in_vllm(out, prepare=without_plugin), expected(out, dtype="float32"))
     else:
-        assert_same(found, expected(out, dtype="float32"))
+        with pytest.raises(Refused) as refusal:
+            in_vllm(out, prepare=without_plugin)
+        assert "gpu_kernels.py" not in str(refusal.value)  # by vLLM, and not by our stand-ins
