@@ -170,7 +170,7 @@ class TestPlainTransformers:
         assert isinstance(found, str)
         assert (verdict.reason in found) == verdict.silent
 
-    @pytest.mark.parametrize("case", [*REFUSED[1:3], ("gemma4", "wint8")], ids="-".join)
+    @pytest.mark.parametrize("case", [*REFUSED[2:5], ("gemma4", "wint8")], ids="-".join)
     def test_loads_those_once_qregistry_is_imported(self, case, outputs):
         transformers = pytest.importorskip("transformers")
         import qregistry_torch  # noqa: F401

@@ -4,7 +4,8 @@ On `import qregistry_torch`:
 - Our quantizer is registered for the methods `qregistry` and `modelopt`.
 - `PreTrainedConfig.get_config_dict` also finds the block of older ModelOpt exports, which lies in a
   side file or lacks `quant_method`. No hook sees those, and their scales would be left out.
-  It also hands to our quantizer a checkpoint that we wrote, and guarded against transformers' own.
+- It also lifts the guard from a checkpoint that transformers alone would misread, and
+  `AutoQuantizationConfig.from_dict` then picks our quantizer for it.
 
 Once something is quantized:
 - `PreTrainedModel.save_pretrained` gives a quantized model to our writer. Its own would store
@@ -27,7 +28,11 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.quantizers import (
+    AutoQuantizationConfig,
+    register_quantization_config,
+    register_quantizer,
+)
 from transformers.utils import cached_file
 
 from qregistry.base.documents import read_document
@@ -38,6 +43,7 @@ from qregistry.writing.pretrained import intercept, save_pretrained
 from .quantizer import QRegistryConfig, QRegistryQuantizer
 
 _HUB_OPTIONS = ("cache_dir", "token", "revision", "local_files_only", "subfolder")
+_GUARDED = "read_by_qregistry"
 
 
 def teach_formats() -> None:
@@ -46,6 +52,7 @@ def teach_formats() -> None:
         register_quantizer(method)(QRegistryQuantizer)
     original = PreTrainedConfig.get_config_dict.__func__
     PreTrainedConfig.get_config_dict = classmethod(_with_our_blocks(original))
+    AutoQuantizationConfig.from_dict = _with_guarded_blocks(AutoQuantizationConfig.from_dict)
 
 
 def apply() -> None:
@@ -71,11 +78,18 @@ def _with_our_blocks(get_config_dict: Callable) -> Callable:
             config["quantization_config"] = flatten(block) | {"quant_method": "modelopt"}
         if is_guarded(config):
             del config["transformers_weights"]
-            if block and producer(block) != "modelopt":
-                config["quantization_config"] = block | {"quant_method": "qregistry"}
+            if "quantization_config" in config:  # its method stays, for vLLM reads this too
+                config["quantization_config"][_GUARDED] = True
         return config, rest
 
     return wrapped
+
+
+def _with_guarded_blocks(from_dict: Callable) -> staticmethod:
+    def wrapped(block: dict[str, Any]) -> object:
+        return QRegistryConfig() if block.get(_GUARDED) else from_dict(block)
+
+    return staticmethod(wrapped)
 
 
 def read_packed_caches() -> None:
