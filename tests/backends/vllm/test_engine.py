@@ -119,7 +119,7 @@ def test_a_trainer_may_send_stacks_for_separate_experts(float_model):
 @pytest.mark.parametrize("as_floats", [False, True])
 def test_a_stored_checkpoint_reloads_from_another(float_model, tmp_path, as_floats):
     for seed in (0, 1):
-        qr.save(qr.load(float_model(seed=seed), "block_wise_fp8"), tmp_path / str(seed))
+        qr.save(qr.load(float_model(seed=seed), "wfp8afp8"), tmp_path / str(seed))
     work = reloading(weights_path=str(float_model(seed=1) if as_floats else tmp_path / "1"))
     found = in_vllm(tmp_path / "0", work, quantization="qregistry", **options())
     assert_same(found, expected(tmp_path / "1"))
