@@ -207,3 +207,14 @@ def test_a_drafting_block_and_the_pooling_files_come_along(tmp_path, cli):
         modules = {name.rpartition(".")[0] for name in read_tensors(out / "model.safetensors")}
         assert modules >= {name.rpartition(".")[0] for name in draft}
         assert (out / "1_Pooling/config.json").exists()
+
+
+def test_a_stack_that_computes_its_own_way_is_dequantized(tmp_path, rng):
+    stored, weight = as_fp8(rng.normal(size=(4, 16, 32)).astype("f"))
+    tensors = {f"experts.down_proj.{suffix}": each for suffix, each in stored.items()}
+    write_checkpoint(tmp_path, {"quantization_config": FP8_BLOCK}, tensors)
+    experts = torch.nn.Module()
+    experts.down_proj = torch.nn.Parameter(torch.zeros(4, 16, 32))
+    with pytest.warns(qr.QuantizationWarning, match="dequantized: experts.down_proj"):
+        qr.load_weights(torch.nn.ModuleDict({"experts": experts}), tmp_path)
+    assert np.array_equal(experts.down_proj.detach(), weight)
