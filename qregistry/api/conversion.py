@@ -13,7 +13,7 @@ from qregistry.config.base import UNCLASSIFIED, QuantConfig, build_config
 from qregistry.config.components import expand_policy
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve_quietly
-from qregistry.formats import get_format
+from qregistry.formats import FORMATS, get_format
 from qregistry.formats.checkpoint_format import Block, Schemes
 from qregistry.kernels.devices import find_device
 from qregistry.loading import Plan
@@ -117,6 +117,8 @@ def forecast(checkpoint: Checkpoint, config: QuantConfig | None) -> dict[str, ob
         format, readers = found.format, found.verdicts
     else:
         format = str(contents.preferred)
+        if format not in FORMATS or not get_format(format).defines("block"):
+            return None  # what readers make of it is known only for formats that we write
         schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
         readers = verdicts(output_of(contents, format, schemes))
     return {"format": format, "readers": {name: each.report() for name, each in readers.items()}}

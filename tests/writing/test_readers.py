@@ -10,7 +10,7 @@ import qregistry as qr
 from qregistry.api import conversion
 from qregistry.writing.destination import Destination
 from qregistry.writing.output import write
-from support import TINY_SIZES, error, run_python, write_checkpoint
+from support import DATA, TINY_SIZES, error, run_python, write_checkpoint
 from written import assert_same_weights, block_of, plan_of, tensors_of, weights_of
 
 TEXT = TINY_SIZES | {"num_hidden_layers": 1}
@@ -210,6 +210,11 @@ def test_quantize_and_explain_say_who_loads_it(
     for name in said["readers"].keys() - loading:
         line = f"{name} does not load it: {said['readers'][name]['reason']}"
         assert line in cli("explain", out)[1]
+
+
+def test_explain_claims_nothing_of_a_format_that_is_only_read(cli):
+    folder = DATA / "small-checkpoints" / "quark-fp8"
+    assert json.loads(cli("explain", folder, "--json")[1])["output"] is None
 
 
 def test_partial_blocks_are_divided_and_keep_their_weights(llama, run, tmp_path):
