@@ -27,7 +27,7 @@ LLAMA = {
     "max_position_embeddings": 8192,
     "eos_token_id": None,
 }
-LIMITS = {"3 ms": 3e3, "20 s": 20e6}
+LIMITS = {"2.5 ms": 2.5e3, "20 s": 20e6}
 
 CPU_TARGETS = [
     Target((f"wint4{dtype}, {way}",), ANY, (f"float32, {way}",), 1.5)
@@ -35,7 +35,7 @@ CPU_TARGETS = [
     for dtype in ("", " on float32")
 ]
 GPU_TARGETS = [
-    Target(("wint4, qr.generate",), ANY, ("3 ms",), 1),
+    Target(("wint4, qr.generate",), ANY, ("2.5 ms",), 1),
     Target(("wint4, qr.generate",), ANY, ("bfloat16, compiled",), 3),
     Target(("wint4, model.generate",), ANY, ("bfloat16, model.generate",), 1),
     Target(("wint4, loading", "wint4, first text"), ANY, ("20 s",), 1),

@@ -125,10 +125,12 @@ def training(testbed: Testbed, recipe: str) -> Found:
     tensors = [testbed.tensor((testbed.random(*shape) * 8 // 1) / 8) for shape in shapes]
 
     def run(x: Tensor, weight: Tensor, dy: Tensor) -> list[Tensor]:
-        products = LinearMatmuls(params, testbed.backend, SHAPE, False, (0,))
-        call = products.call(x, weight, True, True)
-        y, saved = products.forward(call, x, weight, None)
-        return [y, *products.backward(call, dy, saved)]
+        matmuls = LinearMatmuls(params, testbed.backend, SHAPE, False, (0,))
+        call = matmuls.call(x, weight, True, True)
+        y, saved = matmuls.forward(call, x, weight, None)
+        dx, dw = matmuls.backward(call, dy, saved)
+        assert dx is not None and dw is not None
+        return [y, dx, dw]
 
     expected = run(*(tensor.cpu() for tensor in tensors))
     with _fast_kernels(testbed) as found:

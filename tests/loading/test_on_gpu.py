@@ -118,7 +118,7 @@ def test_a_model_with_the_hubs_kernels_keeps_the_fused_step(folder, downloads, l
 @pytest.mark.parametrize("device_map", ["auto", {"": 0}], ids=str)
 def test_a_device_map_is_honoured(folder, device_map):
     ids = torch.tensor([PROMPT], device="cuda")
-    expected = qr.load(folder, "wint4", device="cpu")(ids.cpu()).logits
+    expected = qr.load(folder, "wint4", device="cpu", activations="a16")(ids.cpu()).logits
     assert error(qr.load(folder, "wint4", device_map=device_map)(ids).logits, expected) < 5e-3
 
 
