@@ -56,7 +56,7 @@ with multiprocessing.get_context("fork").Pool(1, paddle.disable_static, maxtasks
 
 
 def test_torch_models_run_in_fork_pools_and_data_loader_workers():
-    pytest.importorskip("transformers", minversion="5")
+    pytest.importorskip("torch")
     run_python("-c", FORK_TORCH, ROOT / "tests", env={"OMP_NUM_THREADS": "2"})
 
 

@@ -181,7 +181,7 @@ class IgnoresRouting(MatmulKernel):
 def test_check_kernel_catches_a_wrong_one(register, fault, reason):
     register("wrong", **fault)
     with pytest.raises(AssertionError, match=reason):
-        check_kernel("wrong", backend="torch")
+        check_kernel("wrong")
 
 
 USE_THE_EXAMPLE = """

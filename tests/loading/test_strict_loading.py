@@ -138,7 +138,11 @@ def test_faults_in_headers_are_found_before_any_tensor_is_read(
         ("awq-gemm", change(f"{UP}.scales", np.zeros_like), "scales are all zero"),
         ("fp8-block", change(f"{UP}.weight_scale_inv", np.zeros_like), "scales are all zero"),
         ("modelopt-nvfp4", change(f"{UP}.weight_scale_2", np.zeros_like), "second scale is zero"),
-        ("modelopt-nvfp4", change(f"{UP}.weight_scale_2", lambda a: a + 1e37), "overflow"),
+        (
+            "modelopt-nvfp4",
+            change(f"{UP}.weight_scale_2", lambda a: a + np.float32(1e37)),
+            "overflow",
+        ),
         ("modelopt-fp8", change(f"{UP}.weight_scale", negated), "negative number in its scales"),
     ],
     ids=range(20),

@@ -19,7 +19,8 @@ from matmul_cases import ROUNDING, SCHEMES, case
 
 
 def assert_agrees(kind, backend, name, dtype, rows, experts=0, gradient=True):
-    runtime, like = get_backend(backend), pytest.importorskip(backend).zeros([1]).cpu()
+    like = pytest.importorskip(backend).zeros([1]).cpu()
+    runtime = get_backend(backend)
     spec, x, buffers, bias, owners = case(name, Device(), dtype, rows, experts=experts)
 
     def placed(array):
@@ -62,6 +63,7 @@ def test_any_routing_fits_in_twice_as_many_blocks_as_experts(ids):
 
 def test_plain_triton_agrees_with_the_reference():
     """Triton decides on import whether it interprets, hence the process."""
+    pytest.importorskip("torch")
     run_python(__file__, env={"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)})
 
 
