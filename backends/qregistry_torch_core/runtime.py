@@ -26,7 +26,7 @@ def _device(device: torch.device) -> Device:
 
 @cache
 def _paddle_came_first() -> bool:
-    """Then torch took Paddle's `OMP_NUM_THREADS=1` for the user's wish."""
+    """Then torch mistook Paddle's `OMP_NUM_THREADS=1` for the user's setting."""
     order = list(sys.modules)
     return paddle_set_omp() and order.index("paddle") < order.index("torch")
 

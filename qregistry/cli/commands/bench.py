@@ -1,4 +1,3 @@
-import pkgutil
 import re
 import sys
 from collections import defaultdict
@@ -35,6 +34,8 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time quantized layers beside the float layer and the other kernels that are installed."""
+    from qregistry.bench import Testbed, cases_for, measure
+
     given = options.settle(
         config,
         quantization=quantization,
@@ -49,13 +50,12 @@ def bench(
     if model and shapes:
         raise QuantizationError("a model has its own shapes; give either it or --shape")
     specs = quantization or [given["quantization"]] if "quantization" in given else []
-    timing = pkgutil.resolve_name("qregistry.bench:")
     with redirect_stdout(sys.stderr):  # peers print as they please
-        testbed = timing.Testbed(given.get("backend"), given.get("device"), given.get("dtype"))
+        testbed = Testbed(given.get("backend"), given.get("device"), given.get("dtype"))
         records = []
-        for case in timing.cases_for(model, specs, shapes, testbed.device.type):
+        for case in cases_for(model, specs, shapes, testbed.device.type):
             note("timing {}x{}".format(*case.shape))
-            records += timing.measure(testbed, case, counts, mode)
+            records += measure(testbed, case, counts, mode)
     if json:
         print_json(testbed.describe() | {"results": records})
     else:
