@@ -114,6 +114,7 @@ def test_targets_are_judged_by_the_fastest_rival_and_a_wrong_result_misses(monke
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", ["wint4", "wfp8afp8", "block_wise_fp8", "w8a8"])
 def test_on_a_gpu_every_layer_is_right_and_has_a_host_time(spec):
+    pytest.importorskip("torch")
     case = bench.Case((1024, 2048), {spec: qr.resolve(spec).scheme_for("proj", (1024, 2048))})
     records = list(bench.measure(bench.Testbed("torch", "cuda"), case, [32]))
     if process.is_simulated():  # the peers' kernels are binaries, which the simulator cannot run

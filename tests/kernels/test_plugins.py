@@ -162,6 +162,7 @@ def test_check_kernel_passes_ours():
 def test_check_kernel_passes_ours_on_a_gpu(gpu, monkeypatch):
     for name, value in {"SHAPES": [(64, 128)], "ROWS": (1,), "EXPERTS": (0,)}.items():
         monkeypatch.setattr(f"qregistry.testing.kernels.{name}", value)
+    pytest.importorskip("torch")
     check_kernel("gluon", ["wint4"], "torch", "cuda")
 
 

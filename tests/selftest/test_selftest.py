@@ -193,6 +193,7 @@ def test_on_a_gpu_the_command_runs_its_parts_in_processes(cli):
 def test_a_kernel_that_passed_before_is_checked_afresh_and_its_fallback_is_no_pass(
     small, monkeypatch
 ):
+    pytest.importorskip("torch")  # Paddle's CPU build lacks the fallback's 16-bit matmul
     from qregistry.kernels.matmul.cuda import check
 
     first = next(each for each in plan.kernel_checks(Setup(device="cuda")) if "M=1" in each.name)
