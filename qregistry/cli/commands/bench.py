@@ -46,13 +46,14 @@ def bench(
     )
     check_activations(mode := given.get("activations", "auto"))
     counts = _numbers(rows, r"N(,N)*", "--rows takes positive numbers, such as 1,16,256")
-    shapes = [_numbers(s, "NxN", "--shape takes outputs x inputs: 4096x1024") for s in shape or ()]
+    pairs = (_numbers(s, "NxN", "--shape takes outputs x inputs: 4096x1024") for s in shape or ())
+    shapes = [(outputs, inputs) for outputs, inputs in pairs]
     if model and shapes:
         raise QuantizationError("a model has its own shapes; give either it or --shape")
     specs = quantization or [given["quantization"]] if "quantization" in given else []
     with redirect_stdout(sys.stderr):  # peers print as they please
         testbed = Testbed(given.get("backend"), given.get("device"), given.get("dtype"))
-        records = []
+        records: list[dict[str, Any]] = []
         for case in cases_for(model, specs, shapes, testbed.device.type):
             note("timing {}x{}".format(*case.shape))
             records += measure(testbed, case, counts, mode)
