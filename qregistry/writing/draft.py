@@ -80,7 +80,8 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
 
 def output_of(contents: Contents, format: str, schemes: Schemes) -> Output:
     stacked = contents.stacked and not contents.has_interleaved_experts()
-    return Output(format, schemes, _float_layers(contents), _architecture(contents), stacked)
+    floats, model_type = _float_layers(contents), str(contents.settings.get("model_type", ""))
+    return Output(format, schemes, floats, _architecture(contents), model_type, stacked)
 
 
 def _check_layers(contents: Contents, format: CheckpointFormat) -> None:

@@ -16,6 +16,30 @@ from qregistry.numerics.scheme import NVFP4, Scheme
 
 COMPRESSED = "compressed-tensors"
 
+# By how a model type begins: the stored layers that transformers splits, joins or reorders.
+_REARRANGED = {
+    "dinov2": ("weights_in",),
+    "gradium_phonon_tts": ("in_proj",),
+    "gte": ("qkv_proj", "up_gate_proj"),
+    "hrm_text": ("gqkv_proj", "gate_up_proj"),
+    "inkling_mm_model": ("w13_dn",),
+    "jina_embeddings_v3": ("Wqkv",),
+    "kimi_k25": ("wqkv",),
+    "lara_mini": ("in_proj",),
+    "minimax_m3_vl": ("gate_proj",),
+    "mistral_large4": ("wq", "wk"),
+    "molmo": ("att_proj", "ff_proj"),
+    "nemo_speechlm": ("w_qkv",),
+    "nomic_bert": ("Wqkv",),
+    "param2moe": ("query_key_value",),
+    "qianfan_ocr": ("qkv",),
+    "radio": ("qkv",),
+    "sapiens2": ("w12",),
+    "sarvam_moe": ("query_key_value",),
+    "tipsv2": ("qkv", "w12"),
+    "unlimited_ocr": ("qkv_proj",),
+}
+
 
 class Output(NamedTuple):
     """A checkpoint that is to be written.
@@ -23,6 +47,7 @@ class Output(NamedTuple):
     Attributes:
         floats: The matrices that stay float.
         architecture: The name of its model class, or "".
+        model_type: As in its config.json, or "".
         stacked: That class loads experts only as stacks, and they are written one by one.
     """
 
@@ -30,6 +55,7 @@ class Output(NamedTuple):
     schemes: Schemes
     floats: list[Layer]
     architecture: str
+    model_type: str
     stacked: bool
 
     @property
@@ -130,6 +156,14 @@ def _has_experts_to_unpack(output: Output) -> bool:
     return is_packed and any(".experts.0." in layer.name for layer in output.floats)
 
 
+def _has_rearranged_layers(output: Output) -> bool:
+    quantized = {layer.name.rpartition(".")[2] for layer in output.schemes}
+    return any(
+        output.model_type.startswith(start) and not quantized.isdisjoint(leaves)
+        for start, leaves in _REARRANGED.items()
+    )
+
+
 def _symmetric(output: Output) -> Block:
     return {"symmetric": True}
 
@@ -169,6 +203,12 @@ TRANSFORMERS = Reader(
             ("qregistry", "modelopt"),
             "it knows this format only after `import qregistry_torch`",
             lambda output: True,
+            silent=True,
+        ),
+        Limit(
+            (COMPRESSED, "fp8", "gptq", "awq"),
+            "it splits or reorders some of this model's layers, and can do so only in float",
+            _has_rearranged_layers,
             silent=True,
         ),
         Limit(

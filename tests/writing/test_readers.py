@@ -18,6 +18,8 @@ TOP = {"num_experts_per_tok": 2}
 MOE = {"num_experts": 2, "moe_intermediate_size": 64, **TOP}
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 8}
+ENCODER = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+ENCODER |= {"num_attention_heads": 2, "vocab_size": 160}
 WHISPER = {"d_model": 64, "vocab_size": 160, "num_mel_bins": 4, "max_source_positions": 4}
 WHISPER |= dict.fromkeys(("pad_token_id", "bos_token_id", "decoder_start_token_id"), 0)
 for side in ("encoder", "decoder"):
@@ -52,6 +54,8 @@ MODELS = {
         | {"vision_feature_layer": -1},
     ),
     "whisper": ("whisper", WHISPER),
+    "nomic_bert": ("nomic_bert", ENCODER),
+    "gte": ("gte", ENCODER),
 }
 METHODS = "wint4 wint8 w8a8 w4a8 wfp8afp8 tensor_wise_fp8 block_wise_fp8 nvfp4 mxfp4".split()  # noqa: SIM905
 QWEN = {"architectures": ["Qwen3ForCausalLM"]}
@@ -101,6 +105,8 @@ REFUSED = [
     ("gemma4", "wint8"),
     ("qwen3_vl", "wint8"),
     ("qwen3_vl", "block_wise_fp8"),
+    ("nomic_bert", "wint8"),
+    ("gte", "wint4"),
 ]
 
 
@@ -114,6 +120,8 @@ def save_float(name, folder):
     torch.manual_seed(0)
     if "vision_config" in settings:
         auto = transformers.AutoModelForImageTextToText
+    if settings is ENCODER:
+        auto = transformers.AutoModelForMaskedLM
     if kind == "llava":
         tokens[:, 0] = config.image_token_index
         inputs["pixel_values"] = torch.randn(4, 3, 8, 8)
@@ -170,14 +178,16 @@ class TestPlainTransformers:
         assert isinstance(found, str)
         assert (verdict.reason in found) == verdict.silent
 
-    @pytest.mark.parametrize("case", [*REFUSED[2:5], ("gemma4", "wint8")], ids="-".join)
+    @pytest.mark.parametrize(
+        "case", [*REFUSED[2:5], ("gemma4", "wint8"), ("nomic_bert", "wint8")], ids="-".join
+    )
     def test_loads_those_once_qregistry_is_imported(self, case, outputs):
         transformers = pytest.importorskip("transformers")
         import qregistry_torch  # noqa: F401
 
         folder, _, inputs = outputs[case]
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         expected = qr.load(folder, device="cpu")
+        model = getattr(transformers, type(expected).__name__).from_pretrained(folder)
         assert error(logits(model, inputs), logits(expected, inputs)) == 0
 
 
