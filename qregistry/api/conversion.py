@@ -119,8 +119,7 @@ def forecast(checkpoint: Checkpoint, config: QuantConfig | None) -> dict[str, ob
         format = str(contents.preferred)
         if format not in FORMATS or not get_format(format).defines("block"):
             return None  # what readers make of it is known only for formats that we write
-        schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
-        readers = verdicts(output_of(contents, format, schemes))
+        readers = verdicts(output_of(contents, format, contents.schemes()))
     return {"format": format, "readers": {name: each.report() for name, each in readers.items()}}
 
 

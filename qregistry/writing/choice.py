@@ -36,8 +36,7 @@ def choose(contents: Contents, format: str | None, dtype: str | None = None) -> 
     if is_float:
         raise QuantizationError(f"nothing is quantized, so there is nothing to store as {format}")
     found = draft_or_raise(contents, format) if format else _by_default(contents)
-    schemes = {matrix.layer: matrix.scheme for matrix in contents.matrices.values()}
-    for caveat in get_format(found.format).caveats(schemes):
+    for caveat in get_format(found.format).caveats(contents.schemes()):
         warn(caveat)
     return found
 

@@ -103,6 +103,9 @@ class Contents:
         if key in (self.settings.get("text_config") or ()):
             self.settings["text_config"][key] = value
 
+    def schemes(self) -> dict[Layer, Scheme]:
+        return {matrix.layer: matrix.scheme for matrix in self.matrices.values()}
+
     def dtype(self) -> str:
         """The type of most of the float tensors."""
         dtypes = [tensor.dtype for tensor in self.tensors.values()]

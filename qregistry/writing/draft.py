@@ -57,7 +57,7 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     """Raises the reason why the format cannot hold the model, if there is one."""
     contents = arranged(contents, format.paddle_layout)
     _check_layers(contents, format)
-    schemes = format.adapt({m.layer: m.scheme for m in contents.matrices.values()})
+    schemes = format.adapt(contents.schemes())
     floats = _float_layers(contents)
     cache = _cache_tensors(contents, format)
     cache_size = max((math.prod(tensor.shape) for tensor in cache.values()), default=0)
