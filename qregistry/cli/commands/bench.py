@@ -57,14 +57,11 @@ def bench(
         for case in cases_for(model, specs, shapes, testbed.device.type):
             note("timing {}x{}".format(*case.shape))
             records += measure(testbed, case, counts, mode)
+    machine = testbed.describe()
     if json:
-        print_json(testbed.describe() | {"results": records})
+        print_json(machine | {"results": records})
     else:
-        say(
-            "{backend} on {device} ({hardware}), {dtype}, cold caches\n".format(
-                **testbed.describe()
-            )
-        )
+        say("{backend} on {device} ({hardware}), {dtype}, cold caches\n".format(**machine))
         _print(records)
     if any("problem" in record and not record["peer"] for record in records):
         note("error: a layer of qregistry's own gave a wrong result")
