@@ -41,7 +41,10 @@ def finish_loading(model: Module, loader: Loader, kv_cache: str | None = "auto")
     else:
         cache = build_config({"kv_cache_quant_type": kv_cache}).kv_cache
     scales = plan.cache_scales if cache is None or cache == plan.cache else {}
-    state = QuantizationState(config, plan.checkpoint.folder, cache, scales, shards=loader.shards)
+    source = plan.checkpoint
+    state = QuantizationState(
+        config, source.folder, cache, scales, shards=loader.shards, variant=source.variant
+    )
     with backend.full_precision():
         finish(model, state)
 

@@ -1,4 +1,4 @@
-"""Hub ids to local folders, fetching no more than is needed."""
+"""The Hugging Face Hub: fetching no more of a model than is needed, and uploading one."""
 
 import re
 from pathlib import Path
@@ -66,6 +66,30 @@ def download(
         fetch(["*model*.safetensors", "*model*.pdparams"])
     found = find_weights(folder, config, variant, use_safetensors)
     return fetch(shard_names(found)) if found and found.suffix == ".json" else folder
+
+
+def upload(
+    folder: Path,
+    names: list[str],
+    repo_id: str | None = None,
+    token: str | bool | None = None,
+    private: bool | None = None,
+    commit_message: str | None = None,
+    create_pr: bool = False,
+) -> None:
+    """Commit some of a folder's files to a repository, by default one of the folder's name."""
+    import huggingface_hub
+
+    api = huggingface_hub.HfApi(token=token)
+    try:
+        repo = api.create_repo(repo_id or folder.name, private=private, exist_ok=True).repo_id
+        if api.file_exists(repo, "README.md"):  # the user may have written that card on the Hub
+            names = [name for name in names if name != "README.md"]
+        files = [huggingface_hub.CommitOperationAdd(name, folder / name) for name in names]
+        message = commit_message or "Upload quantized model"
+        api.create_commit(repo, files, commit_message=message, create_pr=create_pr)
+    except Exception as error:  # the client raises its HTTP library's errors too
+        raise QuantizationError(f"{folder} was written, but not uploaded: {error}") from error
 
 
 def _why_not(repo: str, error: BaseException) -> str:

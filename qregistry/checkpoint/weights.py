@@ -37,6 +37,7 @@ _WEIGHT_FILE = re.compile(
     r"\.(safetensors|bin|pdparams|pdopt|pth?|ckpt|h5|msgpack|ot)(\.[\w.]*json)?"
     r"|.*\.(gguf|onnx|onnx[._]data|tflite)"
 )
+_VARIANT = re.compile(r"\w+\.(?:\w+\.index\.(.+)\.json|(.+)\.\w+)")
 _CLASS_KEYS = ("model_type", "_class_name")
 _COPY_FOLDER = re.compile(r"original|onnx|openvino|coreml|metal|(checkpoint-|global_step)\d+")
 
@@ -69,9 +70,19 @@ def weight_names(
         names = [*_DIFFUSERS, *_TRANSFORMERS, *_PADDLE]
     if use_safetensors is not None:
         names = [name for name in names if (".safetensors" in name) == use_safetensors]
-    if variant:
-        names = [f".{variant}.".join(name.rsplit(".", 1)) for name in names]
-    return names
+    return [with_variant(name, variant) for name in names]
+
+
+def with_variant(name: str, variant: str | None) -> str:
+    return f".{variant}.".join(name.rsplit(".", 1)) if variant else name
+
+
+def variants_in(folder: Path) -> set[str | None]:
+    """The variants whose weights lie in a folder. None stands for the plain files."""
+    names = {path.name for path in folder.glob("*") if "-of-" not in path.name}
+    matches = filter(None, map(_VARIANT.fullmatch, names))
+    candidates = {None, *(match[1] or match[2] for match in matches)}
+    return {each for each in candidates if names & {*weight_names({}, each)}}
 
 
 def find_weights(

@@ -26,6 +26,7 @@ class QuantizationState(NeedsPatches):
     cache_scales: dict[str, CacheScales] = field(default_factory=dict)
     runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
     shards: dict[str, Shard] = field(default_factory=dict)  # under tensor parallelism
+    variant: str | None = None  # of the weights in `folder`
 
     @classmethod
     def of(cls, model: object) -> "QuantizationState":

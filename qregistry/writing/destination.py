@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qregistry.base.errors import QuantizationError
 from qregistry.checkpoint.staging import Staging, is_empty, recover
+from qregistry.checkpoint.weights import variants_in
 
 from . import replacement
 
@@ -35,6 +36,7 @@ class Destination:
         overwrite: Replace the checkpoint in a folder that is not empty. Other files stay.
         rank, ranks: This process's place among those that share the job.
         keep_unrecorded: Tokenizers and the like stay, unless an earlier save brought them.
+        variant: Goes into the weights' file names, as in `model.int8.safetensors`.
     """
 
     folder: Path
@@ -43,6 +45,7 @@ class Destination:
     rank: int = 0
     ranks: int = 1
     keep_unrecorded: bool = False
+    variant: str | None = None
 
     @classmethod
     def at(
@@ -52,11 +55,15 @@ class Destination:
         shard_size: int | str = SHARD_BYTES,
         place: tuple[int, int] = (0, 1),
         keep_unrecorded: bool = False,
+        variant: str | None = None,
     ) -> "Destination":
         if not isinstance(folder, str | PathLike) or folder == "":
             raise QuantizationError(f"name a folder to write, not {folder!r:.60}")
+        if variant and not (isinstance(variant, str) and re.fullmatch(r"[\w.-]{1,100}", variant)):
+            raise QuantizationError(f"a variant is a word such as int8, not {variant!r:.60}")
         folder = Path(folder).expanduser().resolve()
-        self = cls(folder, overwrite, parse_size(shard_size), *place, keep_unrecorded)
+        size = parse_size(shard_size)
+        self = cls(folder, overwrite, size, *place, keep_unrecorded, variant or None)
         with self.reporting():
             self.check()
         return self
@@ -74,18 +81,20 @@ class Destination:
     def protect(self, source: Path) -> None:
         """Refuse to replace the source's files, be they in this folder or links that lead here."""
         with self.reporting():
-            replaced = {_place(self.folder / name) for name in replacement.model_files(self.folder)}
-            paths = [source / name for name in replacement.model_files(source)]
-            hops = (hop for path in paths for hop in _hops(path))
+            leaving = replacement.model_files(self.folder, self.variant)
+            replaced = {_place(self.folder / name) for name in leaving}
+            variants = {None, *variants_in(source)}
+            names = {name for each in variants for name in replacement.model_files(source, each)}
+            hops = (hop for name in names for hop in _hops(source / name))
             if source == self.folder or any(_place(hop) in replaced for hop in hops):
                 raise QuantizationError(
                     f"{source} is the source, which is never changed, and its files lie in "
                     f"{self.folder}; name another folder"
                 )
 
-    def publish(self, staging: Staging, companions: Mapping[str, Path]) -> None:
+    def publish(self, staging: Staging, companions: Mapping[str, Path]) -> list[str]:
         self.check()  # hours may have passed
-        replacement.publish(staging, companions, self.keep_unrecorded)
+        return replacement.publish(staging, companions, self.keep_unrecorded, self.variant)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:

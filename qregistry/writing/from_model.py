@@ -43,11 +43,12 @@ State = Mapping[str, Tensor]
 
 def write_model(
     model: Module, to: Destination, format: str | None = None, state: State | None = None
-) -> None:
+) -> list[str]:
+    """Returns the names of the files that it wrote."""
     contents = read_model(model, state)
     if contents.matrices:
         protect_original(contents.folder, to)
-    write(choose(contents, format), to)
+    return write(choose(contents, format), to)
 
 
 def protect_original(folder: Path | None, to: Destination) -> None:
@@ -116,7 +117,7 @@ def _read_model(model: Module, state: State | None) -> Contents:
         _describe(contents, model)
     for name, matrix in contents.matrices.items():
         contents.matrices[name] = _coarsest(matrix)
-    source.add_unbuilt(contents, record.config, live, stored.is_loaded)
+    source.add_unbuilt(contents, record, live, stored.is_loaded)
     return contents
 
 

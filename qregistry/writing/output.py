@@ -17,7 +17,7 @@ import numpy as np
 from qregistry.base.arrays import numpy_dtype
 from qregistry.base.errors import QuantizationError
 from qregistry.checkpoint.headers import DTYPES, ITEM_SIZES
-from qregistry.checkpoint.weights import ADAPTER_CONFIG
+from qregistry.checkpoint.weights import ADAPTER_CONFIG, with_variant
 
 from .contents import natural_order
 from .destination import Destination
@@ -37,7 +37,8 @@ def write(
     to: Destination,
     progress: Progress | None = None,
     notify: Callable[[str], None] = lambda message: None,
-) -> None:
+) -> list[str]:
+    """Returns the names of the files that this process put in the folder."""
     contents = draft.contents
     shards = _shards(draft.items, to.shard_bytes)
     job = Job(to, _digest(draft, shards))
@@ -61,9 +62,11 @@ def write(
                 else:
                     _write_shard(path, items, advance)
             job.gather(notify)
-            if to.rank == 0:
-                _assemble(draft, staging.new, dict(zip(paths, shards, strict=True)))
-                to.publish(staging, companions(contents.folder, to.folder, contents.stored_adapter))
+            if to.rank:
+                return []
+            _assemble(draft, staging.new, dict(zip(paths, shards, strict=True)), to.variant)
+            others = companions(contents.folder, to.folder, contents.stored_adapter)
+            return to.publish(staging, others)
         except BaseException as error:
             staging.keep_scratch = contents.stamp is not None and any(map(Path.exists, paths))
             if staging.keep_scratch and isinstance(error, OSError):
@@ -143,7 +146,9 @@ def _bytes(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
         raise QuantizationError(f"{name} is too large for {dtype}; use bfloat16") from None
 
 
-def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[TensorGroup]]) -> None:
+def _assemble(
+    draft: Draft, folder: Path, shards: dict[Path, list[TensorGroup]], variant: str | None
+) -> None:
     if draft.contents.save_adapter:
         draft.contents.save_adapter(str(folder))
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card would hide the source's
@@ -155,10 +160,11 @@ def _assemble(draft: Draft, folder: Path, shards: dict[Path, list[TensorGroup]])
     documents = draft.contents.documents | draft.documents
     is_diffusers = "_diffusers_version" in documents["config.json"]
     stem = "diffusion_pytorch_model" if is_diffusers else "model"
-    names = [f"{stem}.safetensors"]
-    if len(shards) > 1:
-        names = [f"{stem}-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
-        documents[f"{stem}.safetensors.index.json"] = {
+    names = [with_variant(f"{stem}.safetensors", variant)]
+    if (count := len(shards)) > 1:
+        prefix = names[0].removesuffix(".safetensors")
+        names = [f"{prefix}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        documents[with_variant(f"{stem}.safetensors.index.json", variant)] = {
             "metadata": {"total_size": sum(map(_size, shards.values()))},
             "weight_map": {
                 header.name: name

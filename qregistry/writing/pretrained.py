@@ -12,6 +12,7 @@ from typing import Any
 from qregistry.backend import backend_of
 from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint import hub
 from qregistry.layers.linear import LinearMethod
 from qregistry.loading.library import library_of
 
@@ -20,9 +21,10 @@ from .from_model import holds_packed_buffers, write_model
 
 Save = Callable[..., object]
 
+_UPLOAD = ("repo_id", "token", "private", "commit_message", "create_pr")
 # Keywords that bear only on uploads, adapters, pickles and divided models.
 _IDLE = (
-    "token",
+    *_UPLOAD,
     "save_peft_format",
     "save_function",
     "merge_tensor_parallel",
@@ -30,11 +32,7 @@ _IDLE = (
     "memory_growth_threshold",
 )
 _ALWAYS = {"safe_serialization": True, "save_to_hf": True}
-_WAYS_OUT = {
-    "variant": "variants share one config.json, so save it to a folder of its own",
-    "push_to_hub": "save it, and upload the folder; or call its push_to_hub method",
-    "safe_serialization": "it is always written as safetensors",
-}
+_WAYS_OUT = {"safe_serialization": "it is always written as safetensors"}
 
 
 def intercept(cls: type, method: str, replacement: Save) -> None:
@@ -76,6 +74,8 @@ def save_pretrained(original: Save, model: Module, /, *arguments: Any, **keyword
             given |= given.pop(name, {})
     is_main = given.pop("is_main_process", True)
     state = given.pop("state_dict", None)
+    variant = given.pop("variant", None)
+    is_pushed = given.pop("push_to_hub", False)
     size = given.pop("max_shard_size", None)
     if size is None:
         size = defaults.get("max_shard_size") or SHARD_BYTES
@@ -90,6 +90,8 @@ def save_pretrained(original: Save, model: Module, /, *arguments: Any, **keyword
     if hasattr(model, "should_save_on_this_rank"):
         is_main = model.should_save_on_this_rank(is_main)
     if is_main:
-        to = Destination.at(folder, True, size, keep_unrecorded=True)
-        write_model(model, to, state=state)
+        to = Destination.at(folder, True, size, keep_unrecorded=True, variant=variant)
+        names = write_model(model, to, state=state)
+        if is_pushed:
+            hub.upload(to.folder, names, **{key: given[key] for key in _UPLOAD if key in given})
     return None

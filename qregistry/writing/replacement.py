@@ -18,7 +18,13 @@ from qregistry.base.documents import read_document
 from qregistry.base.errors import QuantizationError, abbreviate, warn
 from qregistry.checkpoint.signatures import side_files
 from qregistry.checkpoint.staging import Staging, files_in, in_the_way
-from qregistry.checkpoint.weights import ADAPTER_FILES, is_weight_file, shard_names, weight_names
+from qregistry.checkpoint.weights import (
+    ADAPTER_FILES,
+    is_weight_file,
+    shard_names,
+    variants_in,
+    weight_names,
+)
 from qregistry.loading.folds import FOLDS_FILE
 
 RECORD = ".qregistry-files.json"
@@ -42,12 +48,12 @@ _LIBRARY_FILES = (
 _REMOTE_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
 
 
-def model_files(folder: Path) -> set[str]:
+def model_files(folder: Path, variant: str | None = None) -> set[str]:
     """The configs and weights of the checkpoint or pipeline in a folder; none if it holds none."""
     config = _document(folder / "config.json")
-    standard = set(weight_names({}))
+    standard = set(weight_names({}, variant))
     with suppress(QuantizationError):
-        standard.update(weight_names(config))
+        standard.update(weight_names(config, variant))
     names = {name for name in _found(folder, ["*"]) if _SHARD_NUMBER.sub("", name) in standard}
     for index in [name for name in names if name.endswith(".json")]:
         with suppress(QuantizationError):
@@ -72,16 +78,20 @@ def check_replaceable(folder: Path, keep_unrecorded: bool) -> None:
         raise in_the_way(folder / foreign[0])
 
 
-def publish(staging: Staging, companions: Mapping[str, Path], keep_unrecorded: bool) -> None:
+def publish(
+    staging: Staging, companions: Mapping[str, Path], keep_unrecorded: bool, variant: str | None
+) -> list[str]:
     """Replace the folder's checkpoint by the staged files, and the companions that have a place.
 
-    With `keep_unrecorded`, only companions that an earlier save brought are replaced.
+    With `keep_unrecorded`, only companions that an earlier save brought are replaced. Returns the
+    names of the files that arrived.
     """
     folder = staging.folder
+    _check_other_variants(folder, staging.new, variant)
     staged = set(files_in(staging.new))
     companions = {name: path for name, path in companions.items() if name not in staged}
     hashes = {name: _sha256(path) for name, path in companions.items()}
-    stale = model_files(folder)
+    stale = model_files(folder, variant)
     has_checkpoint = bool(stale)
     stale |= _companions_in(folder, by_name=has_checkpoint and not keep_unrecorded)
     stale |= _found(folder, [RECORD]) | (_found(folder, [GENERATION, *ADAPTER_FILES]) & staged)
@@ -100,8 +110,32 @@ def publish(staging: Staging, companions: Mapping[str, Path], keep_unrecorded: b
         (staging.new / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(companions[name], staging.new / name)
     record = {name: digest for name, digest in sorted(hashes.items()) if name not in taken}
+    arriving = files_in(staging.new)
     (staging.new / RECORD).write_text(json.dumps(record, indent=2) + "\n")
     staging.publish(stale, _order)
+    return arriving
+
+
+def _check_other_variants(folder: Path, new: Path, variant: str | None) -> None:
+    """Variants share the files that say how to read them, so those must stay true for all."""
+    others = variants_in(folder) - {variant}
+    before = _description(folder)
+    # Float variants describe themselves, and an overwrite of the plain files was asked for.
+    if others and (variant or before) and before != _description(new):
+        names = sorted(each or "plain" for each in others)
+        raise QuantizationError(
+            f"{folder} holds weights ({abbreviate(names)}) that are not quantized as this model "
+            "is, and variants share one config.json; save it to a folder of its own"
+        )
+
+
+def _description(folder: Path) -> dict[str, object]:
+    """What a folder's files say of how its weights are quantized; nothing for float ones."""
+    files = _found(folder, [FOLDS_FILE, *side_files()])
+    description: dict[str, object] = {name: _sha256(folder / name) for name in files}
+    if block := _document(folder / "config.json").get("quantization_config"):
+        description["config.json"] = block
+    return description
 
 
 def _stays(

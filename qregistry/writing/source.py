@@ -10,9 +10,9 @@ from qregistry.base.documents import utf8_folder
 from qregistry.base.errors import QuantizationError, warn
 from qregistry.checkpoint import Checkpoint, hub
 from qregistry.checkpoint.weights import ADAPTER_FILES
-from qregistry.config.base import QuantConfig
 from qregistry.config.resolution import resolve
 from qregistry.loading import Plan
+from qregistry.loading.state import QuantizationState
 from qregistry.naming.names import canonical, fused_name, parts_of
 
 from .contents import Contents
@@ -62,18 +62,18 @@ def is_quantized(source: Path) -> bool:
 
 def add_unbuilt(
     contents: Contents,
-    config: QuantConfig | None,
+    record: QuantizationState,
     live: Iterable[str],
     is_loaded: Callable[[str], bool],
 ) -> None:
     """Add the source's tensors that the model has no place for, such as its drafting blocks.
 
     Args:
-        config: What the model was loaded or quantized with.
+        record: How the model was loaded or quantized.
         live: The names of the model's tensors.
         is_loaded: Whether the model's library would load a stored tensor, under whatever name.
     """
-    plan = _source_plan(contents, config)
+    plan = _source_plan(contents, record)
     if plan is None:
         return
     weights = [f"{name}.weight" for name in (*contents.matrices, *contents.tied)]
@@ -110,18 +110,18 @@ def _key(module: str, suffix: str) -> tuple[str, str]:
     return (canonical(parent[1:]), experts) if experts else (canonical(module), suffix)
 
 
-def _source_plan(contents: Contents, config: QuantConfig | None) -> Plan | None:
+def _source_plan(contents: Contents, record: QuantizationState) -> Plan | None:
     """None if there is no source, or if the model is no longer of its kind and depth."""
     folder = contents.folder
     if folder is None or (folder.is_dir() and not (folder / "config.json").exists()):
         return None
     try:
-        checkpoint = Checkpoint.of(folder)
+        checkpoint = Checkpoint.of(folder, variant=record.variant)
         for key in ("model_type", "num_hidden_layers"):
             if contents.setting(key) not in (None, checkpoint.setting(key)):
                 return None
         stored = resolve(None, checkpoint)
-        if config and config.is_quantized and type(config) is type(stored):
+        if (config := record.config) and config.is_quantized and type(config) is type(stored):
             stored = config  # it has the options that the files do not record
         return Plan(checkpoint, stored)
     except QuantizationError as error:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import shutil
 import weakref
 from unittest import mock
@@ -178,8 +179,7 @@ def test_keywords_that_cannot_be_honoured_are_refused(out):
     model = qr.quantize(tiny_model(), "wint8")
     state, codes = model.state_dict(), "model.layers.0.mlp.up_proj.codes"
     for keywords, message in [
-        ({"variant": "int8"}, "variant='int8'; variants share"),
-        ({"push_to_hub": True}, "push_to_hub=True"),
+        ({"variant": "../int8"}, "a variant is a word"),
         ({"safe_serialization": False}, "always written as safetensors"),
         ({"max_shard_size": 0}, "a size such as"),
         ({"shard_sise": 5}, "shard_sise"),
@@ -189,6 +189,86 @@ def test_keywords_that_cannot_be_honoured_are_refused(out):
         with pytest.raises(qr.QuantizationError, match=message):
             model.save_pretrained(out, **keywords)
     assert not out.exists()
+
+
+@pytest.mark.filterwarnings("ignore:this is saved in the format qregistry")
+@pytest.mark.parametrize("size", ["1GB", "100KB"])
+def test_variants_are_named_and_read_as_by_transformers(size, source, out, tmp_path):
+    import qregistry_torch  # noqa: F401
+
+    models = {variant: load(source, "nf4") for variant in (None, "ema", "v1.5")}
+    for factor, (variant, model) in enumerate(models.items(), 1):
+        model.save_pretrained(out, variant=variant, max_shard_size="50KB")
+        model.model.norm.weight.data *= factor
+        model.save_pretrained(out, variant=variant, max_shard_size=size)
+        tiny_model().save_pretrained(tmp_path / "theirs", variant=variant, max_shard_size=size)
+
+    def names(folder):
+        return {re.sub(r"\d{5}", "N", path.name) for path in folder.glob("model*")}
+
+    assert names(out) == names(tmp_path / "theirs")
+    for variant, model in models.items():
+        ours = qr.load(out, backend="torch", device="cpu", variant=variant)
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(out, variant=variant)
+        assert error(logits(ours), logits(model)) < 1e-5
+        assert error(logits(theirs), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("flag", "first", "second"), [(None, None, "int8"), ("wint4", "a", "b"), ("wint4", "a", None)]
+)
+def test_a_variant_that_would_make_another_unreadable_is_refused(flag, first, second, source, out):
+    load(source, flag).save_pretrained(out, variant=first)
+    before = tree_of(out)
+    with pytest.raises(qr.QuantizationError, match="variants share one config.json"):
+        load(source, "wint8").save_pretrained(out, variant=second)
+    assert tree_of(out) == before
+
+
+def test_unbuilt_tensors_come_from_the_variant_that_was_loaded(source, out):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    state = model.state_dict() | {"mtp.gain": torch.ones(4)}
+    model.save_pretrained(source, variant="ema", state_dict=state)
+    qr.save(qr.load(source, "wint8", backend="torch", device="cpu", variant="ema"), out)
+    assert tensors_of(out)["mtp.gain"].tolist() == [1, 1, 1, 1]
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    library = pytest.importorskip("huggingface_hub")
+    api = mock.create_autospec(library.HfApi)
+    api.return_value.create_repo.return_value.repo_id = "someone/out"
+    monkeypatch.setattr(library, "HfApi", api)
+    return api
+
+
+@pytest.mark.parametrize("has_card", [False, True])
+def test_a_save_uploads_only_its_own_files(has_card, hub, source, out, tmp_path):
+    api = hub.return_value
+    api.file_exists.return_value = has_card
+    (source / "README.md").write_text("A card")
+    out.mkdir()
+    (out / "notes.txt").write_text("private")
+    model = load(source, "wint8")
+    model.save_pretrained(out, push_to_hub=True, private=True, token="t", commit_message="Hello")
+    hub.assert_called_once_with(token="t")
+    api.create_repo.assert_called_once_with("out", private=True, exist_ok=True)
+    (repo, files), options = api.create_commit.call_args
+    assert (repo, options["commit_message"]) == ("someone/out", "Hello")
+    (uploaded := tmp_path / "uploaded").mkdir()
+    for file in files:
+        shutil.copy(file.path_or_fileobj, uploaded / file.path_in_repo)
+    assert_comes_back(model, uploaded)
+    left_out = {"notes.txt", ".qregistry-files.json", *(["README.md"] if has_card else [])}
+    assert tree_of(out).keys() - tree_of(uploaded).keys() == left_out
+
+
+def test_a_failed_upload_leaves_the_checkpoint(hub, out):
+    hub.return_value.create_repo.side_effect = OSError("401 Unauthorized")
+    model = qr.quantize(tiny_model(), "wint8")
+    with pytest.raises(qr.QuantizationError, match="written, but not uploaded: 401"):
+        model.save_pretrained(out, push_to_hub=True, repo_id="someone/model")
+    assert_comes_back(model, out)
 
 
 def test_push_to_hub_uploads_a_checkpoint(out, monkeypatch):

@@ -301,5 +301,7 @@ def test_paddleformers_own_save_of_a_quantized_part(llama, tmp_path):
     model.save_pretrained(str(tmp_path / "out"), max_shard_size="200KB")
     model.save_pretrained(str(tmp_path / "out"), state_dict=model.state_dict(), **trainers)
     assert error(qr.load(tmp_path / "out", backend="paddle")(ids)[0], model(ids)[0]) < 1e-5
-    with pytest.raises(qr.QuantizationError, match="variant"):
-        model.save_pretrained(str(tmp_path / "out"), variant="int8")
+    model.save_pretrained(str(tmp_path / "other"), variant="int8")
+    assert (tmp_path / "other" / "model.int8.safetensors").exists()
+    again = qr.load(tmp_path / "other", backend="paddle", variant="int8")
+    assert error(again(ids)[0], model(ids)[0]) < 1e-5

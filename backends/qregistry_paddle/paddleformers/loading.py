@@ -15,6 +15,7 @@ from qregistry.base.arrays import float_name
 from qregistry.base.binding import WeaklyBound
 from qregistry.base.documents import utf8_folder
 from qregistry.base.errors import QuantizationError
+from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.kernels.matmul.cpu import dense
 from qregistry.loading import Loader
 from qregistry_paddle.runtime import RUNTIME
@@ -22,8 +23,9 @@ from qregistry_paddle.runtime import RUNTIME
 
 def load(loader: Loader, device: object, dtype: object, **options: object) -> nn.Layer:
     checkpoint = loader.plan.checkpoint
-    if options.pop("trust_remote_code", False) or options:
-        raise QuantizationError(f"the paddle backend does not take {[*options] or 'remote code'}")
+    unknown = [key for key in options if key not in FILE_OPTIONS]  # those chose the checkpoint
+    if unknown or options.get("trust_remote_code"):
+        raise QuantizationError(f"the paddle backend does not take {unknown or 'remote code'}")
     if not loader.empty:
         checkpoint.require_weights()
     assert checkpoint.folder

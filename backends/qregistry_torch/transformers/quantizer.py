@@ -5,6 +5,7 @@ hidden from it as non-persistent buffers, and are filled afterwards from our own
 """
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from qregistry.api.finishing import finish_loading
 from qregistry.backend import get_backend
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.checkpoint import Checkpoint
+from qregistry.checkpoint.weights import variants_in
 from qregistry.config.flags import Spec, read_flag
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
@@ -78,7 +80,7 @@ class QRegistryQuantizer(HfQuantizer):
         if has_tensors and {Path(file).name for file in checkpoint_files or ()} != ours:
             raise QuantizationError(
                 f"qregistry reads {abbreviate(sorted(ours), 1)}, and transformers was told to read "
-                "other files; leave out variant and use_safetensors"
+                "other files; load the model with qregistry.load"
             )
         naming = Naming(model)
         self.loader.match(model, partial(naming.rename, self.loader.plan))
@@ -117,10 +119,19 @@ def _record_conversions(model: PreTrainedModel, loader: Loader) -> None:
 def _checkpoint(model: PreTrainedModel, files: list[str] | None) -> Checkpoint:
     if not files:
         return Checkpoint({})
-    folder = Path(files[0]).parent
+    first = Path(files[0])
+    folder = first.parent.resolve()
     if (folder / "config.json").exists():
-        return Checkpoint.of(folder)
-    return Checkpoint(model.config.to_dict() | {"quantization_config": None}, folder)
+        plain = Checkpoint.of(folder)
+    else:
+        plain = Checkpoint(model.config.to_dict() | {"quantization_config": None}, folder)
+    # transformers names the files that it reads, but not the options that chose them.
+    is_safetensors = first.suffix == ".safetensors"
+    choices = (
+        replace(plain, variant=variant, use_safetensors=is_safetensors)
+        for variant in variants_in(folder)
+    )
+    return next((each for each in choices if folder / first.name in each.weight_files), plain)
 
 
 def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
