@@ -2,8 +2,10 @@
 
 import os
 import re
+from functools import cache
 from importlib.util import find_spec
 
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ from gpu_fixtures import gpu, launches, plant  # noqa: F401
 from qregistry.cli import main
 from simulator import process
 from simulator.machine import machine
-from support import Framework, run_python
+from support import SMOLLM, Framework, run_python
 
 FIND_DEVICE = "from qregistry.kernels.devices import find_device; print(find_device('auto').type)"
 
@@ -44,6 +46,22 @@ def pytest_collection_modifyitems(config, items):
         on_gpu = [item for item in items if item.get_closest_marker("gpu")]
         config.hook.pytest_deselected(items=on_gpu)
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and (fault := hub_fault()):
+        pytest.skip(f"Hugging Face cannot be reached: {fault}")
+
+
+@cache
+def hub_fault():
+    """Asked once, since each download would wait and retry."""
+    try:
+        url = huggingface_hub.hf_hub_url(SMOLLM, "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=10)
+    except Exception as error:  # the client raises its HTTP library's errors too
+        return type(error).__name__
+    return None
 
 
 @pytest.fixture(autouse=True)

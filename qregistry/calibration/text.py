@@ -10,13 +10,28 @@ from typing import Any
 import numpy as np
 
 from qregistry.base.arrays import ceil_div
-from qregistry.base.errors import QuantizationError
+from qregistry.base.errors import QuantizationError, error_context
+
+from .datasets import JSON_SUFFIXES, json_rows, parquet_rows, texts_in
 
 FEWEST_TOKENS, FEWEST_DISTINCT = 256, 8  # less would set scales that clip ordinary inputs
-_FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{0,6}|.{1,200}\.txt")
+_FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{0,6}|.{1,200}\.(txt|jsonl|parquet)")
 
 
-def read_text(path: str | PathLike) -> str:
+def read_text(path: str | PathLike, tokenizer: Any = None) -> str:
+    """A text file, or the rows of a data set. Messages need a `tokenizer` with a chat template."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".parquet":
+        rows = parquet_rows(path)
+    elif suffix in JSON_SUFFIXES:
+        rows = json_rows(_read_utf8(path))
+    else:
+        return _read_utf8(path)
+    with error_context(path):
+        return "\n\n".join(texts_in(rows, tokenizer))
+
+
+def _read_utf8(path: str | PathLike) -> str:
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, RuntimeError, ValueError) as error:
@@ -31,15 +46,21 @@ def is_text(items: Sequence[object]) -> bool:
     return all(isinstance(item, str | PathLike) for item in items)
 
 
-def read_texts(items: Sequence[str | PathLike]) -> list[str]:
+def read_texts(items: Sequence[str | PathLike], tokenizer: Any = None) -> list[str]:
     """Paths are read. So are strings, if every one is a file's name; else each is a text."""
     strings = [item for item in items if isinstance(item, str)]
     are_names = all(map(_is_file_name, strings))
-    return [item if isinstance(item, str) and not are_names else read_text(item) for item in items]
+    return [
+        item if isinstance(item, str) and not are_names else read_text(item, tokenizer)
+        for item in items
+    ]
 
 
 def tokenize(text: str, tokenizer: Any) -> np.ndarray:
-    return np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
+    ids = np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
+    # A chat template and its tokenizer may each begin the text.
+    is_begun_twice = ids[:2].tolist() == 2 * [getattr(tokenizer, "bos_token_id", None)]
+    return ids[1:] if is_begun_twice else ids
 
 
 def windows(text: str, tokenizer: Any, tokens: int, length: int) -> np.ndarray:
