@@ -41,6 +41,19 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"GPU: {'simulated' if process.is_simulated() else 'real'}")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU run leaves out files that have no GPU test, so it reports none of their skips.
+
+    It also leaves paddleformers, which cannot share an environment with the `torch` extra, to
+    `make test-paddle`.
+    """
+    if not is_gpu_run(config) or not collection_path.match("test_*.py"):
+        return None
+    if "paddleformers" in collection_path.name and not find_spec("paddleformers"):
+        return True
+    return "mark.gpu" not in collection_path.read_text() or None
+
+
 def pytest_collection_modifyitems(config, items):
     if not is_gpu_run(config):
         on_gpu = [item for item in items if item.get_closest_marker("gpu")]

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import qregistry as qr
-from qregistry.loading.library import language_library
-from support import DATA, error
+from support import error
 
 pytestmark = pytest.mark.gpu
 
@@ -85,17 +84,6 @@ def test_updating_saving_and_loading_keep_the_weight(paddle_gpu, weight, tmp_pat
     qr.save(updated, tmp_path / "saved")
     loaded = qr.load_weights(model(), tmp_path / "saved")
     assert error(loaded.proj.dequantize(), updated.proj.dequantize()) == 0
-
-
-def test_paddleformers_generates_on_the_gpu_what_it_does_on_the_cpu(paddle_gpu):
-    pytest.importorskip("paddleformers")
-    texts = {"cpu": [], "cuda": []}
-    for device, tokens in texts.items():
-        folder = DATA / "checkpoints" / "ct-w4a16"
-        model = qr.load(folder, backend="paddle", device=device, dtype="float32")
-        language_library(model).generate(model, [5, 17, 42], 3, tokens.append)
-    assert all(buffer.place.is_gpu_place() for buffer in model.buffers())
-    assert len(texts["cuda"]) == 3 and texts["cuda"] == texts["cpu"]
 
 
 def test_cupy_keeps_no_memory_afterwards(paddle_gpu, weight):
