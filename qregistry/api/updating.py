@@ -11,11 +11,13 @@ from qregistry.base.arrays import FLOATS, Array, Module, Tensor, all_finite, dty
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.layers.linear import PackedLinearMethod, packed_method
 from qregistry.layers.packed import Write
+from qregistry.layers.updating import requantize
 from qregistry.loading.library import language_library, without_adapters
 from qregistry.loading.mapping import Arrangement, Sources
 from qregistry.loading.state import QuantizationState
 from qregistry.naming.names import expert_names
 from qregistry.numerics.folds import Fold, fold_of
+from qregistry.numerics.scheme import Shape
 
 
 def update_weights(
@@ -43,6 +45,23 @@ def _array(name: str, value: Tensor | Array) -> Array:
         return value if isinstance(value, np.ndarray) else backend_of(value).array(value)
 
 
+def _whole_shape(method: PackedLinearMethod) -> Shape:
+    return method.whole.shape if method.whole else (method.layout.n, method.layout.k)
+
+
+def _batches(weights: Iterable[tuple[int, Array]], size: int) -> Iterator[tuple[int, list[Array]]]:
+    """Runs of up to `size` consecutive experts, each after the number of its first."""
+    first, batch = 0, list[Array]()
+    for expert, weight in weights:
+        if batch and (len(batch) == size or expert != first + len(batch)):
+            yield first, batch
+            batch = []
+        first = expert - len(batch)
+        batch.append(weight)
+    if batch:
+        yield first, batch
+
+
 class _Update:
     """Loading from arrays, which lie as the float model holds them."""
 
@@ -66,8 +85,9 @@ class _Update:
                 packed |= {id(buffer) for buffer in self.backend.buffers(layer).values()}
                 fold = fold_of(layer) or Fold()
                 with error_context(name):
-                    for expert, weight in self._weights(name, method):
-                        writes += method.requantize(layer, fold.apply(weight), expert)
+                    size = len(method.batches(layer, _whole_shape(method))[0])
+                    for first, batch in _batches(self._weights(name, method), size):
+                        writes += requantize(method, layer, list(map(fold.apply, batch)), first)
         tensors = self.backend.state(self.model)
         floats = {key for key, tensor in tensors.items() if id(tensor) not in packed}
         if stray := [key for key in self.unused if key not in floats]:
@@ -84,8 +104,8 @@ class _Update:
             # It balances the channels of keys by what the weights give.
             language_library(self.model).attach_cache(self.model)
 
-    def _weights(self, name: str, method: PackedLinearMethod) -> Iterator[tuple[int | None, Array]]:
-        """The number of each expert that is given, or None for a dense layer, and its [out, in]."""
+    def _weights(self, name: str, method: PackedLinearMethod) -> Iterator[tuple[int, Array]]:
+        """The number of each expert that is given, or 0 for a dense layer, and its [out, in]."""
         count = method.layout.experts
         if count:
             name = re.sub(r"\.0\.(\w+)\.stack$", r".\1", name)  # the stack of a list of experts
@@ -95,15 +115,14 @@ class _Update:
                 raise QuantizationError(f"{count} experts are expected, not {list(stack.shape)}")
             yield from enumerate(self._arrangement(name, count).matrices(stack))
             return
-        shape = method.whole.shape if method.whole else (method.layout.n, method.layout.k)
         for expert, member in enumerate(expert_names(name, count) or [name]):
             if source := self.sources.find(member):
                 held, parts = self._arrangement(f"{member}.weight"), []
                 for key in map(self.keys.__getitem__, source.names):
                     parts += held.matrices(self.given[key])
                     self.unused.pop(key, None)
-                source.check([tuple(part.shape) for part in parts], shape)
-                yield expert if count else None, source.floats(parts)
+                source.check([tuple(part.shape) for part in parts], _whole_shape(method))
+                yield expert, source.floats(parts)
 
     def _floats(self, name: str, shape: list[int]) -> Array:
         """The values for a tensor that is float in the model."""

@@ -16,9 +16,10 @@ from qregistry.config.flags import Spec
 from qregistry.config.resolution import resolve
 from qregistry.kernels.matmul.reference import Buffers
 from qregistry.kernels.quantizing import loops_for
+from qregistry.layers.operands import check_buffers
 from qregistry.layers.packed import Packing, array_on
-from qregistry.layers.requantizing import quantize_like
 from qregistry.layers.shard import STYLES, Shard
+from qregistry.layers.updating import quantize_for
 from qregistry.layout import Layout
 from qregistry.loading import Plan
 from qregistry.loading.mapping import Source, Sources, part_heights
@@ -54,14 +55,15 @@ class PackedWeight(Packing):
         matrices, experts = _matrices(weight)
         if experts != layout.experts:
             raise QuantizationError(f"this weight has {layout.experts} experts, not {experts}")
+        check_buffers(layout, buffers, self.backend)
+        on_cpu = self.backend.device(buffers["codes"]).type == "cpu"
         writes = []
-        for number, matrix in enumerate(matrices):
-            new = _on_device(matrix, buffers["codes"])
-            codes = new.codes if isinstance(new, QuantizedWeight) else new
-            old = self.first_row(buffers, number if experts else None, codes)
-            if not isinstance(new, QuantizedWeight):
-                new = quantize_like(old, (layout.n, layout.k), new)
-            writes += self.pack(buffers, [new], number)
+        for batch in expert_batches(len(matrices), (layout.n, layout.k), on_cpu):
+            given = [_on_device(matrices[number], buffers["codes"]) for number in batch]
+            weights = [each for each in given if isinstance(each, QuantizedWeight)]
+            if floats := [each for each in given if not isinstance(each, QuantizedWeight)]:
+                weights = quantize_for(self, buffers, floats, batch.start)
+            writes += self.pack(buffers, weights, batch.start)
         for tensor, array in writes:
             self.backend.write(tensor, array)
 

@@ -1,5 +1,7 @@
 """A batch of experts gets the codes and buffers that each would get alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -23,18 +25,44 @@ SCHEMES = {
 }
 
 
-@pytest.mark.parametrize("rows", [40, 64, 192, 256])
-@pytest.mark.parametrize("name", SCHEMES)
-def test_a_batch_equals_its_experts_alone(name, rows, rng):
-    weights = [rng.normal(0, size, (rows, 288)).astype(np.float32) for size in (1, 0.01, 30)]
-    alone = [quantize_weight(weight, SCHEMES[name]) for weight in weights]
-    batch = quantize_stack(weights, SCHEMES[name])
+def assert_same(batch, alone):
     layout = Layout.of(alone[0])
     buffers = pack_stack(layout.stacked(8), batch)
     for expert, (found, expected) in enumerate(zip(batch, alone, strict=True)):
         assert found.scheme == expected.scheme
         np.testing.assert_equal(found.arrays(), expected.arrays())
         np.testing.assert_equal({k: v[expert] for k, v in buffers.items()}, layout.pack(expected))
+
+
+@pytest.mark.parametrize("rows", [40, 64, 192, 256])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_batch_equals_its_experts_alone(name, rows, rng):
+    weights = [rng.normal(0, size, (rows, 288)).astype(np.float32) for size in (1, 0.01, 30)]
+    alone = [quantize_weight(weight, SCHEMES[name]) for weight in weights]
+    assert_same(quantize_stack(weights, SCHEMES[name]), alone)
+
+
+@pytest.mark.parametrize("name", ["int4", "int4 odd groups", "nvfp4", "nvfp4 blocks"])
+def test_each_expert_is_searched_with_the_energy_of_its_own_inputs(name, rng):
+    weights = rng.normal(size=(3, 32, 288)).astype(np.float32)
+    energies = rng.uniform(size=(3, 288)).astype(np.float32) ** 4
+    alone = [quantize_weight(weights[e], SCHEMES[name], energies[e]) for e in range(3)]
+    assert_same(quantize_stack(list(weights), SCHEMES[name], energies=energies), alone)
+
+
+def test_each_expert_keeps_its_own_input_scales(rng):
+    static = Grid("int8", TENSOR, static=True, zero_point=True)
+    scheme = Scheme(Grid("int8"), static, column_scale=True)
+    sizes = {"column_scale": 136, "input_scale": 1, "input_zero": 1}
+    weights = [
+        replace(
+            quantize_weight(weight, Scheme(scheme.weight)),
+            scheme=scheme,
+            **{name: rng.random(size, np.float32) for name, size in sizes.items()},
+        )
+        for weight in rng.normal(size=(3, 40, 136)).astype(np.float32)
+    ]
+    assert_same(weights, weights)
 
 
 def test_a_damaged_expert_is_refused():

@@ -1,5 +1,7 @@
 """Launching the quantizers' kernels on torch's or CuPy's arrays."""
 
+import math
+
 import triton
 from array_api_compat import is_torch_array
 
@@ -40,7 +42,7 @@ class FusedLoops(Loops):
             triton_kernels.search,
             ceil_div(count, block),
             [groups, second, importance, scales, zeros],
-            [size, count, per_second, 1 if importance is None else importance.shape[-1]],
+            [size, count, per_second, 1 if importance is None else math.prod(importance.shape[1:])],
             {
                 "F": GridConstants.of(grid),
                 "FACTORS": factors(grid),

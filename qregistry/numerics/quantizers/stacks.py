@@ -27,14 +27,20 @@ def expert_batches(count: int, shape: Shape, on_cpu: bool) -> list[range]:
 
 
 def quantize_stack(
-    weights: Sequence[Array], scheme: Scheme, loops: Loops = PLAIN_LOOPS
+    weights: Sequence[Array],
+    scheme: Scheme,
+    loops: Loops = PLAIN_LOOPS,
+    energies: Array | None = None,
 ) -> list[QuantizedWeight]:
-    """What `quantize_weight` gives for each of one batch of weights."""
+    """What `quantize_weight` gives for each of one batch of weights, with its row of `energies`."""
     xp, count, shape = namespace(weights[0]), len(weights), weights[0].shape
     height, width = scheme.weight.group_shape(shape)
     alike = all((weight.shape, weight.dtype) == (shape, weights[0].dtype) for weight in weights)
     if count == 1 or not alike or shape[0] % height or scheme.weight.number.has_code_map:
-        return [quantize_weight(weight, scheme, loops=loops) for weight in weights]
+        return [
+            quantize_weight(weight, scheme, None if energies is None else energies[expert], loops)
+            for expert, weight in enumerate(weights)
+        ]
 
     # No group reaches from one expert into the next, so they can be rounded as one tall weight.
     scheme = settle(scheme, weights[0])
@@ -48,7 +54,10 @@ def quantize_stack(
     if scheme.weight.group[0] == -1:
         fit = fit_range(*extremes(groups), grid, second)
     else:
-        fit = choose_fit(groups, scheme, second, loops=loops)
+        importance = None
+        if energies is not None and height == 1:
+            importance = to_groups(xp.tile(energies, (1, shape[0])).reshape(tall.shape), grid)
+        fit = choose_fit(groups, scheme, second, importance, loops)
     arrays = {
         "codes": encode(groups, fit, grid, scheme.algorithm, tall.shape).reshape(count, *shape),
         "scales": fit.scale.reshape(count, -1, fit.scale.shape[1]),

@@ -1,5 +1,7 @@
 """Quantizing on a GPU: its kernels against numpy, and how many launches it takes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,8 @@ from qregistry.kernels.quantizing import loops_for
 from qregistry.numerics.quantizers import quantize_stack, quantize_weight
 from qregistry.numerics.quantizers.gptq import Compensator
 from qregistry.numerics.quantizers.loops import PLAIN_LOOPS, Loops
-from qregistry.numerics.scheme import MXFP4, NVFP4, ROW, Grid, Scheme
+from qregistry.numerics.scheme import MXFP4, NVFP4, ROW, TENSOR, Grid, Scheme
+from qregistry.numerics.weight import QuantizedWeight
 from simulator.machine import machine
 from simulator.process import is_simulated
 from support import MOE_MODELS, error, tiny_model
@@ -85,6 +88,15 @@ def test_each_expert_of_a_batch_keeps_its_second_scale(weight):
         np.testing.assert_equal(found.map(to_numpy).arrays(), expected.arrays())
 
 
+def test_each_expert_of_a_batch_is_searched_with_its_own_energies(weight, rng):
+    energies = rng.uniform(0.01, 1, (2, 256)).astype(np.float32) ** 4
+    placed = [on_gpu(weight)] * 2
+    batch = quantize_stack(placed, INT4, loops_for(placed[0]), on_gpu(energies))
+    for found, energy in zip(batch, energies, strict=True):
+        expected = quantize_weight(weight, INT4, energy)
+        np.testing.assert_equal(found.map(to_numpy).arrays(), expected.arrays())
+
+
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 @pytest.mark.parametrize("grid", [INT4.weight, NVFP4, Grid("e4m3")], ids=lambda grid: grid.element)
 def test_gptq_is_as_good_as_on_a_cpu(grid, library, weight, inputs):
@@ -146,7 +158,42 @@ def test_a_damaged_expert_of_a_batch_is_named(tmp_path):
         qr.load(tmp_path, "wint8", device="cuda")
 
 
-@pytest.mark.parametrize("way", ["quantize", "load"])
+@pytest.mark.parametrize("method", ["wint8", "tensor_wise_fp8"])
+def test_some_experts_are_updated_in_batches_as_on_a_cpu(method):
+    settings = MOE_MODELS["qwen3_moe"] | {"num_experts": 6, "num_hidden_layers": 1}
+    states = []
+    for device in ("cuda", "cpu"):
+        model = tiny_model("qwen3_moe", **settings).to(device)
+        shape = model.model.layers[0].mlp.experts.down_proj.shape[1:]
+        new = {
+            f"model.layers.0.mlp.experts.{expert}.down_proj.weight": torch.tensor(
+                np.random.default_rng(expert).standard_normal(shape, np.float32)
+            )
+            for expert in (0, 1, 3, 4, 5)
+        }
+        qr.update_weights(qr.quantize(model, method), new)
+        states.append(model.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
+
+
+def test_a_packed_stack_is_refilled_in_a_batch_and_keeps_its_input_scales(rng):
+    scheme = Scheme(Grid("int8"), Grid("int8", TENSOR, static=True), column_scale=True)
+    floats = rng.normal(size=(3, 40, 136)).astype(np.float32)
+    old = [
+        replace(
+            QuantizedWeight.zero(scheme, (40, 136)),
+            column_scale=np.float32(2.0 ** rng.integers(-3, 3, 136)),
+            input_scale=rng.random(1, np.float32),
+        )
+        for _ in floats
+    ]
+    on_cuda, on_cpu = (qr.pack_weight(old, like=torch.zeros(1, device=d)) for d in ("cuda", "cpu"))
+    on_cuda.update(floats)
+    on_cpu.update(floats)
+    torch.testing.assert_close(on_cuda.buffers, on_cpu.buffers, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("way", ["quantize", "load", "update"])
 def test_more_experts_take_hardly_more_launches(way, tmp_path, monkeypatch):
     monkeypatch.undo()
 
@@ -156,6 +203,10 @@ def test_more_experts_take_hardly_more_launches(way, tmp_path, monkeypatch):
         model.save_pretrained(folder)
         if way == "load":
             return launches(lambda: qr.load(folder, "wint4", device="cuda"))
+        if way == "update":
+            floats = {name: tensor.cuda() for name, tensor in model.state_dict().items()}
+            qr.quantize(model.cuda(), "wint4")
+            return launches(lambda: qr.update_weights(model, floats))
         return launches(lambda: qr.quantize(tiny_model("qwen3_moe", **settings).cuda(), "wint4"))
 
     assert count(10) - count(2) < 8 * 20  # alone, an expert takes over 900
