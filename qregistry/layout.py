@@ -2,10 +2,13 @@
 
 A weight is padded to T tiles of 64 rows and S strips of 128 columns. Its buffers are:
 
-    codes         up to 4 bits: int16 [T, S, 64, 32]. Nibble j of word c is column 32 * j + c of
-                  the strip. Integers are stored plus 8.
-                  5 to 8 bits: uint8 [64 T, 128 S], row-major; integers in two's complement.
-                  2-bit codes, four to a byte: uint8 [64 T, 32 S], row-major.
+    codes         2 to 6 bits: int16 [T, S, 16 * bits, 32]. Integers are stored plus half their
+                  range. Codes are cut into bit planes of 4, 2 and 1 bits, the lowest bits in the
+                  widest plane, and a tile's strip is its planes one after the other. A plane of b
+                  bits is [64, 8 b] words; field j of word c is column 8 b * j + c of the strip.
+                  So one shift and one mask line any plane up with the nibbles of a 4-bit one.
+                  7 and 8 bits: uint8 [64 T, 128 S], row-major; integers in two's complement.
+                  Convolutional codes, four values to a byte: uint8 [64 T, 32 S], row-major.
     scales        [T, C, R] bits of the scale type: one per `chunk` columns, and one per row
                   (R = 64) or for the whole tile (R = 1). Padding has finite values.
     zeros         int8 [T, C, R], in signed code units
@@ -101,6 +104,18 @@ class Layout:
         return self.scheme.weight.number.storage_bits
 
     @property
+    def planes(self) -> tuple[int, ...]:
+        """The widths of the bit planes, from the lowest bits up; none for row-major bytes."""
+        if self.scheme.weight.number.has_code_map:
+            return ()
+        return tuple(width for width in (4, 2, 1) if self.bits & width)
+
+    @property
+    def code_offset(self) -> int:
+        """What is added to a code in bit planes."""
+        return 1 << self.bits - 1 if self.scheme.weight.number.is_integer else 0
+
+    @property
     def scale_rows(self) -> int:
         """R: 1 where a tile's rows share their scales, else 64."""
         height = self.scheme.weight.group[0]
@@ -113,8 +128,8 @@ class Layout:
         rows = self.tiles * TILE
         per_chunk = (self.tiles, self.chunks, self.scale_rows)
         table: dict[str, tuple[tuple[int, ...], str]] = {}
-        if self.bits == 4:
-            table["codes"] = (self.tiles, self.width // STRIP, TILE, 32), "int16"
+        if self.planes:
+            table["codes"] = (self.tiles, self.width // STRIP, 16 * self.bits, 32), "int16"
         else:
             table["codes"] = (rows, self.width * self.bits // 8), "uint8"
         table["scales"] = per_chunk, SCALE_CARRIERS[grid.scale]
@@ -225,22 +240,41 @@ class Layout:
         return columns, pad(np.arange(len(sizes)).repeat(chunks), self.chunks)
 
     def _pack_codes(self, codes: Array) -> Array:
-        xp, rows = namespace(codes), self.tiles * TILE
-        if self.bits != 4:
+        xp, rows, strips = namespace(codes), self.tiles * TILE, self.width // STRIP
+        if not self.planes:
             return pad(codes, rows, self.width * self.bits // 8)
-        planes = pad(codes, rows, self.width).reshape(self.tiles, TILE, -1, 4, 32)
-        planes = xp.permute_dims(planes, (3, 0, 2, 1, 4))
-        flip = 0x88 if self.scheme.weight.number.is_integer else 0  # two's complement to plus 8
-        halves = [((planes[j] & 15) | (planes[j + 1] << 4)) ^ flip for j in (0, 2)]
-        octets = xp.stack(halves, axis=-1).reshape(-1)
-        return bitcast(octets, "int16").reshape(halves[0].shape)
+        codes = pad(codes, rows, self.width) + self.code_offset
+        planes, lowest = [], 0
+        for width in self.planes:
+            fields = (codes >> lowest) & (1 << width) - 1
+            words = _join_fields(fields.reshape(self.tiles, TILE, strips, -1, 8 * width), width)
+            planes.append(xp.permute_dims(words, (0, 2, 1, 3)).reshape(self.tiles, strips, -1, 32))
+            lowest += width
+        return xp.concat(planes, axis=2)
 
     def unpack_codes(self, codes: Array, rows: Array) -> Array:
         """Some rows' stored columns, one code per byte."""
-        number = self.scheme.weight.number
-        if self.bits != 4:
-            return bitcast(codes[rows], number.code_dtype)
-        words = codes[rows // TILE, :, rows % TILE]
-        planes = [cast((words >> shift) & 15, "uint8") for shift in (0, 4, 8, 12)]
-        nibbles = namespace(codes).stack(planes, axis=2).reshape(len(rows), self.width)
-        return bitcast(nibbles, "int8") - 8 if number.is_integer else nibbles
+        dtype = self.scheme.weight.number.code_dtype
+        if not self.planes:
+            return bitcast(codes[rows], dtype)
+        parts, lowest = [], 0
+        for width in self.planes:
+            plane = codes[:, :, 16 * lowest : 16 * (lowest + width)]
+            words = plane.reshape(self.tiles, -1, TILE, 8 * width)[rows // TILE, :, rows % TILE]
+            parts.append(_split_fields(words, width).reshape(len(rows), self.width) << lowest)
+            lowest += width
+        return bitcast(sum(parts[1:], parts[0]) - self.code_offset, dtype)
+
+
+def _join_fields(fields: Array, width: int) -> Array:
+    """Bytes [..., 16 / width, words] as int16 [..., words], the first field lowest."""
+    words = cast(fields[..., 0, :], "int16")
+    for j in range(1, 16 // width):
+        words |= cast(fields[..., j, :], "int16") << j * width
+    return words
+
+
+def _split_fields(words: Array, width: int) -> Array:
+    """The inverse of `_join_fields`."""
+    fields = [cast((words >> at) & (1 << width) - 1, "uint8") for at in range(0, 16, width)]
+    return namespace(words).stack(fields, axis=-2)

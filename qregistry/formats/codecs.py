@@ -1,11 +1,12 @@
 """Invertible steps between a stored array and an array of a `QuantizedWeight`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from qregistry.base.arrays import numpy_dtype
+from qregistry.base.arrays import ceil_div, numpy_dtype, pad
 
 Step = Callable[[np.ndarray], np.ndarray]
 
@@ -59,24 +60,42 @@ SIGNED_NIBBLES = Codec(lambda a: (a ^ 8).view(np.int8) - 8, lambda a: a.view(np.
 
 
 def fields(bits: int, word: type, count: int) -> Codec:
-    """Little-endian words along the last axis, to `count` unsigned fields, the lowest first."""
-    per_byte, per_word = 8 // bits, np.dtype(word).itemsize * 8 // bits
+    """Little-endian words along the last axis, to `count` unsigned fields, the lowest first.
+
+    Fields leave no gaps, so those of 3, 5, 6 or 7 bits may straddle two bytes.
+    """
+    run_bits = math.lcm(bits, 8)  # after which a field starts a byte again
+    run_fields, run_bytes = run_bits // bits, run_bits // 8
+    runs = ceil_div(count, run_fields)
+    starts = [divmod(i * bits, 8) for i in range(run_fields)]
+    word_size = np.dtype(word).itemsize
 
     def decode(words: np.ndarray) -> np.ndarray:
-        octets = np.ascontiguousarray(words).view(np.uint8)
-        out = np.empty((*octets.shape[:-1], octets.shape[-1] * per_byte), np.uint8)
-        for i in range(per_byte):
-            out[..., i::per_byte] = (octets >> i * bits) & (1 << bits) - 1
-        return out[..., :count]
+        octets = _with_length(np.ascontiguousarray(words).view(np.uint8), runs * run_bytes)
+        values = np.empty((*octets.shape[:-1], runs * run_fields), np.uint8)
+        for i, (byte, shift) in enumerate(starts):
+            field = octets[..., byte::run_bytes] >> shift
+            if shift + bits > 8:
+                field |= octets[..., byte + 1 :: run_bytes] << 8 - shift
+            values[..., i::run_fields] = field & (1 << bits) - 1
+        return values[..., :count]
 
     def encode(values: np.ndarray) -> np.ndarray:
-        values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -count % per_word)])
-        octets = values[..., ::per_byte].copy(order="C")
-        for i in range(1, per_byte):
-            octets |= values[..., i::per_byte] << i * bits
-        return octets.view(word)
+        values = _with_length(values, runs * run_fields)
+        octets = np.zeros((*values.shape[:-1], runs * run_bytes), np.uint8)
+        for i, (byte, shift) in enumerate(starts):
+            octets[..., byte::run_bytes] |= values[..., i::run_fields] << shift
+            if shift + bits > 8:
+                octets[..., byte + 1 :: run_bytes] |= values[..., i::run_fields] >> 8 - shift
+        size = ceil_div(count * bits, 8 * word_size) * word_size
+        return np.ascontiguousarray(_with_length(octets, size)).view(word)
 
     return Codec(decode, encode)
+
+
+def _with_length(array: np.ndarray, length: int) -> np.ndarray:
+    """Its last axis cut, or extended with zeros."""
+    return pad(array[..., :length], *array.shape[:-1], length)
 
 
 def signed_words(bits: int, count: int) -> Codec:

@@ -63,10 +63,8 @@ class CompressedTensors(WeightFormat):
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
         number = scheme.weight.number
         n, k = matrix(headers, "weight_packed" if self.packed else "weight")
-        if self.packed and 8 % number.bits:
-            raise QuantizationError(f"packed {number.bits}-bit weights are not supported")
         if self.packed:
-            k *= 2 if number.is_float else 32 // number.bits
+            k = k * (8 if number.is_float else 32) // number.bits
         scheme = with_column_order(scheme, (n, k), "weight_g_idx" in headers)
         return with_scale_type(scheme, headers, "weight_scale"), (n, k)
 
@@ -117,7 +115,7 @@ class CompressedTensors(WeightFormat):
         if "weight_shape" in headers and (said := tuple(headers["weight_shape"].read())) != shape:
             raise QuantizationError(
                 f"weight_shape is {np.array(said)}, but weight_packed holds {list(shape)}; "
-                "a partly filled last word is not supported"
+                "words with unused bits are not supported"
             )
         return super().read(headers, scheme, shape)
 
@@ -151,8 +149,8 @@ class CompressedTensorsFormat(CheckpointFormat):
             fits = replace(grid, fit="amax") in (NVFP4, MXFP4) and k % grid.group[1] == 0
             require_fit(fits, layer, scheme, "NVFP4 or MXFP4 in whole blocks")
             return scheme
-        known = grid.element in ("int2", "int4", "int8", "e4m3") and not grid.second_scale
-        require_fit(known, layer, scheme, "2, 4 or 8-bit integers, FP8 or FP4")
+        known = (grid.number.is_integer or grid.element == "e4m3") and not grid.second_scale
+        require_fit(known, layer, scheme, "integers, FP8 or FP4")
         if grid.scale in ("e4m3", "e8m0") and not _is_microscaled(grid):
             scheme = scheme.with_weight(scale="float32")
         if grid.group[0] == 1 and grid.group[1] > k:

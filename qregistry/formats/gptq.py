@@ -98,15 +98,22 @@ class GPTQ(_WordsLayer):
         n, k = shape
         bits = scheme.weight.number.bits
         codes = TRANSPOSED | signed_words(bits, k)
-        # Version 1 subtracts one from each field of the whole word, borrows and all.
-        ones = np.int32(0xFFFFFFFF // ((1 << bits) - 1))
-        shift = Codec(lambda a: a + ones, lambda a: a - ones) if self.version == 1 else AS_IS
         index = StoredTensor("g_idx", "group_index", ("int32", "int64"), (k,))
         return [
             StoredTensor("qweight", "codes", "int32", (ceil_div(k * bits, 32), n), codes),
             replace(index, optional=not scheme.permuted),
-            *self._group_tensors(scheme, shape, shift | fields(bits, np.int32, n)),
+            *self._group_tensors(scheme, shape, self._zero_words(bits, n)),
         ]
+
+    def _zero_words(self, bits: int, count: int) -> Codec:
+        """Version 1 stores each zero point less one."""
+        words = fields(bits, np.int32, count)
+        if self.version != 1:
+            return words
+        if bits == 3:  # fields straddle words, so each wraps round by itself
+            return words | Codec(lambda a: (a + 1) & 7, lambda a: (a - 1) & 7)
+        ones = np.int32(0xFFFFFFFF // ((1 << bits) - 1))  # from the whole word, borrows and all
+        return Codec(lambda a: a + ones, lambda a: a - ones) | words
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         weight = super().read(headers, scheme, shape)
@@ -121,8 +128,8 @@ class GPTQ(_WordsLayer):
         lowest = weight.scheme.weight.number.min
         if self.version == 1 and weight.zeros is not None and (weight.zeros == lowest).any():
             warn(
-                "a zero point is the lowest code, which GPTQ files store by borrowing from the "
-                "next. GPTQModel and qregistry undo that; for other readers, use compressed-tensors"
+                "a zero point is the lowest code, which GPTQ files store as the highest by wrapping "
+                "round. GPTQModel and qregistry undo that; for other readers, use compressed-tensors"
             )
         return super().write(weight)
 
@@ -177,7 +184,7 @@ class _WordsFormat(CheckpointFormat):
 class GPTQFormat(_WordsFormat):
     weight_formats = (GPTQ(),)
     side_files = ("quantize_config.json",)
-    bits = (2, 4, 8)
+    bits = (2, 3, 4, 8)
     transposed_layers = True
 
     def adapt(self, schemes: Schemes) -> Schemes:

@@ -1,6 +1,6 @@
 """qregistry's own format, which holds every scheme. docs/formats.md specifies it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -12,25 +12,28 @@ from .base import Headers, StoredTensor, WeightFormat, matrix, scale_tensor
 from .checkpoint_format import Block, CacheArrays, CheckpointFormat, Inventory
 from .codecs import AS_IS, fields, offset
 
-VERSION = 1
+VERSION = 2
 PACKED, BYTES = "weight_packed", "weight_codes"
 
 
-def _field_bits(scheme: Scheme) -> int:
-    return next(bits for bits in (2, 4, 8) if scheme.weight.number.bits <= bits)
-
-
+@dataclass(frozen=True)
 class Native(WeightFormat):
+    version: int = VERSION
     name = "qregistry"
+
+    def field_bits(self, scheme: Scheme) -> int:
+        """Version 1 rounds the width up to a power of two."""
+        bits = scheme.weight.number.storage_bits
+        return 1 << (bits - 1).bit_length() if self.version == 1 else bits
 
     def inspect(self, headers: Headers, scheme: Scheme) -> tuple[Scheme, Shape]:
         n, octets = matrix(headers, BYTES if BYTES in headers else PACKED)
-        return scheme, (n, octets if BYTES in headers else octets * 8 // _field_bits(scheme))
+        return scheme, (n, octets if BYTES in headers else octets * 8 // self.field_bits(scheme))
 
     def tensors(self, scheme: Scheme, shape: Shape) -> list[StoredTensor]:
         n, k = shape
         grid = scheme.weight
-        name, bits = PACKED, _field_bits(scheme)
+        name, bits = PACKED, self.field_bits(scheme)
         if k * bits % 8:
             name, bits = BYTES, 8
         codec = AS_IS if grid.number.values_per_code > 1 or bits == 8 else fields(bits, np.uint8, k)
@@ -70,9 +73,11 @@ class NativeFormat(CheckpointFormat):
         groups: dict[Scheme, list[str]] = {}
         for layer, scheme in inventory.schemes.items():
             groups.setdefault(scheme, []).append(layer.name)
+        # The lowest version that holds the model, so that older releases read what they can.
+        fits_first = all(Native(1).field_bits(s) == Native().field_bits(s) for s in groups)
         return {
             "quant_method": self.name,
-            "version": VERSION,
+            "version": 1 if fits_first else VERSION,
             "groups": [{"scheme": s.to_dict(), "layers": names} for s, names in groups.items()],
         }
 

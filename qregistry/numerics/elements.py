@@ -55,7 +55,7 @@ class Element:
     @property
     def storage_bits(self) -> int:
         """The room that each value takes in a packed layer."""
-        return 4 if self.bits <= 4 else 8
+        return 8 if self.bits == 7 else self.bits
 
     @property
     def packed_as(self) -> str:
@@ -175,10 +175,6 @@ class ConvolutionalCode(Element):
     values_per_code = 4
     has_code_map = True
     column_multiple = 64
-
-    @property
-    def storage_bits(self) -> int:
-        return 2
 
     def decode(self, codes: Array, code_map: Array | None = None) -> Array:
         """Bytes [N, K/4] and a code map [N, 2] to [N, K]."""

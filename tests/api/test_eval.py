@@ -87,7 +87,7 @@ def test_experts_and_the_cache_are_measured(language_model, tmp_path):
     ("arguments", "message"),
     [
         (["--text", "test.txt"], "-q"),
-        (["-q", "wint5", "--text", "test.txt"], "Did you mean"),
+        (["-q", "wint7", "--text", "test.txt"], "Did you mean"),
         (["-q", "wint4", "--text", "absent.txt"], "absent.txt cannot be read"),
         (["-q", "wint4", "--text", "test.txt", "--calibration", "test.txt"], "evaluation text"),
         (["-q", "wint4", "--text", "/dev/null"], "two tokens"),

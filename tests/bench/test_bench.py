@@ -81,7 +81,7 @@ def test_rounds_are_interleaved(monkeypatch):
         (["--rows", "0"], "--rows"),
         (["--rows", "1;2"], "--rows"),
         (["--shape", "128"], "--shape"),
-        (["-q", "wint3"], "wint3"),
+        (["-q", "wint7"], "wint7"),
         (["-q", "none"], "quantizes none"),
         (["--dtype", "int8"], "dtype"),
         (["folder", "--shape", "64x64"], "either"),

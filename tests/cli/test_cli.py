@@ -158,7 +158,7 @@ def test_bad_yaml(folder, cli, tmp_path, text, message, option):
         (("/no/such/folder",), "does not exist"),
         (("{folder}/config.json",), "is a file"),
         (("{folder}/..",), "no config.json"),
-        (("{folder}", "-q", "wint5"), "Did you mean"),
+        (("{folder}", "-q", "wint7"), "Did you mean"),
         (("{folder}", "-q", "{{'quantization': 'wint4'}}"), "JSON does not parse"),
         (("{folder}", "-q", "[" * 100_000), "JSON does not parse"),
         (("{folder}", "-q", "absent.yaml"), "absent.yaml: cannot be read"),

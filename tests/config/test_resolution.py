@@ -187,8 +187,8 @@ def test_unknown_keys_are_errors_only_in_what_a_user_types():
         {"quantization": "w4a8", "hadamard_block_size": 48},
         {"quantization": "modelopt_fp4", "group_size": 32},
         {"quantization": "kvcache", "kv_cache_quant_type": "int3"},
-        {"quantization": "mix_quant", "dense_quant_type": "wint5"},
-        {"quantization": "wint2", "dense_quant_type": "wint5"},
+        {"quantization": "mix_quant", "dense_quant_type": "wint7"},
+        {"quantization": "wint2", "dense_quant_type": "wint7"},
     ],
 )
 def test_bad_options_name_the_key_or_value(options):

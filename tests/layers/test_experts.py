@@ -48,7 +48,7 @@ def logits(model):
     ("model_type", "spec"),
     [(model_type, "wint4") for model_type in MOE_MODELS]
     + [("qwen3_moe", s) for s in ("w4afp8", "w4a8", "nvfp4", "block_wise_fp8", "experts_int4")]
-    + [("gpt_oss", "mxfp4"), ("mixtral", TWO_BITS)],
+    + [("gpt_oss", "mxfp4"), ("mixtral", TWO_BITS), ("qwen3_moe", "wint5")],
     ids=str,
 )
 def test_experts_are_quantized_in_memory_and_while_loading(model_type, spec, tmp_path):

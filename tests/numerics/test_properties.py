@@ -41,7 +41,7 @@ scale_types = st.sampled_from(["float32", "bfloat16", "float16"])
 grids = st.one_of(
     st.builds(
         Grid,
-        st.sampled_from(["int2", "int4", "int8"]),
+        st.sampled_from(["int2", "int3", "int4", "int5", "int6", "int8"]),
         groups,
         scale_types,
         zero_point=st.booleans(),

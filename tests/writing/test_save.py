@@ -190,7 +190,7 @@ STATIC_ZP = qr.Grid("int8", TENSOR, zero_point=True, static=True)
     ("scheme", "k"),
     [
         (qr.Scheme(qr.Grid("int4", (1, 32), "bfloat16", zero_point=True), column_scale=True), 64),
-        (qr.Scheme(qr.Grid("int3", (1, 16), "float16"), permuted=True), 64),
+        (qr.Scheme(qr.Grid("int3", (1, 16), "float16"), permuted=True), 80),
         (qr.Scheme(qr.Grid("int2", (1, 32), zero_point=True), STATIC_ZP), 67),
         (qr.Scheme(qr.Grid("int6", (4, 8))), 33),
         (qr.Scheme(NVFP4, NVFP4, column_scale=True, hadamard=16), 48),

@@ -19,14 +19,14 @@ from qregistry.numerics.scheme import Grid, Scheme
 class Override(Options):
     """What a block may change for some layers. 16 bits or more means float."""
 
-    bits: Literal[2, 4, 8, 16, 32] | None = None
+    bits: Literal[2, 3, 4, 8, 16, 32] | None = None
     group_size: GroupSize | None = None
     sym: bool | None = None
     desc_act: bool | None = None
 
 
 class _WordsConfig(QuantConfig):
-    bits: Literal[2, 4, 8] | None = spelled(None, "bits", "w_bit")
+    bits: Literal[2, 3, 4, 8] | None = spelled(None, "bits", "w_bit")
     group_size: GroupSize = spelled(128, "group_size", "q_group_size")
     sym: bool = True
     desc_act: bool = False

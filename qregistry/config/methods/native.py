@@ -69,7 +69,7 @@ class NativeConfig(QuantConfig):
         return not self.groups and self.kv_cache_quant_type is not None
 
     def formats(self) -> tuple[WeightFormat, ...]:
-        return (Native(),)
+        return (Native(self.version or VERSION),)
 
     @cached_property
     def _schemes(self) -> dict[str, Scheme]:
