@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qregistry.backend import Backend, Slot
-from qregistry.base.arrays import FLOATS, Array, Module, Tensor, asarray_like, to_numpy
+from qregistry.base.arrays import FLOATS, Array, Module, Tensor, to_numpy
 from qregistry.base.errors import QuantizationError
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layout import Layout
@@ -21,10 +21,10 @@ from qregistry.numerics.quantizers import expert_batches, quantize_stack
 from qregistry.numerics.scheme import Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
-from .packed import Packing, Write, array_on
+from .packed import Packing, array_on
 from .patches import NeedsPatches
-from .requantizing import quantize_like
 from .shard import Shard
+from .stacking import cut_stack
 
 
 class LinearMethod(NeedsPatches, ABC):
@@ -114,11 +114,9 @@ class PackedLinearMethod(Packing, LinearMethod):
         """
         if self.shard:
             self.whole = self.whole or UnshardedWeight(weights[0].shape, {})
-            for expert, weight in enumerate(weights, first):
-                row = replace(weight.rows(np.arange(1)), scheme=weight.scheme)
-                key = expert if self.layout.experts else None
-                self.whole.weights[key] = row.map(lambda array: to_numpy(array).copy())
-            weights = tuple(map(self.shard.weight, weights))
+            for expert, row in enumerate(cut_stack(weights, _first_row), first):
+                self.whole.weights[expert if self.layout.experts else None] = row
+            weights = tuple(cut_stack(weights, self.shard.weight))
         layout = Layout.of(weights[0]).stacked(self.layout.experts)
         if layout != self.layout and not first:
             self.allocate(layer, layout)
@@ -134,18 +132,6 @@ class PackedLinearMethod(Packing, LinearMethod):
         self.allocate(layer, self._plan(slot))
         self.adopt(layer)
         return layer
-
-    def requantize(self, layer: Module, floats: Array, expert: int | None = None) -> list[Write]:
-        """The writes that put new, unsharded floats [N, K] into the present buffers."""
-        buffers = self.backend.buffers(layer)
-        floats = self.place(layer, floats)
-        row = self.first_row(buffers, expert, floats)  # which also checks the buffers
-        if self.shard and self.whole:
-            row = self.whole.weights[expert].map(lambda array: asarray_like(floats, array))
-            weight = self.shard.weight(quantize_like(row, self.whole.shape, floats))
-        else:
-            weight = quantize_like(row, (self.layout.n, self.layout.k), floats)
-        return self.pack(buffers, [weight], expert or 0)
 
     def batches(self, layer: Module, shape: Shape) -> list[range]:
         """The experts of this shape to quantize at a time. A dense layer is one batch of one."""
@@ -187,3 +173,9 @@ def packed_method(layer: object) -> PackedLinearMethod | None:
     """The method of a layer that holds a packed weight."""
     method = getattr(layer, "quant_method", None)
     return method if isinstance(method, PackedLinearMethod) else None
+
+
+def _first_row(weight: QuantizedWeight) -> QuantizedWeight:
+    """A copy on the host, under the whole weight's scheme."""
+    row = replace(weight.rows(np.arange(1)), scheme=weight.scheme)
+    return row.map(lambda array: to_numpy(array).copy())

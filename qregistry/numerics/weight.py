@@ -62,7 +62,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> Shape:
-        rows, columns = self.codes.shape
+        rows, columns = self.codes.shape[:2]  # a batch that is being cut has its experts last
         return rows, columns * self.scheme.weight.number.values_per_code
 
     def arrays(self) -> dict[str, Array]:
@@ -124,7 +124,10 @@ class QuantizedWeight:
         """A range of columns. Where that cuts through a group, each column keeps its scale."""
         for size in (self.scheme.hadamard or 1, self.scheme.weight.number.values_per_code):
             if start % size or stop % size:
-                raise QuantizationError(f"columns {start}:{stop} cut through a block of {size}")
+                raise QuantizationError(
+                    f"columns {start}:{stop} cut through a block of {size}; use fewer ranks, or a "
+                    "smaller hadamard_block_size"
+                )
         scheme, own = self.scheme, self.column_groups()[start:stop]
         width = scheme.weight.group_shape(self.shape)[1]
         if start % width and own[0] != own[-1] and math.gcd(start, width, stop) >= 16:
