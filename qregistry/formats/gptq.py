@@ -32,7 +32,6 @@ from .checkpoint_format import (
     shape_of,
 )
 from .codecs import (
-    AS_IS,
     RECIPROCAL,
     TRANSPOSED,
     Codec,
@@ -128,8 +127,8 @@ class GPTQ(_WordsLayer):
         lowest = weight.scheme.weight.number.min
         if self.version == 1 and weight.zeros is not None and (weight.zeros == lowest).any():
             warn(
-                "a zero point is the lowest code, which GPTQ files store as the highest by wrapping "
-                "round. GPTQModel and qregistry undo that; for other readers, use compressed-tensors"
+                "a zero point is the lowest code, which GPTQ files wrap round to the highest. "
+                "GPTQModel and qregistry undo that; for other readers, use compressed-tensors"
             )
         return super().write(weight)
 
