@@ -24,6 +24,10 @@ WEIGHT_ONLY = {
     "int4 channel": Scheme(Grid("int4", ROW, "float16", zero_point=True)),
     "int4 ordered": Scheme(INT4, permuted=True, column_scale=True),
     "int3 g24": Scheme(Grid("int3", (1, 24)), hadamard=8),
+    "int2": Scheme(Grid("int2", (1, 64), "float16", zero_point=True)),
+    "int3": Scheme(replace(INT4, element="int3")),
+    "int5": Scheme(Grid("int5", (1, 32), "bfloat16", zero_point=True)),
+    "int6": Scheme(Grid("int6")),
     "int8": Scheme(Grid("int8", ROW, "bfloat16")),
     "int8 g32": Scheme(Grid("int8", (1, 32), "float16", zero_point=True)),
     "int8 g64": Scheme(Grid("int8", (1, 64), zero_point=True)),
@@ -44,6 +48,8 @@ EIGHT_BIT = {
     "fp8 block 64": Scheme(Grid("e4m3", (64, 64), "e8m0"), Grid("e4m3", (1, 64), "e8m0")),
     "w4a8": Scheme(INT4, INT8, permuted=True),
     "w4a8 channel": Scheme(Grid("int4"), Grid("int8", (1, 32))),
+    "w3afp8": Scheme(replace(INT4, element="int3"), FP8),
+    "w6a8": Scheme(replace(INT4, element="int6"), INT8),
     "w4afp8": Scheme(replace(INT4, group=(1, 64)), FP8, hadamard=4),
 }
 EMULATED = {

@@ -14,7 +14,7 @@ from .processes import run_checks
 from .setup import Setup, describe, versions
 
 PARTS = "decoding", "matmul", "experts", "cache", "training", "quantizing", "speed"
-METHODS = "wint4", "wint8", "wfp8afp8", "block_wise_fp8", "w4a8", "nvfp4", "mxfp4"
+METHODS = "wint3", "wint4", "wint6", "wint8", "wfp8afp8", "block_wise_fp8", "w4a8", "nvfp4", "mxfp4"
 ROWS = 1, 13, 30, 60, 100, 250, 1000  # one of each size class
 EXPERT_METHODS, TOKENS = ("wint4", "block_wise_fp8"), (1, 40, 400)
 CACHE_TYPES = "int8", "int4_zp", "float8_e4m3fn"

@@ -13,7 +13,7 @@ import array_api_compat
 
 from qregistry.base.arrays import Array, Tensor, asarray_like, bitcast, cast, ceil_div, namespace
 from qregistry.kernels.runtime import Runtime
-from qregistry.layout import TILE, Layout
+from qregistry.layout import STRIP, TILE, Layout
 from qregistry.numerics.elements import Table, decode_scale
 from qregistry.numerics.hadamard import sylvester
 
@@ -202,20 +202,30 @@ def constant_like(like: Array, name: Hashable, make: Callable[[], Array]) -> Arr
 
 def _decode(codes: Array, layout: Layout) -> tuple[Array, float]:
     """Tiles of codes as numbers, row by row, and the value of one of their units."""
-    xp, number = namespace(codes), layout.scheme.weight.number
-    element = number.packed_as
-    if layout.bits == 4:  # bytes [tile, row, strip, half of a word, column]
-        octets = bitcast(codes, "uint8").reshape(-1, layout.width // 128, TILE, 32, 2)
-        octets = xp.permute_dims(octets, (0, 2, 1, 4, 3))
-        if element != "e2m1":
-            values = bitcast(xp.stack([octets & 15, octets >> 4], axis=4), "int8")
-            if isinstance(number, Table):
-                table = constant_like(codes, number, lambda: number.table)
-                return table[cast(values, "int32")], 1.0
-            values -= 8
-            return values, 1.0
-        codes = xp.stack([octets << 4, octets], axis=4)
-    return _as_float16(codes, element) if element in _AS_FLOAT16 else (bitcast(codes, "int8"), 1.0)
+    number = layout.scheme.weight.number
+    if layout.planes:
+        codes = _unsigned_codes(codes, layout)
+    if isinstance(number, Table):
+        return constant_like(codes, number, lambda: number.table)[cast(codes, "int32")], 1.0
+    if number.packed_as in _AS_FLOAT16:
+        return _as_float16(codes << 4 if layout.planes else codes, number.packed_as)
+    values = bitcast(codes, "int8")
+    return values - layout.code_offset if layout.planes else values, 1.0
+
+
+def _unsigned_codes(codes: Array, layout: Layout) -> Array:
+    """Tiles of bit planes as a byte for each code, row by row."""
+    xp, strips = namespace(codes), layout.width // STRIP
+    stored = bitcast(codes, "uint8").reshape(-1, strips, layout.bits, TILE * STRIP // 8)
+    parts, lowest = [], 0
+    for width in layout.planes:
+        octets = stored[:, :, lowest : lowest + width].reshape(-1, strips, TILE, 8 * width, 2)
+        octets = xp.permute_dims(octets, (0, 2, 1, 4, 3))  # [tile, row, strip, half, word]
+        fields = xp.stack([octets >> shift for shift in range(0, 8, width)], axis=4)
+        fields &= (1 << width) - 1
+        parts.append((fields << lowest if lowest else fields).reshape(-1, layout.width))
+        lowest += width
+    return reduce(add, parts)
 
 
 def _as_float16(octets: Array, element: str) -> tuple[Array, float]:

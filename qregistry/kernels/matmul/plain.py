@@ -17,7 +17,7 @@ from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
 from .cuda.constants import constants_of
-from .cuda.decoders import load_groups, of_plane, row_terms, scale_value, table_value
+from .cuda.decoders import load_codes, load_groups, of_plane, row_terms, scale_value, table_value
 from .dequantize import DequantizingMatmul
 from .reference import WEIGHT_BUFFERS, Buffers, MatmulSpec
 
@@ -29,15 +29,14 @@ OUTPUTS = 16  # of one program of `matvec`
 def _plane(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
     """The numbers that the codes of 32 columns stand for."""
     k, row = tl.arange(0, 32)[None, :], tile * 64 + n
-    if F.element == "int4" or F.element == "e2m1" or F.element == "table":
-        words = tl.load(W + (tile * F.strips + strip) * 2048 + (n * 32 + k))
-        codes = (words >> (4 * J)) & 15
+    if W.dtype.element_ty == tl.int16:
+        codes = load_codes(W, tile, strip, n, J, F)
     elif F.element == "ccq":
         codes = tl.load(W + (row * F.strips + strip) * 32 + J * 8 + k // 4)
     else:
         codes = tl.load(W + (row * F.strips + strip) * 128 + J * 32 + k).to(tl.int8, bitcast=True)
-    if F.element == "int4":
-        values = codes - 8
+    if F.element == "uint":
+        values = codes - F.offset
     elif F.element == "e2m1":
         bits = ((codes << 12 >> 3) & -0x7200).to(tl.int16)
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
@@ -114,7 +113,7 @@ class PlainMatmul(DequantizingMatmul):
         constants = constants_of(spec, "float32", "dense")
         self.constants = replace(constants, gain=1.0, columns=self.columns)
         # A fused multiply-add could change a CCQ word.
-        self.options = {"enable_fp_fusion": self.layout.bits != 2}
+        self.options = {"enable_fp_fusion": constants.element != "ccq"}
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None

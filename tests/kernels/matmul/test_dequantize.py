@@ -76,6 +76,8 @@ if __name__ == "__main__":
 
     for name in ("int4 g16", "int3 g24", "int8 g32", "fp8 block a8", "nvfp4", "mxfp4", "ccq"):
         assert_agrees(PlainMatmul, "torch", name, "float16", 1)
+    for name in ("int2", "int5", "int6"):
+        assert_agrees(PlainMatmul, "torch", name, "float32", 1, gradient=False)
     assert_agrees(PlainMatmul, "torch", "int4 ordered", "float32", 2, experts=3)
     assert_agrees(PlainMatmul, "torch", "int4 channel", "float32", 13, experts=3, gradient=False)
     spec = case("int8", Device(), "float16", 1, (8, 128)).spec

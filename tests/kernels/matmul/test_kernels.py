@@ -109,7 +109,9 @@ def test_every_level_of_a_table_decodes_exactly_in_every_plane(gpu, rng, variant
 
 @on(80)
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", ["int4 g64", "int8 g32", "fp8 block", "nvfp4", "mxfp4", "ccq"])
+@pytest.mark.parametrize(
+    "name", ["int4 g64", "int8 g32", "fp8 block", "nvfp4", "mxfp4", "ccq", "int3"]
+)
 def test_sixteen_rows_and_more_steps_than_are_prefetched(gpu, name, dtype):
     assert_right(FewRows, *case(name, gpu, dtype, 16, (20, 17 * 128)))
 
@@ -137,7 +139,9 @@ def test_more_than_one_band_of_tall_tiles(gpu, variant, tile):
     assert assert_right(variant, *arguments).block_rows == tile
 
 
-@pytest.mark.parametrize("name", ["int4 ordered", "nvfp4", "fp8 block a8", "w8a8 static", "ccq"])
+@pytest.mark.parametrize(
+    "name", ["int4 ordered", "int5", "nvfp4", "fp8 block a8", "w8a8 static", "ccq"]
+)
 @pytest.mark.parametrize(
     ("variant", "tokens"), [(FewRows, 2), (FewRows, 14), (ManyRows, 40), (Portable, 14)]
 )
@@ -225,7 +229,9 @@ def test_offsets_beyond_32_bits(gpu, variant, name):
     assert distance(y.astype(np.float32), expected) < ROUNDING["float16"]
 
 
-@pytest.mark.parametrize("name", ["int4 ordered", "int3 g24", "fp8 block", "nvfp4", "int8", "ccq"])
+@pytest.mark.parametrize(
+    "name", ["int4 ordered", "int3 g24", "int6", "fp8 block", "nvfp4", "int8", "ccq"]
+)
 @pytest.mark.parametrize("experts", [0, 3])
 def test_the_input_gradient(gpu, name, experts):
     spec, _, buffers, _, owners = case(name, gpu, "bfloat16", 35, (72, 136), experts)

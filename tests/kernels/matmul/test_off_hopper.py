@@ -132,6 +132,7 @@ def test_few_rows_of_a_long_k(gpu, name, rows):
     [
         (80, "int4", "bfloat16", 17, "tiled"),
         (80, "int4 ordered", "bfloat16", 513, "expand"),
+        (80, "int5", "float16", 513, "expand"),
         (89, "mxfp4", "float16", 2049, "expand"),
         (100, "w8a8", "bfloat16", 129, "expand"),
         (120, "int8", "float32", 65, "expand"),

@@ -8,7 +8,7 @@ import triton.language as tl
 from qregistry.base.arrays import FLOATS
 from qregistry.kernels.cuda.support import TYPES, pointer
 from qregistry.kernels.matmul.reference import MatmulSpec
-from qregistry.layout import STRIP
+from qregistry.layout import STRIP, TILE
 
 from . import support
 
@@ -20,8 +20,12 @@ class MatmulConstants:
     """Triton's cache sees only these fields' values, so nothing here may be a property.
 
     Attributes:
-        element: `int4` (all integers in nibbles), `int8` (in bytes), `e2m1`, `e4m3`, `ccq`,
-            or `table`, whose values are `levels`.
+        element: `uint` (integers in bit planes, plus `offset`), `int8` (in bytes), `e2m1`, `e4m3`,
+            `ccq`, or `table`, whose values are `levels`.
+        bits: Per stored code.
+        words, high_words: The elements of `codes` in one row of a strip: of its first bit plane,
+            or its bytes, and of its second bit plane if it has one.
+        stride: The elements of `codes` from one strip of a row to the next.
         level_bytes: The low and the high bytes of `levels` times `unit` in `half`, as words.
         operand: The type that is multiplied. `half` is the one that codes are decoded in.
         direct: The codes are operands as they are stored.
@@ -38,6 +42,11 @@ class MatmulConstants:
     """
 
     element: str
+    bits: int
+    offset: int
+    words: int
+    high_words: int
+    stride: int
     levels: tuple[float, ...]
     level_bytes: tuple[tuple[int, ...], ...]
     scale: str
@@ -80,12 +89,13 @@ def needs_input_kernel(spec: MatmulSpec) -> bool:
 def constants_of(spec: MatmulSpec, operand: str, routing: str, summed: int = 0) -> MatmulConstants:
     """`summed`: the fewest columns whose 16-bit product the kernel can scale afterwards, if any."""
     layout, grid = spec.layout, spec.layout.scheme.weight
-    element = grid.number.packed_as
+    element = "uint" if layout.code_offset and layout.planes else grid.number.packed_as
+    words = [8 * width for width in layout.planes] or [STRIP * layout.bits // 8]
     eight_bit = operand in ("int8", "e4m3")
     grouped = layout.chunks > 1
     input_group = support.input_group(layout) if eight_bit else 0
     if eight_bit:
-        unit = 2.0**-9 if (element, operand) == ("int4", "e4m3") else 1.0
+        unit = 2.0**-9 if (element, operand) == ("uint", "e4m3") else 1.0
         # Hopper's FP8 sums keep few bits, and int32 sums overflow in the end.
         partial = grouped or input_group or operand == "e4m3" or layout.width >= 1 << 17
         span = support.scale_span(layout) if partial else 0
@@ -101,6 +111,11 @@ def constants_of(spec: MatmulSpec, operand: str, routing: str, summed: int = 0) 
     octets = (np.array(grid.number.levels) * unit).astype(FLOATS[half]).view(np.uint8)
     return MatmulConstants(
         element=element,
+        bits=layout.bits,
+        offset=32 if element == "ccq" else layout.code_offset,
+        words=words[0],
+        high_words=sum(words[1:]),
+        stride=TILE * sum(words) if layout.planes else words[0],
         levels=grid.number.levels,
         level_bytes=tuple(tuple(octets[i::2].copy().view(np.uint32).tolist()) for i in (0, 1)),
         scale=grid.scale,

@@ -1,6 +1,7 @@
 """From stored codes and scales to operands. Triton and Gluon kernels call the same functions.
 
-A plane is 32 columns of a strip: nibble J of 32 words, or 32 bytes. `F` is a `MatmulConstants`.
+A plane is 32 columns of a strip: nibble J of 32 words, or 32 bytes. Codes of 2, 3, 5 and 6 bits
+are first moved to the low bits of a word each. `F` is a `MatmulConstants`.
 """
 
 # mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
@@ -19,14 +20,31 @@ def _bits_of(value, half):
 
 
 @triton.constexpr_function
-def _half_ptx(element, j, half, magic, one, zero_point, pack):
+def _window_ptx(j, F):
+    """Rotate plane j's codes from words $1 and $2 of their bit planes, given $3 = column // 8.
+
+    Nibble j of a rotated word has the code's bits. The fifth and sixth go to the next nibble up,
+    so that even and odd planes each share one merged word.
+    """
+    low, high = F.words // 8, F.high_words // 8
+    text = f".reg .b32 t, u, s; and.b32 s, $3, {4 - low};"
+    if not high:
+        return f"{{{text} add.u32 s, s, {4 * j}; shf.r.wrap.b32 $0, $1, $1, s;}}"
+    mask = "0x33333333" if low == 2 else ("0x0f0f0f0f", "0xf0f0f0f0")[j % 2]
+    text += f"shf.r.wrap.b32 t, $1, $1, s; and.b32 s, $3, {4 - high}; add.u32 s, s, {32 - low};"
+    text += f"shf.r.wrap.b32 u, $2, $2, s; lop3.b32 t, t, u, {mask}, 0xe4;"
+    return f"{{{text} shf.r.wrap.b32 $0, t, t, {4 * j};}}"
+
+
+@triton.constexpr_function
+def _half_ptx(j, magic, one, pack, F):
     """Two 16-bit floats per register, exact. The last operand is added to integers, whose bits lie
     in the mantissa of `magic`, and multiplies floats, whose bits lie in the lowest binades."""
-    fp16 = half.is_fp16()
+    element, fp16 = F.element, F.half.is_fp16()
     fma = f"fma.rn.{'f16' if fp16 else 'bf16'}x2"
     text = f".reg .b32 t, u, one, nil; mov.b32 one, {one}; mov.b32 nil, 0x80008000;"
-    if element in ("int4", "ccq"):
-        mask = "0x000f000f" if element == "int4" else "0x003f003f"
+    if element in ("uint", "ccq"):
+        mask = hex(0x10001 * (2 * F.offset - 1))
         text += f"shr.b32 t, $1, {4 * j}; lop3.b32 t, t, {mask}, {magic}, 0xea;"
         return f"{{{text} {fma} $0, t, one, $2;}}"
     if element == "e2m1":
@@ -47,17 +65,18 @@ def _half_ptx(element, j, half, magic, one, zero_point, pack):
         else:  # bfloat16 has room for seven bits; the eighth doubles what is subtracted
             text += f"lop3.b32 u, t, 0x00800080, {magic} | 0x80008000, 0xea;"
             text += f"lop3.b32 t, t, 0x007f007f, {magic}, 0xea; {fma} {out}, t, one, u;"
-            if zero_point:
+            if F.zero_point:
                 text += f"{fma} {out}, {out}, one, {term};"
     return f"{{{text}}}"
 
 
 @triton.constexpr_function
-def _byte_ptx(j, operand):
-    """Four nibbles as bytes. Adding $3 gives 128 + value; as E4M3, 0 to 15 are evenly spaced."""
+def _byte_ptx(j, F):
+    """Four integers as bytes. Adding $3 gives 128 + value; as E4M3, 0 to 15 are evenly spaced."""
     text = f".reg .b32 t, u, sign; prmt.b32 t, $1, $2, {'0x6420' if j < 2 else '0x7531'};"
-    text += f"shr.b32 t, t, {j % 2 * 4}; and.b32 t, t, 0x0f0f0f0f; add.u32 t, t, $3;"
-    if operand.is_int():
+    mask = hex(0x1010101 * (2 * F.offset - 1))
+    text += f"shr.b32 t, t, {j % 2 * 4}; and.b32 t, t, {mask}; add.u32 t, t, $3;"
+    if F.operand.is_int():
         return f"{{{text} xor.b32 $0, t, 0x80808080;}}"
     text += "prmt.b32 sign, t, 0, 0xba98; sub.u32 u, 0x01010100, t; xor.b32 t, t, 0x80808080;"
     return f"{{{text} lop3.b32 $0, sign, t, u, 0xca;}}"
@@ -96,11 +115,11 @@ def _magic(half):
 
 
 @triton.constexpr_function
-def _offset(element, half, magic):
+def _offset(magic, F):
     """What the PTX leaves on top of an integer's value."""
-    if element == "int8":
-        return magic + 128 if half.is_fp16() else 0.0
-    return magic + (8 if element == "int4" else 32)
+    if F.element == "int8":
+        return magic + 128 if F.half.is_fp16() else 0.0
+    return magic + F.offset
 
 
 @triton.constexpr_function
@@ -142,9 +161,9 @@ def scale_term(stored, F: tl.constexpr):
 def zero_term(zero, F: tl.constexpr):
     """A zero point as `decode` takes it."""
     if F.eight_bit:
-        term = tl.cast(120 - zero, tl.int8)
+        term = tl.cast(128 - F.offset - zero, tl.int8)
     else:
-        OFFSET: tl.constexpr = _offset(F.element, F.half, _magic(F.half))
+        OFFSET: tl.constexpr = _offset(_magic(F.half), F)
         term = ((tl.cast(zero, tl.float32) + OFFSET) * -F.unit).to(F.half)
     return term
 
@@ -177,8 +196,9 @@ def decode(codes, J: tl.constexpr, zero, scale, F: tl.constexpr):
 
 @triton.jit
 def _convert(codes, J: tl.constexpr, term, F: tl.constexpr):
+    NIBBLE: tl.constexpr = J if F.bits == 4 else 0
     if F.eight_bit:
-        BYTES: tl.constexpr = _byte_ptx(J, F.operand)
+        BYTES: tl.constexpr = _byte_ptx(NIBBLE, F)
         values = tl.inline_asm_elementwise(BYTES, "=r,r,r,r", [codes, term], tl.int8, True, 4)
     elif F.element == "table" and F.operand == tl.float32:  # 16 bits would round its values
         values = table_value(codes >> (4 * J), 0, 8, F) * F.unit
@@ -187,13 +207,45 @@ def _convert(codes, J: tl.constexpr, term, F: tl.constexpr):
         values = tl.inline_asm_elementwise(LOOKUP, "=r,=r,r,r", [codes], F.half, True, 4)
     else:
         MAGIC: tl.constexpr = _bits_of(_magic(F.half) * F.unit, F.half)
-        NIBBLE: tl.constexpr = 0 if F.element == "ccq" else J
         ONE: tl.constexpr = _bits_of(1, F.half)
         PACK: tl.constexpr = 32 // codes.dtype.primitive_bitwidth
-        PTX: tl.constexpr = _half_ptx(F.element, NIBBLE, F.half, MAGIC, ONE, F.zero_point, PACK)
+        PTX: tl.constexpr = _half_ptx(NIBBLE, MAGIC, ONE, PACK, F)
         REGISTERS: tl.constexpr = "=r,r,r" if PACK == 2 else "=r,=r,r,r,r"
         values = tl.inline_asm_elementwise(PTX, REGISTERS, [codes, term], F.half, True, PACK)
     return values.to(F.operand, bitcast=F.eight_bit)
+
+
+@triton.jit
+def window(words, J: tl.constexpr, k, F: tl.constexpr):
+    """Plane J's codes as `decode` takes them, from a word of each bit plane for each column `k`.
+
+    A thread must hold pairs of neighbouring columns.
+    """
+    if F.bits == 4:
+        codes = words[0]
+    else:
+        PTX: tl.constexpr = _window_ptx(J, F)
+        arguments = words[0], words[len(words) - 1], (k // 8).to(tl.int16)
+        codes = tl.inline_asm_elementwise(PTX, "=r,r,r,r", arguments, tl.int16, True, 2)
+    return codes
+
+
+@triton.jit
+def load_codes(W, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
+    """Plane J's unsigned codes for rows `n` of a tile, from bit planes, in any layout."""
+    column = J * 32 + tl.arange(0, 32)[None, :]
+    first = W + (tile * F.strips + strip) * F.stride
+    codes = _field(first, n, column, F.words)
+    if F.high_words != 0:
+        codes |= _field(first + 64 * F.words, n, column, F.high_words) << F.words // 8
+    return codes.to(tl.int16)
+
+
+@triton.jit
+def _field(first, n, column, WORDS: tl.constexpr):
+    BITS: tl.constexpr = WORDS // 8
+    words = tl.load(first + (n * WORDS + tl.arange(0, 32)[None, :] % WORDS))
+    return (words >> column // WORDS * BITS) & (1 << BITS) - 1
 
 
 @triton.jit

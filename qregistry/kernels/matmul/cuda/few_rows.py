@@ -16,14 +16,17 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from qregistry.base.arrays import ceil_div
 from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.matmul.reference import MatmulSpec
-from qregistry.layout import STRIP
+from qregistry.layout import STRIP, Layout
 
 from .constants import constants_of
-from .decoders import ccq_windows, decode, row_terms, scale_term, scale_value, zero_term
+from .decoders import ccq_windows, decode, row_terms, scale_term, scale_value, window, zero_term
 from .routing import find_block, find_rows, store_rows
 from .variant import KernelVariant, SizeClass
 
-RUNS = {4: 8, 8: 16, 2: 32}  # by the bits of a code
+
+def run_of(layout: Layout) -> int:
+    """The columns in 16 bytes of nibbles' words or of bytes, or in 8 bytes of CCQ."""
+    return 8 if layout.planes else 16 if layout.bits == 8 else 32
 
 
 @gluon.jit
@@ -60,12 +63,34 @@ def fetch(source, STEP: gl.constexpr, COUNT: gl.constexpr, STRIDE: gl.constexpr,
 def fetch_step(codes, scales, zeros, STEP: gl.constexpr, RUN: gl.constexpr, F: gl.constexpr):
     LOADS: gl.constexpr = min(F.parts, 32 // RUN)
     STRIDE: gl.constexpr = F.parts * F.scale_rows if F.grouped else 0
+    stored = ()
+    for i in gl.static_range(len(codes)):
+        stored += fetch(codes[i], STEP, 2 if RUN == 16 else 1, F.stride // (2 if RUN == 8 else 1),
+                        64, "evict_first", F)  # fmt: skip
     return (
-        fetch(codes, STEP, 2 if RUN == 16 else 1, 1024 if RUN == 8 else 128 if RUN == 16 else 32,
-              64, "evict_first", F),
+        stored,
         fetch(scales, STEP, LOADS if F.grouped else 0, STRIDE, STRIDE // LOADS, "", F),
         fetch(zeros, STEP, LOADS if F.zero_point else 0, STRIDE, STRIDE // LOADS, "", F),
     )  # fmt: skip
+
+
+@gluon.jit
+def row_pairs(first, row, g, n, c, PAIRS: gl.constexpr, F: gl.constexpr):
+    """A source for `fetch` in a bit plane. In a narrow one, a row's threads load the same words."""
+    return first + row * PAIRS + (g * (F.stride // 2) + n * PAIRS + c % PAIRS), g
+
+
+@gluon.jit
+def windows(stored, A: gl.constexpr, F: gl.constexpr):
+    """The four planes in pairs of words of each bit plane."""
+    words = ()
+    for i in gl.static_range(len(stored)):
+        words += (operand(gl.join(stored[i].to(gl.int16), (stored[i] >> 16).to(gl.int16)), A),)
+    _, _, k = axes(words[0].shape[0], words[0].shape[1], 32, A)
+    planes = ()
+    for j in gl.static_range(4):
+        planes += (window(words, j, k, F),)
+    return planes
 
 
 @gluon.jit
@@ -113,13 +138,15 @@ def few_rows(
 
     if RUN == 8:  # as int32, because int16 tensors that live long cost byte shuffles
         g, n, c = axes(WARPS, BN, 16, quads(WARPS, 4))
-        words = W.to(gl.pointer_type(gl.int32)) + (tile * (F.strips * 64) + n0 % 64) * 16
-        codes = words + ((g * 64 + n) * 16 + c), g
+        words = W.to(gl.pointer_type(gl.int32)) + tile * (F.strips * F.stride // 2)
+        codes = (row_pairs(words, n0 % 64, g, n, c, F.words // 2, F),)
+        if F.high_words != 0:
+            codes += (row_pairs(words + 32 * F.words, n0 % 64, g, n, c, F.high_words // 2, F),)
     else:
         BYTES: gl.constexpr = 128 if RUN == 16 else 32
         g, n, c = axes(WARPS, BN, min(BYTES, 64), quads(WARPS, min(BYTES, 64) // 4))
         row = tile * 64 + n0 % 64
-        codes = W + row * (F.strips * BYTES) + ((n * F.strips + g) * BYTES + c), g
+        codes = ((W + row * (F.strips * BYTES) + ((n * F.strips + g) * BYTES + c), g),)
         if F.element == "ccq":
             slope, offset = gl.load(MAP + 2 * (row + n)), gl.load(MAP + 2 * (row + n) + 1)
     first = tile * (F.chunks * F.scale_rows) + n0 % F.scale_rows
@@ -159,8 +186,7 @@ def few_rows(
         if i + DEPTH < STEPS:
             ahead += (fetch_step(codes, scales, zeros, i + DEPTH, RUN, F),)
         if RUN == 8:
-            pairs = gl.join(stored[0].to(gl.int16), (stored[0] >> 16).to(gl.int16))
-            planes = pairs, pairs, pairs, pairs
+            planes = windows(stored, gl.DotOperandLayout(0, C, 8), F)
         elif RUN == 16:
             planes = halves(stored[0]) + halves(stored[1])
         else:
@@ -208,17 +234,18 @@ class FewRows(KernelVariant):
         layout = spec.layout
         # It is unrolled over K. With more than 8 rows a long K spills, and `tiled` reads x less.
         longest = 1 << 16 if size.rows <= 8 else 1 << 13
-        return size.rows <= 16 and layout.width <= longest and layout.chunk >= RUNS[layout.bits]
+        return size.rows <= 16 and layout.width <= longest and layout.chunk >= run_of(layout)
 
     def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
-        layout, run = spec.layout, RUNS[spec.layout.bits]
+        layout, run = spec.layout, run_of(spec.layout)
         constants = constants_of(
             spec, spec.dtype, size.routing, 4 * run if size.rows <= 8 else STRIP
         )
         strips = layout.width // STRIP
         plain = constants.parts == 1  # a strip has one scale for each output
+        lean = plain and len(layout.planes) == 1
         if size.rows > 8:
-            wide = layout.n > 4096 and strips <= 32 and layout.bits == 4 and plain
+            wide = layout.n > 4096 and strips <= 32 and lean
             outputs, warps, registers = 64 if wide else 32, 8, 255
             depth = 2 if wide else 4
         elif strips > 32:
@@ -230,7 +257,7 @@ class FewRows(KernelVariant):
             warps //= 2
         while outputs > 16 and ceil_div(layout.n, outputs) * size.weights < 0.9 * size.processors:
             outputs //= 2
-        if layout.bits != 4 or not plain:  # a step holds twice the registers
+        if not lean:  # a step holds twice the registers
             depth //= 2
         self.block_rows, self.block_outputs = size.rows, outputs
         tile = {"BN": outputs, "WARPS": warps, "DEPTH": depth, "RUN": run}

@@ -26,9 +26,10 @@ from qregistry.layout import STRIP, TILE
 
 from . import split_k
 from .constants import constants_of, operand_of
-from .decoders import load_groups, plane, row_terms, span_scale
+from .decoders import load_groups, plane, row_terms, span_scale, window
 from .routing import find_block, find_rows, place, store_rows
 from .split_k import join_parts
+from .staging import in_stage, read_words
 from .variant import KernelVariant, SizeClass
 
 # Renamed after Triton 3.6.
@@ -48,7 +49,17 @@ def find_work(work, index, F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.constexp
 
 
 @gluon.jit
-def produce(X, W, ring, work, F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.constexpr):
+def corner(tile, strip, PLANE: gl.constexpr, WIDTH: gl.constexpr, F: gl.constexpr):
+    """Where a tile's strip starts in the matrix of bytes, or in that of one of the bit planes."""
+    if F.bits == 8:
+        at = tile * 64, strip * WIDTH
+    else:
+        at = (tile * F.strips + strip) * (F.stride // WIDTH) + PLANE * 64 * F.words // WIDTH, 0
+    return at
+
+
+@gluon.jit
+def produce(X, maps, ring, work, F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.constexpr):
     xs, ws, full, empty = ring
     STAGES: gl.constexpr = full.shape[0]
     COPIES: gl.constexpr = xs.shape[0] // STAGES
@@ -60,16 +71,11 @@ def produce(X, W, ring, work, F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.const
         for strip in range(first, end):
             mbarrier.wait(empty.index(stage), phase)
             ready = full.index(stage)
-            mbarrier.expect(ready, COPIES * BM * 128 + (8192 if ws.shape[2] == 32 else 16384))
+            mbarrier.expect(ready, COPIES * BM * 128 + 128 * 16 * F.bits)
             for h in gl.static_range(2):
-                if ws.shape[2] == 32:
-                    load_tile(
-                        W, [((tile + h) * F.strips + strip) * 64, 0], ready, ws.index(stage * 2 + h)
-                    )
-                else:
-                    load_tile(
-                        W, [(tile + h) * 64, strip * ws.shape[2]], ready, ws.index(stage * 2 + h)
-                    )
+                for i in gl.static_range(len(maps)):
+                    at = corner(tile + h, strip, i, maps[i].block_shape[1], F)
+                    load_tile(maps[i], at, ready, ws[i].index(stage * 2 + h))
             await_inputs(F.overlap)
             for h in gl.static_range(COPIES):
                 load_tile(X, [start, strip * 128 + h * 64], ready, xs.index(stage * COPIES + h))
@@ -86,20 +92,22 @@ def multiply(total, xs, stored, stage, zeros, scales, XS, strip, rows, M, F: gl.
     PLANES: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
     SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
     k = gl.arange(0, 32, gl.SliceLayout(0, A))[None, :]
-    if stored.shape[1] == 32:
-        codes = stored.load(A)
+    if F.bits != 8:
+        words = read_words(stored, A)
     for j in gl.static_range(4):
         if F.eight_bit:
             x = xs.index(stage).slice(j * 32, 32, 1)
         else:
             x = xs.index(stage * 2 + j // 2).slice(j % 2 * 32, 32, 1)
         if F.direct:
-            weights = stored.slice(j * 32, 32, 1)
+            weights = stored[0].slice(j * 32, 32, 1)
         else:
-            if stored.shape[1] == 64:  # two bytes to a register, which spares shuffling them
-                pairs = stored.slice(j * 16, 16, 1).load(gl.DotOperandLayout(0, C, 1))
+            if F.bits == 8:  # two bytes to a register, which spares shuffling them
+                pairs = stored[0].slice(j * 16, 16, 1).load(gl.DotOperandLayout(0, C, 1))
                 codes = gl.join(pairs, gl.zeros_like(pairs)).reshape([64, 32])
                 codes = gl.convert_layout(codes, A, assert_trivial=True)
+            else:
+                codes = window(words, j, k, F)
             weights = plane(codes, j, zeros, scales, k, F)
         if j % PLANES == 0:
             pending = gl.zeros(total.shape, SUM, C) if F.span != 0 else total
@@ -139,7 +147,7 @@ def consume(pointers, ring, work, HALF: gl.constexpr,
             next_scales = load_groups(S, tile, following, scale_rows, F.grouped, F)
             next_zeros = load_groups(Z, tile, following, zero_rows, F.zero_point, F)
             mbarrier.wait(full.index(stage), phase)
-            stored = ws.index(stage * 2 + HALF)
+            stored = in_stage(ws, stage * 2 + HALF)
             sums = multiply(sums, xs, stored, stage, zeros, scales, XS, strip, places, M, F)
             mbarrier.arrive(empty.index(stage))
             stage += 1
@@ -164,13 +172,20 @@ def consume(pointers, ring, work, HALF: gl.constexpr,
 
 @gluon.jit
 def many_rows(
-    X, W, PARTS, ARRIVED, S, Z, SECOND, MAP, BIAS, Y, XS, TABLE, ORDER, M, N, E, FAN, BLOCKS,
+    X, W, HIGH, PARTS, ARRIVED, S, Z, SECOND, MAP, BIAS, Y, XS, TABLE, ORDER, M, N, E, FAN, BLOCKS,
     F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.constexpr, STAGES: gl.constexpr,
     REGISTERS: gl.constexpr,
 ):  # fmt: skip
     COPIES: gl.constexpr = 128 // X.block_shape[1]
     xs = gl.allocate_shared_memory(X.dtype, [STAGES * COPIES, BM, X.block_shape[1]], X.layout)
-    ws = gl.allocate_shared_memory(W.dtype, [STAGES * 2, 64, W.block_shape[1]], W.layout)
+    maps, ws = (W,) if HIGH is None else (W, HIGH), ()
+    for i in gl.static_range(len(maps)):
+        codes = maps[i]
+        ws += (
+            gl.allocate_shared_memory(
+                codes.dtype, [STAGES * 2, 64, codes.block_shape[1]], codes.layout
+            ),
+        )
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(STAGES):
@@ -185,7 +200,7 @@ def many_rows(
         [
             (consume, (pointers, ring, work, 0, F, BM, SPLIT)),
             (consume, (pointers, ring, work, 1, F, BM, SPLIT)),
-            (produce, (X, W, ring, work, F, BM, SPLIT)),
+            (produce, (X, maps, ring, work, F, BM, SPLIT)),
         ],
         [4, 1],
         [REGISTERS, 24],
@@ -193,7 +208,8 @@ def many_rows(
 
 
 def _tensor_map(dtype: str, rows: int, columns: int, bits: int) -> str:
-    layout = gl.NVMMASharedLayout(columns * bits // 8, bits, 2)
+    width = columns * bits // 8
+    layout = gl.NVMMASharedLayout(width if width > 16 else 0, bits, 2)
     return f"tensordesc<{TYPES[dtype]}[{rows},{columns}],{layout!r}>"
 
 
@@ -203,7 +219,8 @@ class ManyRows(KernelVariant):
 
     @staticmethod
     def takes(spec: MatmulSpec, size: SizeClass) -> bool:
-        return spec.device.capability == 90 and spec.layout.bits != 2 and size.rows > 16
+        is_ccq = spec.layout.scheme.weight.number.has_code_map
+        return spec.device.capability == 90 and not is_ccq and size.rows > 16
 
     def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
         layout, operand = spec.layout, operand_of(spec)
@@ -211,7 +228,7 @@ class ManyRows(KernelVariant):
         columns = ceil_div(layout.n, self.block_outputs)
         rows = min(size.rows, 128)
         # The tallest tile has no registers or shared memory to spare, and must fill the GPU.
-        lean = not constants.eight_bit and layout.bits == 4
+        lean = not constants.eight_bit and layout.bits <= 4
         if lean and size.rows > 256 and size.rows // 256 * columns >= 0.9 * size.processors:
             rows = 256
         # Two programs share a multiprocessor if their sums and scales fit in half the registers.
@@ -228,16 +245,15 @@ class ManyRows(KernelVariant):
         self.block_rows = rows
         self.sorted_inputs = bool(layout.experts)
         self.device = spec.device
-        self.nibbles = layout.bits == 4
-        self.words = STRIP if constants.direct else STRIP * layout.bits // 16  # in a row of a strip
-        codes = (operand, TILE, STRIP, 8) if constants.direct else ("int16", TILE, self.words, 16)
-        types = {
-            "X": _tensor_map(operand, rows, 1024 // x_bits, x_bits),
-            "W": _tensor_map(*codes),
-            **split_k.TYPES,
-        }
+        kind, bits = (operand, 8) if constants.direct else ("int16", 16)
+        self.widths = [8 * width for width in layout.planes] or [STRIP * 8 // bits]
+        maps = [_tensor_map(kind, TILE, width, bits) for width in self.widths]
+        types = dict(zip(("W", "HIGH"), maps, strict=False)) | split_k.TYPES
+        types["X"] = _tensor_map(operand, rows, 1024 // x_bits, x_bits)
         registers, mean = (232, 168) if residents == 1 else (104, 80)
         tile = {"SPLIT": self.split, "STAGES": stages, "REGISTERS": registers}
+        if "HIGH" not in types:
+            tile["HIGH"] = None
         self.build(spec, many_rows, operand, constants, tile, types, num_warps=4, maxnreg=mean)
 
     def crowded(self) -> KernelVariant:
@@ -249,19 +265,18 @@ class ManyRows(KernelVariant):
         x, codes, *rest = arguments
         m, n, experts, _, blocks = rest[-5:]
         constants, tensor_map = self.constants, self.kernel.tensor_map
-        rows, width = (experts or 1) * ceil_div(n, TILE) * TILE, constants.strips * self.words
-        shape = (rows * constants.strips, 32, 32) if self.nibbles else (rows, width, width)
+        rows = (experts or 1) * ceil_div(n, TILE) * TILE
+        maps = tensor_map(0, x, m, constants.columns, constants.columns)
+        for index, box in enumerate(self.widths, 1):
+            if constants.bits == 8:
+                height, width = rows, constants.strips * box
+            else:  # all codes, as if they were rows of this bit plane
+                height, width = rows * constants.strips * 8 * constants.bits // box, box
+            maps += tensor_map(index, codes, height, width, width)
         tiles = blocks * ceil_div(n, self.block_outputs) * self.split
         scratch = 0, 0
         if self.split > 1:
             sums = tiles * self.block_rows * self.block_outputs
             parts, counters = split_k.workspace(runtime, like, self.device, stream, sums)
             scratch = parts.data_ptr(), counters
-        self.kernel(
-            (min(tiles, self.programs), 1, 1),
-            stream,
-            *tensor_map(0, x, m, constants.columns, constants.columns),
-            *tensor_map(1, codes, *shape),
-            *scratch,
-            *rest,
-        )
+        self.kernel((min(tiles, self.programs), 1, 1), stream, *maps, *scratch, *rest)

@@ -9,7 +9,7 @@ from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.matmul.reference import MatmulSpec
 
 from .constants import constants_of, operand_of
-from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale
+from .decoders import ccq_windows, load_codes, load_groups, plane, row_terms, span_scale
 from .routing import find_block, find_rows, place, store_rows
 from .support import dot_warps
 from .variant import KernelVariant, SizeClass
@@ -21,7 +21,7 @@ def planes(W, Z, MAP, tile, strip, scales, F: tl.constexpr):
     n, k = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
     tile = tile.to(tl.int64)
     zeros = load_groups(Z, tile, strip, n, F.zero_point, F)
-    if W.dtype.element_ty == tl.int16:
+    if F.bits == 4:
         codes = tl.load(W + (tile * F.strips + strip) * 2048 + (n * 32 + k))
     found = ()
     for j in tl.static_range(4):
@@ -30,8 +30,10 @@ def planes(W, Z, MAP, tile, strip, scales, F: tl.constexpr):
             stored = tl.load(W + (row * F.strips + strip) * 32 + j * 8 + tl.arange(0, 8)[None, :])
             slope, offset = tl.load(MAP + 2 * row), tl.load(MAP + 2 * row + 1)
             codes = ccq_windows(stored, slope, offset).reshape(64, 32)
-        elif W.dtype.element_ty != tl.int16:
+        elif F.bits == 8:
             codes = tl.load(W + ((tile * 64 + n) * F.strips + strip) * 128 + j * 32 + k)
+        elif F.bits != 4:
+            codes = load_codes(W, tile, strip, n, j, F)
         found += (plane(codes, j, zeros, scales, k, F),)
     return found
 

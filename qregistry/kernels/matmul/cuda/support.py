@@ -14,11 +14,12 @@ def has_8_bit_matmul(layout: Layout, device: Device) -> bool:
     weight, inputs = layout.scheme.weight, layout.scheme.input
     if inputs is None or cuda_refusal(device) or inputs.zero_point or inputs.second_scale:
         return False
-    stored = weight.number.packed_as
-    if inputs.element == "int8":
-        fits = stored == "int4" or (stored == "int8" and not weight.zero_point)
+    number = weight.number
+    if inputs.element == "int8":  # a code less its zero point must fit the operand
+        fits = number.is_integer and (layout.bits < 8 or not weight.zero_point)
     else:
-        fits = stored in ("int4", "e4m3") and inputs.element == "e4m3" and device.capability >= 89
+        exact = number.packed_as == "e4m3" or (number.is_integer and layout.bits <= 4)
+        fits = exact and inputs.element == "e4m3" and device.capability >= 89
     group = input_group(layout)
     # Integer sums can be scaled only between two instructions.
     return fits and math.gcd(layout.chunk, group) % PLANE == 0 and not (group and layout.gathered)

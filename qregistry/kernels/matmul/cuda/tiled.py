@@ -19,9 +19,10 @@ from qregistry.layout import STRIP
 
 from . import split_k
 from .constants import constants_of, operand_of
-from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale
+from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale, window
 from .routing import find_block, find_rows, place, store_rows
 from .split_k import barrier, join_parts
+from .staging import in_stage, read_words
 from .variant import KernelVariant, SizeClass
 
 # Renamed after Triton 3.6.
@@ -31,7 +32,6 @@ copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 SHARED_MEMORY = {80: 164 << 10, 87: 164 << 10, 90: 228 << 10, 100: 228 << 10, 103: 228 << 10}
 LEAST_SHARED_MEMORY = 100 << 10
 MAX_SPLIT = 8
-RUNS = {4: 2, 8: 8, 2: 4}  # by the bits of a code, for the widest reads of shared memory
 
 
 @gluon.constexpr_function
@@ -46,7 +46,8 @@ def copy_layout(columns, dtype, warps):
 def ring_layout(columns, dtype, run):
     """No bank conflicts where four threads read `run` neighbouring elements of a row each."""
     size = dtype.primitive_bitwidth // 8
-    row, vector = columns * size, max(16, 4 * run * size)
+    row = columns * size
+    vector = min(row, max(16, 4 * run * size))
     return gl.SwizzledSharedLayout(
         vector // size, max(1, 128 // row), min(128, row) // vector, [1, 0]
     )
@@ -60,6 +61,20 @@ def outputs(first, tiles, BN: gl.constexpr, L: gl.constexpr):
 
 
 @gluon.jit
+def code_ring(W, first, tiles, BN: gl.constexpr, WORDS: gl.constexpr, STAGES: gl.constexpr,
+              RUN: gl.constexpr, F: gl.constexpr):  # fmt: skip
+    """Pointers to the first strip of bytes or of a bit plane, and shared memory to copy it to."""
+    CODE: gl.constexpr = W.dtype.element_ty
+    L: gl.constexpr = copy_layout(WORDS, CODE, gl.num_warps())
+    tile, n = outputs(first, tiles, BN, L)
+    codes = W + tile.to(gl.int64) * (F.strips * 64 * (F.words + F.high_words))
+    codes += n * (WORDS if CODE.is_int16() else F.strips * WORDS)
+    SHARED: gl.constexpr = ring_layout(WORDS, CODE, 1 if F.element == "ccq" else RUN)
+    ring = gl.allocate_shared_memory(CODE, [STAGES, BN, WORDS], SHARED)
+    return (codes + gl.arange(0, WORDS, gl.SliceLayout(0, L))[None, :],), (ring,)
+
+
+@gluon.jit
 def fetch(ring, sources, stage, strip, end, F: gl.constexpr):
     """Start to copy a strip, if there is one left."""
     xs, ws = ring
@@ -67,8 +82,8 @@ def fetch(ring, sources, stage, strip, end, F: gl.constexpr):
     if strip < end:
         mask = None if F.columns == F.strips * 128 else strip * 128 + k < F.columns
         copy_async(xs.index(stage), inputs + strip * 128, mask)
-        STRIDE: gl.constexpr = 2048 if ws.dtype == gl.int16 else ws.shape[2]
-        copy_async(ws.index(stage), codes + strip * STRIDE)
+        for i in gl.static_range(len(ws)):
+            copy_async(ws[i].index(stage), codes[i] + strip * F.stride)
     async_copy.commit_group()
 
 
@@ -81,15 +96,17 @@ def multiply(total, x, stored, zeros, scales, code_map, XS, strip, rows, M,
     PLANES: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
     SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
     k = gl.arange(0, 32, gl.SliceLayout(0, A))[None, :]
-    if stored.dtype == gl.int16:
-        codes = stored.load(A)
+    if stored[0].dtype == gl.int16:
+        words = read_words(stored, A)
     for j in gl.static_range(4):
         if F.element == "ccq":
-            octets = stored.slice(j * 8, 8, 1).load(gl.DotOperandLayout(0, C, 1))
+            octets = stored[0].slice(j * 8, 8, 1).load(gl.DotOperandLayout(0, C, 1))
             windows = ccq_windows(octets, code_map[0], code_map[1]).reshape([total.shape[0], 32])
             codes = gl.convert_layout(windows, A, assert_trivial=True)
-        elif stored.dtype != gl.int16:
-            codes = stored.slice(j * 32, 32, 1).load(A)
+        elif F.bits == 8:
+            codes = stored[0].slice(j * 32, 32, 1).load(A)
+        else:
+            codes = window(words, j, k, F)
         inputs = x.slice(j * 32, 32, 1).permute((1, 0)).load(gl.DotOperandLayout(1, C, RUN))
         if j % PLANES == 0:
             part = gl.zeros(total.shape, SUM, C) if F.span != 0 else total
@@ -118,12 +135,11 @@ def finish(total, pointers, expert, start, count, n0, N, F: gl.constexpr):
 def tiled(
     PARTS, ARRIVED, X, W, S, Z, SECOND, MAP, BIAS, Y, XS, TABLE, ORDER, M, N, E, FAN, BLOCKS,
     F: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, WARPS: gl.constexpr,
-    SPLIT: gl.constexpr, STAGES: gl.constexpr, RUN: gl.constexpr, WORDS: gl.constexpr,
+    SPLIT: gl.constexpr, STAGES: gl.constexpr, RUN: gl.constexpr,
 ):  # fmt: skip
-    """A thread holds RUN neighbouring columns of an operand. A row's strip has WORDS of codes."""
+    """A thread holds RUN neighbouring columns of an operand."""
     C: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8])
     A: gl.constexpr = gl.DotOperandLayout(0, C, RUN)
-    CODE: gl.constexpr = W.dtype.element_ty
     await_inputs(F.overlap)
     admit_next(F.overlap)
     slot, part = gl.program_id(0) // SPLIT, gl.program_id(0) % SPLIT
@@ -141,16 +157,12 @@ def tiled(
     k = gl.arange(0, 128, gl.SliceLayout(0, XL))[None, :]
     tokens = find_rows(ORDER, start, count, m, F) // (1 if F.routing == "dense" else FAN)
     inputs = X + tokens.to(gl.int64) * F.columns + k
-    WL: gl.constexpr = copy_layout(WORDS, CODE, WARPS)
-    tile, n = outputs(own, tiles, BN, WL)
-    codes = W + tile.to(gl.int64) * (F.strips * 64 * WORDS)
-    codes += n * (WORDS if CODE.is_int16() else F.strips * WORDS)
-    sources = inputs, k, codes + gl.arange(0, WORDS, gl.SliceLayout(0, WL))[None, :]
-    CODE_RUN: gl.constexpr = 1 if F.element == "ccq" else RUN
-    ring = (
-        gl.allocate_shared_memory(F.operand, [STAGES, BM, 128], ring_layout(128, F.operand, RUN)),
-        gl.allocate_shared_memory(CODE, [STAGES, BN, WORDS], ring_layout(WORDS, CODE, CODE_RUN)),
-    )
+    xs = gl.allocate_shared_memory(F.operand, [STAGES, BM, 128], ring_layout(128, F.operand, RUN))
+    codes, ws = code_ring(W, own, tiles, BN, F.words, STAGES, RUN, F)
+    if F.high_words != 0:
+        high = code_ring(W + 64 * F.words, own, tiles, BN, F.high_words, STAGES, RUN, F)
+        codes, ws = codes + high[0], ws + high[1]
+    ring, sources = (xs, ws), (inputs, k, codes)
     zero_tile, zero_row = outputs(own, tiles, BN, A)
     scale_tile, scale_row = outputs(own, tiles, BN, C if F.span != 0 else A)
     next_scales = load_groups(S, scale_tile, first, scale_row, F.grouped, F)
@@ -171,7 +183,7 @@ def tiled(
         next_zeros = load_groups(Z, zero_tile, following, zero_row, F.zero_point, F)
         async_copy.wait_group(STAGES - 1)
         barrier()
-        x, stored = ring[0].index(stage), ring[1].index(stage)
+        x, stored = xs.index(stage), in_stage(ws, stage)
         sums = multiply(sums, x, stored, zeros, scales, code_map, XS, strip, rows, M, RUN, F)
         barrier()
         if F.strips > STAGES:  # Triton 3.6 fails on a copy that can never run
@@ -224,6 +236,8 @@ class Tiled(KernelVariant):
         tiles = blocks * ceil_div(layout.n, outputs)
         self.split = 1 if layout.experts else best_split(tiles, constants.strips, size.processors)
 
+        # For the widest reads of shared memory.
+        run = 2 if layout.planes else 8 if layout.bits == 8 else 4
         self.device = spec.device
         self.block_rows, self.block_outputs = rows, outputs
         tile = {
@@ -231,8 +245,7 @@ class Tiled(KernelVariant):
             "WARPS": warps,
             "SPLIT": self.split,
             "STAGES": stages,
-            "RUN": 4 if constants.eight_bit else RUNS[layout.bits],
-            "WORDS": 32 if layout.bits <= 4 else STRIP,
+            "RUN": 4 if constants.eight_bit else run,
         }
         self.build(spec, tiled, operand, constants, tile, split_k.TYPES, num_warps=warps)
 
