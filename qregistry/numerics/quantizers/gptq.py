@@ -58,11 +58,31 @@ def factorize(moments: Array, width: int) -> Factors:
     peak = np.maximum.reduceat(energy, np.arange(0, len(energy), width))
     order = np.lexsort((-energy, group, -peak[group]))
     bounds = np.flatnonzero(np.diff(group[order], prepend=-1, append=-1))
-    backwards = asarray_like(moments, order[::-1].copy())
-    root = xp.linalg.cholesky(xp.take(moments[backwards], backwards, axis=1))
-    pivots = xp.linalg.diagonal(root)
-    feedback = xp.flip(root / pivots).T.reshape(-1).reshape(root.shape)  # flattening makes it dense
-    return Factors(order, bounds, feedback, xp.flip(pivots / xp.max(pivots)) ** 2)
+    index = asarray_like(moments, order)
+    root = _lower_root(xp.take(moments[index], index, axis=1))
+    pivots = xp.asarray(xp.linalg.diagonal(root), copy=True)
+    root /= pivots[:, None]
+    return Factors(order, bounds, root, (pivots / xp.max(pivots)) ** 2)
+
+
+def _lower_root(matrix: Array) -> Array:
+    """Overwrite a matrix with the lower triangular R for which it is R' R.
+
+    numpy's Cholesky works in float64 and is slow, so there most of the work is matrix products.
+    """
+    xp = namespace(matrix)
+    step = PANEL if isinstance(matrix, np.ndarray) else len(matrix)
+    for start in reversed(range(0, len(matrix), step)):
+        stop = start + step
+        rows = matrix[start:stop, :stop]
+        if stop < len(matrix):
+            rows -= matrix[stop:, start:stop].T @ matrix[stop:, :stop]
+            matrix[start:stop, stop:] = 0
+        corner = xp.flip(xp.linalg.cholesky(xp.flip(rows[:, start:])))
+        rows[:, start:] = corner.T
+        if start:
+            rows[:, :start] = xp.linalg.inv(corner) @ rows[:, :start]
+    return matrix
 
 
 def compensate(weight: Array, scheme: Scheme, factors: Factors, loops: Loops) -> QuantizedWeight:
