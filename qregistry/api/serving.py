@@ -47,22 +47,17 @@ class WeightStream:
     Only the checkpoint's headers are read here, so later tensors may come from anywhere.
 
     Args:
-        quantization, tensor_parallel_size: As for `resolve`.
+        quantization: As for `resolve`.
         like: A torch tensor on the device that is to do the quantizing.
         options: For the Hub client, such as `revision`.
     """
 
     def __init__(
-        self,
-        path: str | PathLike,
-        quantization: Spec,
-        like: Tensor,
-        tensor_parallel_size: int = 1,
-        **options: object,
+        self, path: str | PathLike, quantization: Spec, like: Tensor, **options: object
     ) -> None:
         checkpoint = Checkpoint.of(path, weights=True, **options)
         checkpoint.require_weights()
-        self.config = resolve(quantization, checkpoint, tensor_parallel_size)
+        self.config = resolve(quantization, checkpoint)
         self._plan = Plan(checkpoint, self.config)
         self._backend = backend_of(like)
         self._place = partial(array_on, like, backend=self._backend)

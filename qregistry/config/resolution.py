@@ -30,6 +30,7 @@ from .methods.mixed import no_experts_message
 Model: TypeAlias = str | PathLike | Block | Checkpoint | None
 
 MAX_HADAMARD = 512
+USUAL_RANKS = 8  # the GPUs of one server
 _EXPERT_KEYS = ("moe_intermediate_size", "num_experts", "num_local_experts", "moe_num_experts")
 
 
@@ -212,7 +213,10 @@ def _for_model(block: Block, checkpoint: Checkpoint, ranks: int) -> Block:
 
 
 def _largest_hadamard(checkpoint: Checkpoint, ranks: int) -> int:
-    """The largest block that divides every rank's share of every expert."""
+    """The largest block that `USUAL_RANKS` ranks would not cut in any expert.
+
+    FastDeploy fits it to the ranks in use, which gives each number of them other weights.
+    """
     sizes = checkpoint.setting("moe_intermediate_size") or []
     sizes = sizes if isinstance(sizes, list) else [sizes]
     for size in sizes:
@@ -220,4 +224,4 @@ def _largest_hadamard(checkpoint: Checkpoint, ranks: int) -> int:
             raise QuantizationError(
                 f"moe_intermediate_size {size!r} is not a multiple of tensor_parallel_size {ranks}"
             )
-    return math.gcd(MAX_HADAMARD, *(size // ranks for size in sizes))
+    return math.gcd(MAX_HADAMARD, *(size // math.gcd(size, USUAL_RANKS) for size in sizes))

@@ -27,13 +27,13 @@ ERRORS = {
     "ckpt_paddle_missing_method_key": "no method is named",
 }
 FLOAT = {"is_quantized": False}
+W4AFP8 = {"dense_quant_type": "block_wise_fp8", "moe_quant_type": "w4afp8", **FLOAT}
 CORRECTED = {
     "cli_unknown_name": ("wint4", FLOAT),  # int4 is an alias
-    "cli_w4afp8_list_of_moe_sizes": (
-        "mix_quant",
-        {"dense_quant_type": "block_wise_fp8", "moe_quant_type": "w4afp8"}
-        | {"hadamard_block_size": 512, **FLOAT},
-    ),
+    # The blocks of an eighth of 3584, 2048 and 512 columns, whatever the number of ranks.
+    "cli_w4afp8_block_from_shard": ("mix_quant", W4AFP8 | {"hadamard_block_size": 64}),
+    "cli_w4afp8_block_capped_at_512": ("mix_quant", W4AFP8 | {"hadamard_block_size": 256}),
+    "cli_w4afp8_list_of_moe_sizes": ("mix_quant", W4AFP8 | {"hadamard_block_size": 64}),
     "cli_hf_style_fp8_torch": ("block_wise_fp8", {"weight_block_size": [128, 128], **FLOAT}),
     "cli_hf_style_fp8_paddle": ("block_wise_fp8", {"weight_block_size": [128, 128], **FLOAT}),
     "ckpt_torch_fp8_without_blocks": ("fp8_per_tensor", {"is_quantized": True}),
@@ -74,6 +74,14 @@ def test_fastdeploy_case(case):
         assert (config.name(), config.to_dict()) == (record["method"], options)
         assert config.is_quantized == options["is_quantized"]
         assert config.source == ("checkpoint" if name.startswith("ckpt") else "flag")
+
+
+@pytest.mark.parametrize("method", ["w4afp8", "w4a8", "wint4", "wint2", "mxfp4"])
+@pytest.mark.parametrize("size", [768, 1408, 3584])
+def test_the_number_of_ranks_changes_no_option(method, size):
+    model = {"architectures": ["Ernie4_5_MoeForCausalLM"], "moe_intermediate_size": size}
+    first, *others = (qr.resolve(method, model, ranks).to_dict() for ranks in (1, 2, 4, 8))
+    assert others == [first] * 3
 
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}

@@ -81,7 +81,7 @@ def test_the_rewrites_reach_the_layers():
     assert (
         rotated["mlp.experts.down_proj"].hadamard,
         rotated["mlp.experts.gate_up_proj"].hadamard,
-    ) == (64, 0)
+    ) == (8, 0)
     assert rotated["self_attn.q_proj"].weight.group == (128, 128)
     with pytest.warns(qr.QuantizationWarning, match='no experts.*"dense_quant_type": "w4afp8"'):
         schemes(tiny_model(), "w4afp8")
