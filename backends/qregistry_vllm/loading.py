@@ -46,14 +46,17 @@ class Placeholder(Tensor):
                 each.pending = pending
         return result
 
-    def rows(self) -> Tensor:
-        """The rows of the weight that it now stands for, in their present order."""
-        numbers = self.as_subclass(Tensor)
-        if numbers.dim() == 2 and numbers[0, 0] != numbers[0, -1]:  # a model took it for [in, out]
-            numbers = numbers.T
-        if numbers.shape[1:] != self.pending.shape[1:]:
-            raise qr.QuantizationError(f"vLLM's model changes the columns of {self.pending.name}")
-        return numbers[:, 0]
+
+def rows_of(loaded: Tensor) -> Tensor:
+    """The rows of the weight that a tensor now stands for, in their present order."""
+    if not isinstance(loaded, Placeholder):
+        return torch.arange(len(loaded), dtype=torch.int32, device="cpu")
+    numbers = loaded.as_subclass(Tensor)
+    if numbers.dim() == 2 and numbers[0, 0] != numbers[0, -1]:  # a model took it for [in, out]
+        numbers = numbers.T
+    if numbers.shape[1:] != loaded.pending.shape[1:]:
+        raise qr.QuantizationError(f"vLLM's model changes the columns of {loaded.pending.name}")
+    return numbers[:, 0]
 
 
 class TranslatingMapper(WeightsMapper):
@@ -79,9 +82,7 @@ class TranslatingMapper(WeightsMapper):
                 yield name, tensor
                 continue
             for new_name, value in self.stream.translate(name, tensor):
-                result: Tensor = value
-                if isinstance(value, qr.PendingWeight):
-                    result = Placeholder.of(value)
+                result = Placeholder.of(value) if isinstance(value, qr.PendingWeight) else value
                 if result is not tensor:
                     result.is_translated = True
                 yield new_name, result

@@ -1,6 +1,7 @@
 """One worker's view of the model: which of vLLM's layers are ours, and with what method."""
 
 import warnings
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,9 +16,10 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 import qregistry as qr
 
-from .layers import ExpertsMethod, LinearMethod
+from .experts import ExpertsMethod
+from .linear import LinearMethod
 from .loading import TranslatingMapper
-from .projection import Context, Schemes
+from .projection import Projection, Schemes
 
 if TYPE_CHECKING:
     from .config import Config
@@ -28,24 +30,17 @@ class Model:
 
     def __init__(self, config: "Config") -> None:
         engine = get_current_vllm_config()
-        parallel = engine.parallel_config
-        # The ranks that share each expert, which bounds the size of its rotation.
-        ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
-        like = torch.empty(0)  # vLLM builds the model under its own default device and type
         self.config = config
-        self.stream = qr.WeightStream(
-            engine.model_config.model,
-            config.flag,
-            like,
-            1 if parallel.enable_expert_parallel else ranks,
-            revision=engine.model_config.revision,
-            cache_dir=engine.load_config.download_dir,
-        )
-        # vLLM hashes this into the key of its compile cache, which ignores quantization.
-        layouts = engine.additional_config.setdefault("qregistry_layouts", {})
-        self.context = Context(self.stream, like, config.activations, layouts)
-        self.adapts_all_layers = bool(engine.lora_config and not engine.lora_config.target_modules)
-        self.has_all_layers = parallel.pipeline_parallel_size == 1
+        self.like = torch.empty(0)  # vLLM builds the model under its own default device and type
+        hub = {
+            "revision": engine.model_config.revision,
+            "cache_dir": engine.load_config.download_dir,
+        }
+        self.stream = qr.WeightStream(engine.model_config.model, config.flag, self.like, **hub)
+        # By projection, all that a compiled graph takes for granted. vLLM hashes this into the key
+        # of its compile cache, which ignores quantization.
+        self.layouts = engine.additional_config.setdefault("qregistry_layouts", {})
+        self.has_all_layers = engine.parallel_config.pipeline_parallel_size == 1
 
     def rename(self, mapper: WeightsMapper) -> None:
         # Its patterns are written for the names of tensors, in which a dot follows the module.
@@ -74,12 +69,8 @@ class Model:
         if not any(schemes.values()):
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         if isinstance(layer, RoutedExperts):
-            if self.adapts_all_layers:
-                raise qr.QuantizationError(
-                    "quantized experts take no LoRA; name the other layers in --lora-target-modules"
-                )
-            return ExpertsMethod(layer.moe_config, self.context, prefix, schemes)
-        return LinearMethod(self.context, prefix, schemes)
+            return ExpertsMethod(layer, self, prefix, schemes)
+        return LinearMethod(partial(Projection, self, prefix, schemes))
 
     def _cache_method(self, attention: str) -> QuantizeMethodBase | None:
         scales = self.stream.cache_scales(attention)

@@ -27,6 +27,32 @@ def install():
     _custom_ops.cpu_attention_with_kv_cache = attend
 
 
+def install_lora_on_experts():
+    """vLLM has these only in Triton. An adapter or expert of -1 is none."""
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+    def add(y, x, a_stacked, b_stacked, experts, adapters, weights):
+        for row, expert in enumerate(experts.tolist()):
+            adapter = adapters[row * len(adapters) // len(experts)]
+            if expert >= 0 and adapter >= 0:
+                inputs = x[row * len(x) // len(experts)]
+                pairs = zip(a_stacked, b_stacked, strict=True)
+                parts = [b[adapter, expert] @ (a[adapter, expert] @ inputs) for a, b in pairs]
+                y.view(len(experts), -1)[row] += weights[row] * torch.cat(parts)
+
+    def first(self, y, x, a, b, topk_ids, topk_weights, expert_map, *_, **__):
+        experts = (topk_ids if expert_map is None else expert_map[topk_ids]).flatten()
+        adapters = self.token_lora_indices[: len(x)]
+        add(y, x, a, b, experts, adapters, torch.ones(len(experts)))
+        return None, experts, None, adapters
+
+    def second(self, y, x, a, b, topk_weights, _, experts, __, adapters, *rest, **options):
+        add(y, x, a, b, experts, adapters, topk_weights.flatten())
+
+    PunicaWrapperCPU.add_lora_w13 = first
+    PunicaWrapperCPU.add_lora_w2 = second
+
+
 def gated(activation):
     def operator(output, x):
         gate, up = x.chunk(2, -1)

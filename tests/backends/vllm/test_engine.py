@@ -8,6 +8,7 @@ from vllm.lora.request import LoRARequest
 
 import qregistry as qr
 
+from .cpu_operators import install_lora_on_experts
 from .engine import (
     Refused,
     assert_same,
@@ -68,6 +69,70 @@ def test_a_lora_adapter_applies(float_model, tmp_path, model, targets):
     )
     assert_same(found, logprobs_of(adapted))
     assert_same(plain, expected(folder, "wint4"))
+
+
+def dequantized(folder):
+    """A float model with the values of the `wint4` one."""
+    model = qr.load(folder)
+    parameters = dict(model.named_parameters())
+    for name, layer in qr.load(folder, "wint4").named_modules():
+        if hasattr(layer, "quant_method"):
+            owner = model.get_submodule(name.rpartition(".")[0])
+            weight = parameters.get(name, parameters.get(f"{name}.weight")).data
+            (weight.mT if getattr(owner, "is_transposed", False) else weight)[:] = (
+                layer.dequantize()
+            )
+    return model
+
+
+def with_and_without_adapter(folder, adapter, ranks, **settings):
+    def work(llm):
+        return logprobs(llm, lora_request=LoRARequest("one", 1, str(adapter))), logprobs(llm)
+
+    settings |= {"quantization": "wint4", "enable_lora": True, **options()}
+    return in_vllm(folder, work, ranks, install_lora_on_experts, **settings)
+
+
+@pytest.mark.parametrize(("ranks", "by_expert"), [(1, False), (2, False), (2, True)])
+def test_an_adapter_for_each_expert_applies(float_model, tmp_path, ranks, by_expert):
+    """It gives what a float model does, with the dequantized weights and the adapter merged."""
+    folder = float_model("qwen3_moe")
+    merged = dequantized(folder)
+    torch.manual_seed(0)
+    adapter = {}
+    for name, stack in merged.named_parameters():
+        owner, _, leaf = name.rpartition(".")
+        if owner.endswith("experts"):
+            parts = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
+            for expert, matrix in enumerate(stack.data):
+                for part, weight in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    a, b = torch.randn(8, weight.shape[1]) / 8, torch.randn(len(weight), 8) / 8
+                    weight += b @ a
+                    stem = f"base_model.model.{owner}.{expert}.{part}"
+                    adapter |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+    safetensors.torch.save_file(adapter, tmp_path / "adapter_model.safetensors")
+    targets = ["gate_proj", "up_proj", "down_proj"]
+    peft.LoraConfig(r=8, lora_alpha=8, target_modules=targets).save_pretrained(tmp_path)
+
+    found, plain = with_and_without_adapter(
+        folder, tmp_path, ranks, enable_expert_parallel=by_expert
+    )
+    assert_same(found, logprobs_of(merged))
+    assert_same(plain, expected(folder, "wint4"))
+    assert abs(found - plain).max() > 0.1
+
+
+def test_pefts_adapter_for_stacks_of_experts_applies(float_model, tmp_path):
+    """gpt-oss has biases, and its gate and up rows alternate."""
+    folder = float_model("gpt_oss")
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(
+        r=8, target_modules=["o_proj"], target_parameters=stacks, init_lora_weights=False
+    )
+    adapted = peft.get_peft_model(dequantized(folder), config).eval()
+    adapted.save_pretrained(tmp_path)
+    found, _ = with_and_without_adapter(folder, tmp_path, 2)
+    assert_same(found, logprobs_of(adapted))
 
 
 def test_a_compiled_model_agrees(float_model):

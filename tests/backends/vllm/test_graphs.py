@@ -18,6 +18,9 @@ def move_to_gpu(model):
         for name, bias in list(module.named_parameters(recurse=False)):
             if name.endswith("bias"):
                 setattr(module, name, torch.nn.Parameter(bias.cuda(), requires_grad=False))
+        if hasattr(module, "w2_bias"):  # the kernel holds the biases
+            module.quant_method.moe_kernel = None
+            module.quant_method.process_weights_after_loading(module)
 
 
 def layers(model, x, weights, experts):

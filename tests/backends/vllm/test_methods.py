@@ -47,8 +47,7 @@ def test_every_method_on_dense_layers_and_experts(float_model, method, ranks):
         moe_intermediate_size=256,
         num_key_value_heads=1,
     )
-    block = {"hadamard_block_size": 128} if method in ("w4a8", "w4afp8") else {}
-    check(folder, method, ranks, block)
+    check(folder, method, ranks)
 
 
 @pytest.mark.parametrize("model", ["mixtral", "ernie4_5_moe", "gpt_oss"])
