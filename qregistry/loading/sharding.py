@@ -21,7 +21,7 @@ def divide(
     owners = Counter(id(tensor) for tensor in state.values())
     layers = []
     for name, slot in matcher.slots.items():
-        is_tied = name not in schemes and owners[id(state.get(f"{name}.weight"))] > 1
+        is_tied = owners[id(state.get(f"{name}.weight"))] > 1
         if not (slot.obstacle or is_tied):
             layers += [(layer, schemes.get(name)) for layer in slot.layers()]
     shards = parallel.divide(layers, style_of, matcher.plan.checkpoint, ranks)
