@@ -15,7 +15,7 @@ from qregistry.layers.operands import check_bias, check_buffers, check_experts, 
 from qregistry.layers.packed import kernel_for_input
 from qregistry.naming.names import classify
 
-from . import modes
+from . import modes, static
 from .distributed import Distributed
 from .experts import ExpertLinear, FloatStack, QuantStack, stack_slots
 from .layers import QuantEmbedding, Quantized, QuantLinear
@@ -38,6 +38,7 @@ def _converted(tensor: Tensor, place: paddle.base.core.Place, dtype: paddle.dtyp
     return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
+@static.whole_layer
 class QuantHead(QuantLinear):
     def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:
         return super().forward(input)
@@ -141,6 +142,9 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
             kind = getattr(paddle, dtype) if dtype else like.dtype
             layer._buffers[name] = paddle._C_ops.full(list(shape), 0, kind, place)
 
+    def share_buffers(self, layer: nn.Layer, source: nn.Layer) -> None:
+        vars(layer)["_buffers"] = source._buffers
+
     def write(self, tensor: Tensor, array: Array) -> None:
         if tensor.place.is_cpu_place():
             self.array(tensor)[...] = array
@@ -233,6 +237,8 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
         activations: str,
     ) -> Tensor:
         layout = packing.layout
+        if not paddle.in_dynamic_mode():
+            return static.multiply(layout, buffers, x, bias, experts, activations)
         shape = x.shape
         place = x.place
         if not shape or shape[-1] != layout.k:

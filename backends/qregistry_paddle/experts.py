@@ -15,9 +15,11 @@ from qregistry.backend import Slot
 from qregistry.base.errors import QuantizationError
 from qregistry.naming.names import canonical, classify
 
+from . import static
 from .layers import Quantized
 
 
+@static.whole_layer
 class QuantStack(Quantized):
     """One projection of all experts. It is the sublayer `stack` of the first expert's."""
 
@@ -42,6 +44,7 @@ class FloatStack(nn.Layer):
             object.__setattr__(member, "__class__", ExpertLinear)
 
 
+@static.whole_layer
 class ExpertLinear(nn.Layer):
     """One expert's projection."""
 
@@ -49,8 +52,13 @@ class ExpertLinear(nn.Layer):
     source: tuple[QuantStack]
 
     def forward(self, input: Tensor) -> Tensor:
+        (stack,) = self.source
+        if not paddle.in_dynamic_mode():  # a graph would decode the whole stack for each expert
+            method = stack.quant_method
+            layout, own = static.one_expert(method.layout, stack._buffers, self.number)
+            return static.multiply(layout, own, input, self.bias, None, method.mode())
         rows = input.reshape([-1, input.shape[-1]])
-        y = self.source[0](rows, paddle.full([rows.shape[0]], self.number, "int32"))
+        y = stack(rows, paddle.full([rows.shape[0]], self.number, "int32"))
         y = y.reshape([*input.shape[:-1], y.shape[-1]])
         return y if self.bias is None else y + self.bias
 
@@ -60,6 +68,7 @@ class ExpertLinear(nn.Layer):
         return stack.quant_method.backend.tensor(weight, stack._buffers["codes"])
 
 
+@static.whole_layer
 class QuantExperts(nn.LayerList):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H] for each token's experts [T, k] and their weights; the experts are gated MLPs."""
@@ -84,7 +93,7 @@ class QuantExperts(nn.LayerList):
             gate, up = project("gate_proj", hidden_states), project("up_proj", hidden_states)
         hidden = getattr(self[0], "act_fn", nn.functional.silu)(gate) * up
         each = project("down_proj", hidden.astype(hidden_states.dtype))
-        each = each.reshape([*top_k_index.shape, hidden_states.shape[-1]])
+        each = each.reshape([*static.sizes(top_k_index), hidden_states.shape[-1]])
         weighted = each * top_k_weights.astype("float32").unsqueeze(-1)
         return weighted.sum(1).astype(hidden_states.dtype)
 

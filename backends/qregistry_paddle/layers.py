@@ -8,6 +8,8 @@ from paddle import Tensor, nn
 from qregistry.layers.embedding import look_up
 from qregistry.layers.linear import packed_method
 
+from . import static
+
 
 class Quantized(nn.Layer):
     """A layer whose weight lives in packed buffers, and whose `quant_method` multiplies."""
@@ -24,7 +26,10 @@ class Quantized(nn.Layer):
         method = packed_method(self)
         if method is None:
             raise AttributeError("weight")  # Paddle then looks among the parameters
-        weight = paddle.cast(method.dequantize(self, effective=True), method.dtype(self))
+        if paddle.in_dynamic_mode():
+            weight = paddle.cast(method.dequantize(self, effective=True), method.dtype(self))
+        else:
+            weight = static.effective_rows(method.layout, self._buffers, None)
         return weight if isinstance(self, nn.Embedding) else weight.mT
 
     def extra_repr(self) -> str:
@@ -39,16 +44,21 @@ class Quantized(nn.Layer):
         super()._apply(careful, device, dtype, *rest, **options)
 
 
+@static.whole_layer
 class QuantLinear(Quantized, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return self.quant_method.apply(self, input)
 
 
+@static.whole_layer
 class QuantEmbedding(Quantized, nn.Embedding):
     def forward(self, x: Tensor) -> Tensor:
         layout = self.quant_method.layout
-        rows = look_up(layout, self._buffers, x.reshape([-1]), self.quant_method.backend)
-        rows = rows.reshape([*x.shape, layout.k])
+        if paddle.in_dynamic_mode():
+            rows = look_up(layout, self._buffers, x.reshape([-1]), self.quant_method.backend)
+            rows = rows.reshape([*x.shape, layout.k])
+        else:
+            rows = static.effective_rows(layout, self._buffers, x)
         if self._padding_idx in (None, -1):
             return rows
         return rows * (x != self._padding_idx % layout.n).unsqueeze(-1).astype(rows.dtype)
