@@ -53,7 +53,7 @@ def expand(model: ir.Model, weight_of: Callable[[str], QuantizedWeight], target:
     for node in [node for node in graph if node.domain == DOMAIN]:
         name = node.attributes["layer"].value
         old = node.outputs[0]
-        layer = _Layer(graph, name, old.dtype.numpy(), target)
+        layer = LayerNodes(graph, name, old.dtype.numpy(), target)
         with error_context(name):
             y = layer.matmul(node.inputs[0], weight_of(name))
         ir.convenience.replace_nodes_and_values(graph, node, [node], layer.nodes, [old], [y])
@@ -90,7 +90,7 @@ def _matrices(graph: ir.Graph) -> Iterator[ir.Value]:
             yield value
 
 
-class _Layer:
+class LayerNodes:
     """Builds one layer's nodes. `dtype` is that of its input and output."""
 
     def __init__(self, graph: ir.Graph, name: str, dtype: np.dtype, target: str) -> None:
