@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from hashlib import sha256
 
-import numpy as np
 from llvmlite import ir
 from numba import cfunc, types
 from numba.core import cgutils
@@ -16,11 +15,6 @@ from .compiling import compile_cached, source_digest
 from .vectors import I64, Vectors
 
 _bodies: dict[str, Callable[[ir.IRBuilder, ir.Value], None]] = {}
-
-
-def make_setup(**fields: float) -> np.ndarray:
-    """What stays the same from call to call, as one record: the `s` of a kernel's driver."""
-    return np.array([tuple(fields.values())], [(name, np.int64) for name in fields])
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from qregistry.layout import TILE, Layout
 from qregistry.numerics.hadamard import rotate
 from qregistry.numerics.quantizers import fake_quantize
 from qregistry.numerics.scheme import Grid
+
+if TYPE_CHECKING:
+    from .cpu.bound import BoundMatmul
 
 Buffers = Mapping[str, Tensor]
 # Each kernel's weight parameters, in order. A buffer that a layout lacks is passed as null.
@@ -68,6 +72,10 @@ class MatmulKernel:
                 part += cast(runtime.array(bias)[expert][rows], "float32")
             y[tokens, rows] = part
         return runtime.tensor(y, x, self.spec.dtype)
+
+    def bind(self, buffers: Buffers, bias: Tensor | None) -> "BoundMatmul | None":
+        """This matmul for compiled code on a CPU, if it runs without Python."""
+        return None
 
     def input_gradient(self, dy: Tensor, buffers: Buffers, experts: Tensor | None = None) -> Tensor:
         """`dy @ W`, a panel of W at a time. Gradients pass straight through input rounding."""

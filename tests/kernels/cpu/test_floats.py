@@ -23,8 +23,9 @@ def test_wide_layers_and_uneven_experts(method, dtype, tolerance, framework, rng
         assert error(to_numpy(y)[own], to_numpy(x)[own] @ weight.T + offsets) < tolerance
 
 
-def test_threads_get_equal_work_from_unequal_bands():
-    from qregistry.kernels.matmul.cpu.bands import share
+def test_parts_get_equal_work_from_unequal_bands_and_from_few_tiles():
+    from qregistry.kernels.matmul.cpu.bands import boundary
 
     bands = np.array([[0, 0, 294], [0, 294, 388]])  # with a tile's own cost, as 3 to 1
-    assert [share(bands, 12, part, 2) for part in range(2)] == [(0, 8), (8, 24)]
+    assert [boundary(bands, 12, part, 2) for part in range(3)] == [(0, 0), (8, 0), (24, 0)]
+    assert boundary(np.array([[0, 0, 120]]), 9, 1, 2) == (4, 60)

@@ -1,66 +1,94 @@
-"""Dividing a matmul among threads. A task is one band of input rows times one tile of weights."""
+"""Dividing a matmul into parts. A task is one band of input rows times one tile of weights."""
 
 import numpy as np
 from numba import njit
 
-from qregistry.kernels.cpu.memory import ITEM_SIZES, address_of, narrow, view, widen
+from qregistry.kernels.cpu.memory import ITEM_SIZES, address_of, view, widen
 from qregistry.layout import TILE
 
+from .records import setup_of
+
+BLOCK_ROWS = 6  # that pass over a panel together; with its vectors, they fill the registers
 TILE_COST = 6  # reading a tile takes about as long as multiplying it by this many rows
+BIAS_SIZE = 4 * TILE
 
 
 @njit
-def sort_rows(s: np.record, experts: int, rows: int, y: int) -> tuple[np.ndarray, np.ndarray]:
-    """Output rows sorted by expert, and (expert, start, stop) of each band of them."""
-    owners = view(experts, rows, np.int32) if experts else np.zeros(rows, np.int32)
-    count = max(s.experts, 1)
-    ends = np.zeros(count + 1, np.int64)
+def sort_rows(t: np.record, memory: int) -> tuple[np.ndarray, np.ndarray]:
+    """Output rows sorted by expert, and (expert, start, stop) of each band of them.
+
+    The first part also clears the rows that name no expert.
+    """
+    s = setup_of(t)
+    rows, count = t.rows, max(s.experts, 1)
+    owners = view(t.experts, rows, np.int32)
+    order = view(memory, rows, np.int64)
+    bands = view(memory + 8 * rows, (rows, 3), np.int64)
+    ends = view(memory + 32 * rows, count + 1, np.int64)
+    ends[:] = 0
+    size = s.n * ITEM_SIZES[s.y_type]
     for row in range(rows):
-        if 0 <= owners[row] < count:
-            ends[owners[row] + 1] += 1
-        else:
-            narrow(np.zeros(s.n, np.float32), y, row * s.n, s.y_type)
-    bands, found = np.empty((rows, 3), np.int64), 0
+        owner = owners[row] if t.experts else 0
+        if 0 <= owner < count:
+            ends[owner + 1] += 1
+        elif t.part == 0:
+            view(t.y + row * size, size, np.int8)[:] = 0
+    found = 0
     for expert in range(count):
         ends[expert + 1] += ends[expert]
         for start in range(ends[expert], ends[expert + 1], s.band):
             bands[found, 0], bands[found, 1] = expert, start
             bands[found, 2] = min(start + s.band, ends[expert + 1])
             found += 1
-    order = np.empty(rows, np.int64)
     for row in range(rows):
-        if 0 <= owners[row] < count:
-            order[ends[owners[row]]] = row
-            ends[owners[row]] += 1
+        owner = owners[row] if t.experts else 0
+        if 0 <= owner < count:
+            order[ends[owner]] = row
+            ends[owner] += 1
     return order[: ends[count]], bands[:found]
 
 
 @njit
-def _first_task(bands: np.ndarray, tiles: int, part: int, parts: int) -> int:
-    total = bands[-1, 2] + TILE_COST * len(bands)
+def boundary(bands: np.ndarray, tiles: int, part: int, parts: int) -> tuple[int, int]:
+    """Where a part begins: a task, and a row of its band. All parts get equal work."""
+    total = bands[-1, 2] + TILE_COST * len(bands) if len(bands) else 0
     work = total * tiles * part // parts
     for band in range(len(bands)):
-        cost = bands[band, 2] - bands[band, 1] + TILE_COST
+        height = bands[band, 2] - bands[band, 1]
+        cost = height + TILE_COST
         if work < cost * tiles:
-            return band * tiles + work // cost
+            row = work % cost * height // cost // BLOCK_ROWS * BLOCK_ROWS
+            return band * tiles + work // cost, row
         work -= cost * tiles
-    return len(bands) * tiles
+    return len(bands) * tiles, 0
 
 
 @njit
-def share(bands: np.ndarray, tiles: int, part: int, parts: int) -> tuple[int, int]:
-    """The range of one thread's tasks. Bands differ in height, so threads get equal work."""
-    if not len(bands):
-        return 0, 0
-    return _first_task(bands, tiles, part, parts), _first_task(bands, tiles, part + 1, parts)
+def share(bands: np.ndarray, tiles: int, part: int, parts: int) -> tuple[range, int, int]:
+    """A part's tasks, the rows that it skips in the first, and those that it takes in the last."""
+    first, skipped = boundary(bands, tiles, part, parts)
+    last, taken = boundary(bands, tiles, part + 1, parts)
+    if taken:
+        return range(first, last + 1), skipped, taken
+    return range(first, last), skipped, bands[-1, 2] if len(bands) else 0
+
+
+@njit(inline="always")
+def rows_of(band: np.ndarray, task: int, own: tuple[range, int, int]) -> tuple[int, int]:
+    """The sorted rows of a task that are in a part's `share`."""
+    tasks, skipped, taken = own
+    start = band[1] + (skipped if task == tasks.start else 0)
+    return start, min(band[2], band[1] + taken) if task == tasks.stop - 1 else band[2]
 
 
 @njit
-def destination(
-    s: np.record, rows: np.ndarray, bias: int, expert: int, column: int, y: int, offsets: np.ndarray
-) -> tuple:
-    """A task's `outputs.Destination`. Its bias, if there is one, is put in `offsets`."""
+def destination(t: np.record, rows: np.ndarray, expert: int, column: int, offsets: int) -> tuple:
+    """A task's `outputs.Destination`. Its bias is put at `offsets`."""
+    s = setup_of(t)
     outputs, size = min(TILE, s.n - column), ITEM_SIZES[s.y_type]
-    if bias:
-        widen(bias, expert * s.n + column, s.y_type, offsets[:outputs])
-    return address_of(rows), address_of(offsets), y + column * size, s.n * size, s.y_type, outputs
+    bias = view(offsets, TILE, np.float32)
+    for i in range(TILE):
+        bias[i] = 0
+    if t.bias:
+        widen(t.bias, expert * s.n + column, s.y_type, bias[:outputs])
+    return address_of(rows), offsets, t.y + column * size, s.n * size, s.y_type, outputs

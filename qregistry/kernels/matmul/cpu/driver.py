@@ -1,4 +1,4 @@
-"""Threads, staging and scaling around the tile functions. Compiled once, for all formats."""
+"""Staging and scaling around the tile functions. Compiled once, for all formats."""
 
 import numpy as np
 from numba import njit, prange
@@ -6,22 +6,53 @@ from numba import njit, prange
 from qregistry.kernels.cpu.compiling import kernel
 from qregistry.kernels.cpu.generated import call
 from qregistry.kernels.cpu.memory import (
+    BFLOAT16,
     INT8,
     ITEM_SIZES,
     address_of,
     aligned,
     keep,
+    narrow,
     prefetch,
     view,
     widen,
 )
-from qregistry.layout import STRIP, TILE
+from qregistry.layout import STRIP, TILE, Layout
 
-from .bands import destination, share, sort_rows
-from .panel import BLOCK_ROWS, PANEL_SIZE, PANEL_STRIPS
+from . import records
+from .bands import BIAS_SIZE, BLOCK_ROWS, destination, rows_of, share, sort_rows
+from .inputs import row_size, stored_row
+from .panel import PANEL_STRIPS
+from .records import TASK, record_at, record_type
+from .scratch import divide
 from .tile import MAX_ROWS
 
-BAND = 32 * BLOCK_ROWS  # input rows that share the decoding of a tile
+BAND = 32 * BLOCK_ROWS
+SUMS_SIZE = 4 * (BAND + 1) * TILE
+SETUP = record_type(
+    *records.SETUP.names,
+    "few_rows",  # generated functions
+    "fill",
+    "many_rows",
+    "store",
+    "pairs",  # whether few rows are multiplied as bfloat16
+    "panel_pairs",  # and many
+    "interleaved",  # whether a decoder's vectors are the even and the odd columns
+    "columns",  # stored ones that are not all padding
+    "bits",
+    "codes_size",  # of a tile
+    "chunks",
+    "scale_rows",
+    "scale_type",
+    "scale_stride",
+    "gain",
+    "offset",  # what stored integers exceed their values by
+)
+
+
+def work_size(layout: Layout) -> int:
+    """A task's bias, ones, sums, scales, zero points, and one input row."""
+    return 2 * BIAS_SIZE + SUMS_SIZE + 8 * layout.chunks * TILE + row_size(layout.k, layout.width)
 
 
 @njit
@@ -36,9 +67,9 @@ def _unpack_scales(s: np.record, scales: int, zeros: int, tile: int, out: np.nda
         if kind != INT8 and s.gain != 1:
             for i in range(count):
                 part[i] *= np.float32(s.gain)
-        if kind == INT8 and s.bits == 4:
+        if kind == INT8 and s.offset:
             for i in range(count):
-                part[i] += np.float32(8)
+                part[i] += np.float32(s.offset)
         if s.scale_rows == 1:
             for chunk in range(s.chunks - 1, -1, -1):
                 part[chunk * TILE : (chunk + 1) * TILE] = part[chunk]
@@ -52,112 +83,77 @@ def _packed_tile(s: np.record, codes: int, code_map: int, tile: int, scales: np.
 
 
 @njit
-def _few_rows(s: np.record, tile: tuple, x: int, rows: int, sums: np.ndarray) -> None:
+def _few_rows(s: np.record, tile: tuple, x: int, rows: int, sums: int) -> None:
     ahead = tile[0] + max(s.width, 4096) * s.bits  # eight weight rows
     for first in range(0, rows, MAX_ROWS):
-        inputs, out = x + first * s.x_stride, address_of(sums) + first * TILE * 4
+        inputs, out = x + first * s.x_stride, sums + first * TILE * 4
         call(s.few_rows, (*tile, inputs, s.x_stride, min(MAX_ROWS, rows - first), out, ahead))
 
 
 @njit
-def _many_rows(s: np.record, tile: tuple, x: int, rows: int, sums: np.ndarray, panel: int) -> None:
-    sums[: (rows + 1) * TILE] = 0
+def _many_rows(s: np.record, tile: tuple, x: int, rows: int, sums: int, panel: int) -> None:
+    view(sums, (rows + 1) * TILE, np.float32)[:] = 0
     per_lane = 2 if s.panel_pairs else 1
     for first in range(0, s.columns, PANEL_STRIPS * STRIP):
         columns = min(PANEL_STRIPS * STRIP, s.columns - first)
         call(s.fill, (*tile, s.codes_size, first // STRIP, -(-columns // STRIP), panel))
         inputs = x + first // per_lane * 4
-        call(s.many_rows, (panel, columns // per_lane, inputs, s.x_stride, rows, address_of(sums)))
+        call(s.many_rows, (panel, columns // per_lane, inputs, s.x_stride, rows, sums))
 
 
 @njit
-def _stage(
-    s: np.record, x: int, start: int, k: int, kind: int, pairs: int, out: np.ndarray
-) -> None:
-    """One input row, padded, in the form that the tile function reads."""
-    if pairs:
-        given, kept = view(x + 2 * start, k, np.int16), out.view(np.int16)
-        for i in range(k):
-            kept[i] = given[i]
-        kept[k : s.width] = 0
-        return
-    row = np.empty(s.width, np.float32) if s.bits == 4 else out
-    widen(x, start, kind, row[:k])
-    row[k : s.width] = 0
-    if s.bits == 4:
-        for base in range(0, s.width, 32):
-            source, target = row[base : base + 32], out[base : base + 32]
-            for lane in range(16):
-                target[lane], target[16 + lane] = source[2 * lane], source[2 * lane + 1]
+def _stage(s: np.record, t: np.record, rows: np.ndarray, spare: int, staged: int) -> None:
+    """A band's inputs, in the form that the tile functions read."""
+    by_panels = len(rows) >= s.panel_rows
+    for i, row in enumerate(rows):
+        place = staged + i * s.x_stride
+        values, out = stored_row(t, row, spare), view(place, s.width, np.float32)
+        if s.panel_pairs if by_panels else s.pairs:
+            narrow(values, place, 0, BFLOAT16)
+        elif s.interleaved:
+            for base in range(0, s.width, 32):
+                source, target = values[base : base + 32], out[base : base + 32]
+                for lane in range(16):
+                    target[lane], target[16 + lane] = source[2 * lane], source[2 * lane + 1]
+        else:
+            for column in range(s.width):
+                out[column] = values[column]
+    if by_panels:  # they read rows in pairs, and stray bits could be slow denormal numbers
+        view(staged + len(rows) * s.x_stride, s.width, np.float32)[:] = 0
 
 
-@njit
-def _share(
-    s: np.record,
-    weight: tuple,
-    operands: tuple,
-    order: np.ndarray,
-    bands: np.ndarray,
-    part: int,
-    parts: int,
-) -> None:
-    """One thread's consecutive (band, tile) tasks."""
-    codes, scales, zeros, second, code_map = weight
-    x, repeat, k, x_type, bias, y = operands
-    tiles, stride, most = -(-s.n // TILE), s.x_stride // 4, min(BAND, len(order))
-    staged, staged_band = aligned((most + 1) * stride), -1  # panels read rows in pairs
-    unpacked, sums = aligned(2 * s.chunks * TILE), aligned((most + 1) * TILE)
-    panel = aligned(PANEL_SIZE if most >= s.panel_rows else 0)
-    offsets, ones = np.zeros(TILE, np.float32), np.ones(TILE, np.float32)
-    for task in range(*share(bands, tiles, part, parts)):
+def multiply_floats(address: int) -> None:
+    t = record_at(address, TASK)
+    s = record_at(t.setup, SETUP)
+    offsets, panel, staged, sorting = divide(t)
+    ones = offsets + BIAS_SIZE
+    sums = ones + BIAS_SIZE
+    unpacked = view(sums + SUMS_SIZE, 2 * s.chunks * TILE, np.float32)
+    view(ones, TILE, np.float32)[:] = 1
+    order, bands = sort_rows(t, sorting)
+    tiles = -(-s.n // TILE)
+    own = share(bands, tiles, t.part, t.parts)
+    staged_band = -1
+    for task in own[0]:
         band, column = task // tiles, task % tiles * TILE
-        expert, own = bands[band, 0], order[bands[band, 1] : bands[band, 2]]
-        by_panels = len(own) >= s.panel_rows
+        expert, first, last = bands[band, 0], bands[band, 1], bands[band, 2]
+        start, stop = rows_of(bands[band], task, own)
+        if start == stop:
+            continue
         if band != staged_band:
-            pairs = s.panel_pairs if by_panels else s.pairs
-            for i, row in enumerate(own):
-                _stage(s, x, row // repeat * k, k, x_type, pairs, staged[i * stride :])
-            if by_panels:
-                staged[len(own) * stride :][:stride] = 0
+            _stage(s, t, order[first:last], address_of(unpacked) + unpacked.nbytes, staged)
             staged_band = band
         tile = expert * tiles + task % tiles
-        _unpack_scales(s, scales, zeros, tile, unpacked)
-        packed = _packed_tile(s, codes, code_map, tile, unpacked)
-        if by_panels:
-            _many_rows(s, packed, address_of(staged), len(own), sums, address_of(panel))
+        _unpack_scales(s, t.scales, t.zeros, tile, unpacked)
+        packed = _packed_tile(s, t.codes, t.code_map, tile, unpacked)
+        inputs = staged + (start - first) * s.x_stride
+        if last - first >= s.panel_rows:
+            _many_rows(s, packed, inputs, stop - start, sums, panel)
         else:
-            _few_rows(s, packed, address_of(staged), len(own), sums)
-        factors = second + tile * TILE * 4 if second else address_of(ones)
-        to = destination(s, own, bias, expert, column, y, offsets)
-        call(s.store, (address_of(sums), len(own), factors, *to))
-    for array in (staged, unpacked, sums, panel, offsets, ones):
-        keep(array)
-
-
-@kernel(parallel=True)
-def multiply(
-    setup: np.ndarray,
-    threads: int,
-    codes: int,
-    scales: int,
-    zeros: int,
-    second: int,
-    code_map: int,
-    x: int,
-    repeat: int,
-    k: int,
-    x_type: int,
-    bias: int,
-    y: int,
-    rows: int,
-    experts: int,
-) -> None:
-    """y [rows, N] from x [rows / repeat, k]. Absent buffers have the address 0."""
-    order, bands = sort_rows(setup[0], experts, rows, y)
-    for part in prange(threads):
-        weight = codes, scales, zeros, second, code_map
-        operands = x, repeat, k, x_type, bias, y
-        _share(setup[0], weight, operands, order, bands, np.int64(part), threads)
+            _few_rows(s, packed, inputs, stop - start, sums)
+        factors = t.second_scale + tile * TILE * 4 if t.second_scale else ones
+        to = destination(t, order[start:stop], expert, column, offsets)
+        call(s.store, (sums, stop - start, factors, *to))
 
 
 @njit

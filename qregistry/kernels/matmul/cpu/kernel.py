@@ -6,33 +6,34 @@ import numpy as np
 
 from qregistry.base.arrays import Array, Tensor, ceil_div
 from qregistry.kernels.cpu import host, pool
-from qregistry.kernels.cpu.generated import generate, make_setup
+from qregistry.kernels.cpu.generated import generate
 from qregistry.kernels.cpu.memory import FLOAT32, TYPES
 from qregistry.kernels.cpu.vectors import LANES
 from qregistry.kernels.dispatch import KernelFailure
-from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS, Buffers, MatmulKernel, MatmulSpec
+from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS, Buffers, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
 from . import driver, panel
+from .bound import BoundMatmul
+from .compiled import CompiledMatmul
 from .decoders import Variant
 from .outputs import SumsArguments, store_sums
+from .records import NEVER, phase
 from .tile import EXPAND, Arguments, multiply_or_expand, scale_stride
 
 _scratch = threading.local()
 
 
-class CpuMatmul(MatmulKernel):
+class CpuMatmul(CompiledMatmul):
     """Few rows decode weights in registers, and many into panels: ours, or the vendor's."""
 
     def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
-        super().__init__(spec, runtime)
         if "-f16c" in host.features():
             raise KernelFailure("the processor lacks F16C")
-        layout, grid = self.layout, self.layout.scheme.weight
-        self.transformed = spec.transforms_inputs
+        layout, grid = spec.layout, spec.layout.scheme.weight
         pairs = spec.dtype == "bfloat16" and "+avx512bf16" in host.features()
-        pairs = pairs and not self.transformed
+        pairs = pairs and not spec.quantize_inputs
         variant = Variant(
             grid.number.packed_as,
             min(layout.chunk, STRIP),
@@ -42,55 +43,53 @@ class CpuMatmul(MatmulKernel):
             grid.number.levels,
         )
         shape = panel.PanelShape(4 if variant.avx512 else 1, pairs)
-        self.x_type = TYPES.index(spec.dtype)
-        self.setup = make_setup(
+        super().__init__(
+            spec,
+            runtime,
+            driver.SETUP,
+            multiply=phase(driver.multiply_floats).address,
             few_rows=generate(multiply_or_expand, Arguments, variant, LANES).address,
             fill=generate(panel.fill, panel.FillArguments, (variant, shape), LANES).address,
             many_rows=generate(panel.multiply, panel.PanelArguments, shape, LANES).address,
             store=generate(store_sums, SumsArguments, None, LANES).address,
+            band=driver.BAND,
+            shared_rows=NEVER,
             panel_rows=panel.fewest_rows(variant, shape),
+            panel_size=panel.PANEL_SIZE,
+            work_size=driver.work_size(layout),
+            x_stride=(layout.width + 16) * 4,  # the gap keeps rows in different cache sets
+            pairs=variant.pairs,
             panel_pairs=pairs,
-            n=layout.n,
-            width=layout.width,
+            interleaved=variant.bits == 4,
             columns=layout.width if layout.gathered else ceil_div(layout.k, 32) * 32,
             bits=layout.bits,
-            codes_size=TILE * layout.width * layout.bits // 8,
-            x_stride=(layout.width + 16) * 4,  # the gap keeps rows in different cache sets
-            experts=layout.experts,
-            band=driver.BAND,
             chunks=layout.chunks,
             scale_rows=layout.scale_rows,
             scale_type=TYPES.index(grid.scale),
             scale_stride=scale_stride(layout.chunk, layout.width),
-            pairs=variant.pairs,
             gain=variant.gain,
-            y_type=self.x_type,
+            offset=8 if layout.bits == 4 else 0,
         )
-        self.weights = [name if name in layout.buffers else None for name in WEIGHT_BUFFERS]
+        if spec.quantize_inputs:  # by emulation in numpy, which scales and rotates them first
+            self.setup["x_type"] = FLOAT32
+            self.setup["hadamard"] = 0
+            self.names = [None if name == "column_scale" else name for name in self.names]
         self.vendor_rows, self.vendor_dtype = host.vendor_plan(spec.dtype, pairs)
-        self.guard = pool.pool_guard()
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
     ) -> Tensor:
-        m, k = x.shape
-        if m >= self.vendor_rows and experts is None and self.runtime.threaded_matmul:
+        if x.shape[0] >= self.vendor_rows and experts is None and self.runtime.threaded_matmul:
             return self._by_vendor(x, buffers, bias)
-        rows = m if experts is None else experts.shape[0]
-        address, x_type = x.data_ptr(), self.x_type
-        if self.transformed:
-            inputs = stored_inputs(self, x, buffers, experts)
-            address, x_type, (m, k) = inputs.ctypes.data, FLOAT32, inputs.shape
-        y = self.runtime.empty(x, (rows, self.layout.n))
-        with self.guard:
-            driver.multiply(
-                self.setup,
-                pool.use_threads(self.runtime.threads()),
-                *[buffers[name].data_ptr() if name else 0 for name in self.weights],
-                address, rows // m, k, x_type, 0 if bias is None else bias.data_ptr(),
-                y.data_ptr(), rows, 0 if experts is None else experts.data_ptr(),
-            )  # fmt: skip
+        if not self.spec.quantize_inputs:
+            return super().__call__(x, buffers, bias, experts)
+        inputs = np.ascontiguousarray(self.transform(x, buffers, experts))
+        y = self.runtime.empty(x, (len(inputs), self.layout.n))
+        self.multiply(inputs.ctypes.data, 1, buffers, bias, experts, y, len(inputs))
         return y
+
+    def bind(self, buffers: Buffers, bias: Tensor | None) -> BoundMatmul | None:
+        return None if self.spec.quantize_inputs else super().bind(buffers, bias)
 
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
         if self.layout.gathered:
@@ -100,7 +99,11 @@ class CpuMatmul(MatmulKernel):
 
     def _by_vendor(self, x: Tensor, buffers: Buffers, bias: Tensor | None) -> Tensor:
         runtime, dtype = self.runtime, self.vendor_dtype
-        values = stored_inputs(self, x, buffers, None) if self.transformed else runtime.array(x)
+        values = (
+            self.transform(x, buffers, None) if self.spec.transforms_inputs else runtime.array(x)
+        )
+        if (columns := self.per_row("columns", buffers, None)) is not None:
+            values = np.where(columns < 0, 0, values[:, columns])
         inputs = runtime.tensor(values, x, dtype)
         if bias is not None:
             bias = runtime.tensor(runtime.array(bias), x, dtype)
@@ -120,22 +123,12 @@ class CpuMatmul(MatmulKernel):
         if key not in kept or kept[key].shape[0] < size:
             kept[key] = self.runtime.empty(buffers["codes"], (size,), dtype)
         out = kept[key][:size].reshape([-1, self.layout.width])
-        addresses = [buffers[name].data_ptr() if name else 0 for name in self.weights]
+        addresses = [
+            buffers[name].data_ptr() if name else 0 for name in self.names[: len(WEIGHT_BUFFERS)]
+        ]
         pool.use_threads(self.runtime.threads())
         with self.guard:
             driver.expand(
                 self.setup, *addresses, rows.start // TILE, tiles, EXPAND[dtype], out.data_ptr()
             )
         return out
-
-
-def stored_inputs(
-    matmul: MatmulKernel, x: Tensor, buffers: Buffers, experts: Tensor | None
-) -> np.ndarray:
-    """The transformed input, with its columns in stored order."""
-    inputs = matmul.transform(x, buffers, experts)
-    columns = matmul.per_row("columns", buffers, experts)
-    if columns is not None:
-        columns = np.atleast_2d(columns)
-        inputs = np.where(columns < 0, 0, np.take_along_axis(inputs, columns, axis=1))
-    return np.ascontiguousarray(inputs)

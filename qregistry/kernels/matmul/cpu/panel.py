@@ -10,12 +10,12 @@ from typing import NamedTuple
 from qregistry.kernels.cpu.vectors import LANES, Value, Vectors
 from qregistry.layout import STRIP, TILE
 
+from .bands import BLOCK_ROWS
 from .decoders import Variant, decoder
 from .tile import PackedTile, bfloat16_vectors, strip_of
 
-BLOCK_ROWS = 6  # that pass over a panel together; with its vectors, they fill the registers
 PANEL_STRIPS = 8  # few enough to stay in the second-level cache
-PANEL_SIZE = TILE * PANEL_STRIPS * STRIP  # in float32 values, at most
+PANEL_SIZE = 4 * TILE * PANEL_STRIPS * STRIP  # in bytes, at most
 
 
 class PanelShape(NamedTuple):

@@ -1,118 +1,70 @@
-"""Threads and memory around the generated functions. Compiled once, for all schemes."""
+"""Staging and tasks around the generated functions. Compiled once, for all schemes."""
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 
-from qregistry.kernels.cpu.compiling import kernel
 from qregistry.kernels.cpu.generated import call
-from qregistry.kernels.cpu.memory import (
-    address_of,
-    aligned,
-    keep,
-    prefetch,
-    view,
-)
-from qregistry.kernels.matmul.cpu.bands import destination, share, sort_rows
+from qregistry.kernels.cpu.memory import prefetch, view
+from qregistry.kernels.matmul.cpu import records
+from qregistry.kernels.matmul.cpu.bands import BIAS_SIZE, destination, rows_of, share, sort_rows
+from qregistry.kernels.matmul.cpu.inputs import stored_row
+from qregistry.kernels.matmul.cpu.records import TASK, record_at, record_type
+from qregistry.kernels.matmul.cpu.scratch import divide
 from qregistry.layout import STRIP, TILE
 
-from .tile import FEW_ROWS
-
-QUANTIZE, MULTIPLY = range(2)
-SERIAL_INPUTS = 1 << 15  # values that one thread quantizes sooner than it wakes the others
-
-
-@njit
-def _padded(source: int, size: int, spare: np.ndarray) -> int:
-    """The address of a copy of `size` bytes, which the zeros of `spare` follow."""
-    given, kept = view(source, size // 2, np.int16), spare.view(np.int16)
-    for i in range(size // 2):
-        kept[i] = given[i]
-    return address_of(spare)
+SETUP = record_type(
+    *records.SETUP.names,
+    "quantize",  # generated functions
+    "few_rows",
+    "many_rows",
+    "steps",
+    "codes_size",  # of a tile
+    "scales_size",
+    "zeros_size",
+)
 
 
 @njit
-def _quantize(
-    s: np.record, inputs: tuple, order: np.ndarray, staged: int, part: int, parts: int
-) -> None:
-    """One thread's share of the rows, each to its place in `order`."""
-    x, repeat, k, column_scale, input_scale, experts = inputs
-    size = k * s.x_size
-    spare = np.zeros((2, s.width if k < s.width else 0), np.float32)
-    padded_expert, factors = -1, column_scale
-    for i in range(len(order) * part // parts, len(order) * (part + 1) // parts):
-        expert = view(experts + 4 * order[i], 1, np.int32)[0] if experts else 0
-        row = x + order[i] // repeat * size
-        if k < s.width:
-            row = _padded(row, size, spare[0])
-        if column_scale and expert != padded_expert:
-            padded_expert, factors = expert, column_scale + expert * k * 4
-            if k < s.width:
-                factors = _padded(factors, k * 4, spare[1])
-        scale = input_scale + expert * 4
-        call(s.quantize, (row, factors, scale, s.width // STRIP, staged + i * s.x_stride))
-    keep(spare)
+def _quantize(s: np.record, t: np.record, rows: np.ndarray, work: int, staged: int) -> None:
+    for i, row in enumerate(rows):
+        stored_row(t, row, work + BIAS_SIZE)
+        expert = view(t.experts, t.rows, np.int32)[row] if t.experts else 0
+        scale = t.input_scale + 4 * expert
+        call(s.quantize, (work + BIAS_SIZE, scale, s.width // STRIP, staged + i * s.x_stride))
 
 
-@njit
-def _multiply(
-    s: np.record,
-    operands: tuple,
-    order: np.ndarray,
-    bands: np.ndarray,
-    staged: int,
-    part: int,
-    parts: int,
-) -> None:
-    """One thread's consecutive (band, tile) tasks."""
-    codes, scales, zeros, bias, y = operands
-    tiles, offsets = -(-s.n // TILE), np.zeros(TILE, np.float32)
-    panel = aligned(s.panel_size // 4 if len(order) > FEW_ROWS else 0)
-    for task in range(*share(bands, tiles, part, parts)):
+def stage_integers(address: int) -> None:
+    """Quantize a part's share of the rows, each to its sorted place."""
+    t = record_at(address, TASK)
+    s = record_at(t.setup, SETUP)
+    work, _, staged, sorting = divide(t)
+    order, _ = sort_rows(t, sorting)
+    start, stop = len(order) * t.part // t.parts, len(order) * (t.part + 1) // t.parts
+    _quantize(s, t, order[start:stop], work, staged + start * s.x_stride)
+
+
+def multiply_integers(address: int) -> None:
+    t = record_at(address, TASK)
+    s = record_at(t.setup, SETUP)
+    work, panel, staged, sorting = divide(t)
+    order, bands = sort_rows(t, sorting)
+    tiles = -(-s.n // TILE)
+    own = share(bands, tiles, t.part, t.parts)
+    staged_band = -1
+    for task in own[0]:
         band, column = task // tiles, task % tiles * TILE
-        expert, first, stop = bands[band, 0], bands[band, 1], bands[band, 2]
+        expert, first, last = bands[band, 0], bands[band, 1], bands[band, 2]
         tile = expert * tiles + task % tiles
-        own_scales, own_zeros = scales + tile * s.scales_size, zeros + tile * s.zeros_size
-        prefetch(own_scales + s.scales_size, s.scales_size)
-        prefetch(own_zeros + s.zeros_size, s.zeros_size)
-        weight = codes + tile * s.codes_size, own_scales, own_zeros, s.width // STRIP, s.steps
-        inputs = staged + first * s.x_stride, s.x_stride, stop - first
-        to = destination(s, order[first:stop], bias, expert, column, y, offsets)
-        function = s.few_rows if stop - first <= FEW_ROWS else s.many_rows
-        call(function, (*weight, *inputs, *to, address_of(panel)))
-    keep(offsets)
-    keep(panel)
-
-
-@kernel(parallel=True)
-def multiply(
-    setup: np.ndarray,
-    threads: int,
-    codes: int,
-    scales: int,
-    zeros: int,
-    column_scale: int,
-    input_scale: int,
-    x: int,
-    repeat: int,
-    k: int,
-    bias: int,
-    y: int,
-    rows: int,
-    experts: int,
-) -> None:
-    """y [rows, N] from x [rows / repeat, k]. Absent buffers have the address 0."""
-    order, bands = sort_rows(setup[0], experts, rows, y)
-    staged = aligned((rows + 1) * setup[0].x_stride // 4)  # tiles read rows in pairs
-    serial = rows * k <= SERIAL_INPUTS
-    if serial:
-        inputs = x, repeat, k, column_scale, input_scale, experts
-        _quantize(setup[0], inputs, order, address_of(staged), np.int64(0), np.int64(1))
-    for phase in range(MULTIPLY if serial else QUANTIZE, MULTIPLY + 1):
-        for index in prange(threads):  # one loop for both phases, as each takes seconds to compile
-            part = np.int64(index)
-            if phase == QUANTIZE:
-                shared = x, repeat, k, column_scale, input_scale, experts
-                _quantize(setup[0], shared, order, address_of(staged), part, threads)
-            else:
-                operands = codes, scales, zeros, bias, y
-                _multiply(setup[0], operands, order, bands, address_of(staged), part, threads)
+        scales, zeros = t.scales + tile * s.scales_size, t.zeros + tile * s.zeros_size
+        prefetch(scales + s.scales_size, s.scales_size)
+        prefetch(zeros + s.zeros_size, s.zeros_size)
+        if t.rows < s.shared_rows and band != staged_band:
+            _quantize(s, t, order[first:last], work, staged + first * s.x_stride)
+            staged_band = band
+        start, stop = rows_of(bands[band], task, own)
+        if start < stop:
+            weight = t.codes + tile * s.codes_size, scales, zeros, s.width // STRIP, s.steps
+            inputs = staged + start * s.x_stride, s.x_stride, stop - start
+            to = destination(t, order[start:stop], expert, column, work)
+            function = s.few_rows if stop - start < s.panel_rows else s.many_rows
+            call(function, (*weight, *inputs, *to, panel))

@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import NamedTuple
 
-from qregistry.kernels.cpu.vectors import F32, FLOAT_BITS, I8, I16, I32, Value, Vectors, lanes
+from qregistry.kernels.cpu.vectors import F32, I8, I16, I32, Value, Vectors, lanes
 from qregistry.layout import STRIP
 
 from .variant import Staging
@@ -21,16 +21,13 @@ class InputVariant(NamedTuple):
     """
 
     staging: Staging
-    dtype: str
     top: float
     group: int
     static: bool
-    column_scale: bool
 
 
 class InputArguments(NamedTuple):
-    x: Value  # whole strips, as are the column scales
-    column_scale: Value
+    x: Value  # float32, in whole strips
     input_scale: Value
     strips: Value
     out: Value
@@ -43,7 +40,7 @@ def quantize_row(v: Vectors, variant: InputVariant, a: InputArguments) -> None:
 
     def load(index: Value) -> list[Value]:
         columns = [v.add(v.mul(index, block), at) for at in range(0, block, v.count)]
-        return [_load(v, variant, a, column) for column in columns]
+        return [v.load(v.floats, v.address(a.x, (column, 4))) for column in columns]
 
     if not variant.group:
         largest = v.stack(64)
@@ -63,15 +60,6 @@ def quantize_row(v: Vectors, variant: InputVariant, a: InputArguments) -> None:
             own = values[column // v.count : (column + staging.span) // v.count]
             codes = [_round(v, v.fdiv(each, v.splat(scale))) for each in own]
             _store(v, staging, codes, scale, v.address(a.out, (record, staging.record_size)), span)
-
-
-def _load(v: Vectors, variant: InputVariant, a: InputArguments, column: Value) -> Value:
-    kind = FLOAT_BITS[variant.dtype]
-    bits = v.load(lanes(kind, v.count), v.address(a.x, (column, kind.width // 8)))
-    values = v.widen(bits, variant.dtype)
-    if variant.column_scale:
-        return v.fmul(values, v.load(v.floats, v.address(a.column_scale, (column, 4))))
-    return values
 
 
 def _largest(v: Vectors, vectors: list[Value]) -> Value:

@@ -6,33 +6,35 @@ from functools import cached_property
 
 import numpy as np
 
-from qregistry.base.arrays import FLOATS, Array, Tensor, ceil_div
-from qregistry.kernels.cpu import host, pool
-from qregistry.kernels.cpu.generated import generate, make_setup
-from qregistry.kernels.cpu.memory import TYPES
-from qregistry.kernels.matmul.cpu.kernel import CpuMatmul, stored_inputs
-from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
+from qregistry.base.arrays import FLOATS, Array, ceil_div
+from qregistry.kernels.cpu import host
+from qregistry.kernels.cpu.generated import generate
+from qregistry.kernels.matmul.cpu.bands import BIAS_SIZE, BLOCK_ROWS
+from qregistry.kernels.matmul.cpu.compiled import CompiledMatmul
+from qregistry.kernels.matmul.cpu.inputs import row_size
+from qregistry.kernels.matmul.cpu.kernel import CpuMatmul
+from qregistry.kernels.matmul.cpu.records import phase
+from qregistry.kernels.matmul.reference import Buffers, MatmulSpec
 from qregistry.kernels.runtime import Runtime
-from qregistry.layout import STRIP, TILE, Layout
+from qregistry.layout import STRIP, Layout
 
 from . import driver
 from .inputs import InputArguments, InputVariant, quantize_row
 from .support import input_group
-from .tile import BLOCK_ROWS, PANEL_VECTORS, TileArguments, few_rows, many_rows
+from .tile import FEW_ROWS, PANEL_VECTORS, TileArguments, few_rows, many_rows
 from .variant import IntegerVariant, Staging, safe_products
 
-BAND = 86 * BLOCK_ROWS  # input rows that share the transposing of a tile
-BUFFERS = ("codes", "scales", "zeros", "column_scale", "input_scale")
+BAND = 86 * BLOCK_ROWS
+SHARED_ROWS = 24  # fewer are quantized sooner by every part than the parts can wait for each other
 
 
-class IntegerMatmul(MatmulKernel):
+class IntegerMatmul(CompiledMatmul):
     """For the specs that `has_integer_matmul` accepts. Tests may name fewer `features`."""
 
     def __init__(
         self, spec: MatmulSpec, runtime: Runtime, features: list[str] | None = None
     ) -> None:
-        super().__init__(spec, runtime)
-        layout, scheme, grid = self.layout, self.layout.scheme, spec.input_grid
+        layout, scheme, grid = spec.layout, spec.layout.scheme, spec.input_grid
         assert grid is not None
         features = host.features() if features is None else features
         count = 16 if "+avx512bw" in features else 8
@@ -40,59 +42,28 @@ class IntegerMatmul(MatmulKernel):
         group = input_group(grid, layout.k)
         variant = variant_of(layout, group, vnni)
         staging = variant.staging
-        self.unrounded = MatmulKernel(replace(spec, quantize_inputs=False), runtime)
-        self.transformed = layout.gathered or scheme.hadamard > 1  # which numpy does beforehand
-        inputs = InputVariant(
-            staging,
-            dtype="float32" if self.transformed else spec.dtype,
-            top=127.5 if grid.fit == "range" else 127.0,
-            group=group,
-            static=grid.static,
-            column_scale=scheme.column_scale and not self.transformed,
-        )
+        inputs = InputVariant(staging, 127.5 if grid.fit == "range" else 127.0, group, grid.static)
         scales = layout.chunks * layout.scale_rows
         row_lines = ceil_div(layout.width // STRIP * staging.strip_size, 64)
-        self.setup = make_setup(
+        super().__init__(
+            spec,
+            runtime,
+            driver.SETUP,
+            stage=phase(driver.stage_integers).address,
+            multiply=phase(driver.multiply_integers).address,
             quantize=generate(quantize_row, InputArguments, inputs, count).address,
             few_rows=generate(few_rows, TileArguments, variant, count).address,
             many_rows=generate(many_rows, TileArguments, variant, count).address,
-            n=layout.n,
-            width=layout.width,
             steps=ceil_div(layout.width if layout.gathered else layout.k, staging.step),
-            experts=layout.experts,
             band=BAND,
-            codes_size=TILE * layout.width * layout.bits // 8,
+            shared_rows=SHARED_ROWS,
+            panel_rows=FEW_ROWS + 1,
             scales_size=scales * np.dtype(FLOATS[scheme.weight.scale]).itemsize,
             zeros_size=scales if scheme.weight.zero_point else 0,
             panel_size=PANEL_VECTORS * count * layout.width * staging.code_size,
-            x_size=np.dtype(FLOATS[inputs.dtype]).itemsize,
+            work_size=BIAS_SIZE + row_size(layout.k, layout.width),
             x_stride=(row_lines | 1) * 64,  # an odd number keeps rows in different cache sets
-            y_type=TYPES.index(spec.dtype),
         )
-        read = layout.buffers.keys() - (() if inputs.column_scale else {"column_scale"})
-        self.names = [name if name in read else None for name in BUFFERS]
-        self.guard = pool.pool_guard()
-
-    def __call__(
-        self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
-    ) -> Tensor:
-        m, k = x.shape
-        rows = m if experts is None else experts.shape[0]
-        address = x.data_ptr()
-        if self.transformed:
-            inputs = stored_inputs(self.unrounded, x, buffers, experts)
-            address = inputs.ctypes.data
-            m, k = inputs.shape
-        y = self.runtime.empty(x, (rows, self.layout.n))
-        with self.guard:
-            driver.multiply(
-                self.setup,
-                pool.use_threads(self.runtime.threads()),
-                *[buffers[name].data_ptr() if name else 0 for name in self.names],
-                address, rows // m, k, 0 if bias is None else bias.data_ptr(),
-                y.data_ptr(), rows, 0 if experts is None else experts.data_ptr(),
-            )  # fmt: skip
-        return y
 
     def expand(self, buffers: Buffers, start: int, stop: int) -> Array:
         return self._float_kernel.expand(buffers, start, stop)
@@ -100,7 +71,7 @@ class IntegerMatmul(MatmulKernel):
     @cached_property
     def _float_kernel(self) -> CpuMatmul:
         """It dequantizes for gradients, which most programs never ask for."""
-        return CpuMatmul(self.unrounded.spec, self.runtime)
+        return CpuMatmul(replace(self.spec, quantize_inputs=False), self.runtime)
 
 
 def variant_of(layout: Layout, group: int, vnni: bool) -> IntegerVariant:

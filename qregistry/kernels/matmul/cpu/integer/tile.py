@@ -10,6 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 from qregistry.kernels.cpu.vectors import I8, I16, I32, I64, Value, Vectors, lanes
+from qregistry.kernels.matmul.cpu.bands import BLOCK_ROWS
 from qregistry.kernels.matmul.cpu.outputs import Destination, store_rows
 from qregistry.layout import STRIP, TILE
 
@@ -17,7 +18,6 @@ from .variant import IntegerVariant, safe_products
 from .weights import TileReader
 
 FEW_ROWS = 4
-BLOCK_ROWS = 6  # that pass over a panel together; with its vectors, they fill the registers
 PANEL_VECTORS = 2
 LEAD_BYTES = 8192  # how far prefetching runs ahead in 4-bit codes
 LEAD_STRIPS = 4  # and in each row of 8-bit codes

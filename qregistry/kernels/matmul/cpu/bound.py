@@ -1,0 +1,113 @@
+"""Running a CPU matmul by address: from compiled code in parts, or from Python on all threads.
+
+Compiled code calls `stage` for every part if `needs_staging`, waits for them all, and then calls
+`multiply` for every part. Any thread may run any part, and none of this allocates or waits.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit, prange
+
+from qregistry.base.arrays import Tensor
+from qregistry.kernels.cpu import pool
+from qregistry.kernels.cpu.compiling import kernel
+from qregistry.kernels.cpu.generated import call
+from qregistry.kernels.cpu.memory import address_of, keep, view
+from qregistry.kernels.runtime import Runtime
+
+from .records import BUFFERS, SETUP, record_at
+from .scratch import scratch_size
+
+OPERANDS = len(BUFFERS) + 2  # with the setup before them and the bias after
+
+
+class Job(NamedTuple):
+    """y [rows, N] from x [rows / repeat, K]. `experts` is int32 [rows], or 0 for a dense layer."""
+
+    x: int
+    y: int
+    rows: int
+    repeat: int
+    experts: int
+    scratch: int  # of any alignment and content
+
+
+class BoundMatmul:
+    """A kernel with one layer's tensors, which it keeps alive: its `BUFFERS`, then its bias."""
+
+    def __init__(self, setup: np.ndarray, tensors: Sequence[Tensor | None]) -> None:
+        self.setup = setup
+        self.tensors = tensors
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        self.operands = np.array([setup.ctypes.data, *addresses], np.int64)
+        self.address = self.operands.ctypes.data
+
+    def scratch_size(self, rows: int, parts: int) -> int:
+        """In bytes. It also serves fewer rows or parts."""
+        return _scratch_size(self.address, rows, parts)
+
+    def __call__(self, runtime: Runtime, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        m = x.shape[0]
+        rows = m if experts is None else experts.shape[0]
+        y = runtime.empty(x, (rows, int(self.setup["n"][0])))
+        with pool.pool_guard():
+            run(
+                pool.use_threads(runtime.threads()), *self.operands.tolist(), x.data_ptr(),
+                y.data_ptr(), rows, rows // m, 0 if experts is None else experts.data_ptr(),
+            )  # fmt: skip
+        return y
+
+
+@njit(inline="always")
+def _setup(matmul: int) -> np.record:
+    return record_at(view(matmul, 1, np.int64)[0], SETUP)
+
+
+@njit
+def _call(function: int, matmul: int, job: Job, part: int, parts: int) -> None:
+    o = view(matmul, OPERANDS, np.int64)
+    operands = o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7], o[8], o[9]
+    call(function, (*operands, *job[:], np.int64(part), np.int64(parts)))
+
+
+@njit
+def needs_staging(matmul: int, rows: int) -> bool:
+    return rows >= _setup(matmul).shared_rows
+
+
+@njit
+def stage(matmul: int, job: Job, part: int, parts: int) -> None:
+    _call(_setup(matmul).stage, matmul, job, part, parts)
+
+
+@njit
+def multiply(matmul: int, job: Job, part: int, parts: int) -> None:
+    _call(_setup(matmul).multiply, matmul, job, part, parts)
+
+
+@kernel()
+def _scratch_size(matmul: int, rows: int, parts: int) -> int:
+    return scratch_size(_setup(matmul), rows, parts)
+
+
+@kernel(parallel=True)
+def run(
+    threads: int, setup: int,
+    codes: int, scales: int, zeros: int, second_scale: int, code_map: int,
+    columns: int, column_scale: int, input_scale: int, bias: int,
+    x: int, y: int, rows: int, repeat: int, experts: int,
+) -> None:  # fmt: skip
+    """One part for each thread. Plain integers are the arguments that numba takes soonest."""
+    s = record_at(setup, SETUP)
+    memory = np.empty(scratch_size(s, rows, threads), np.uint8)
+    scratch = address_of(memory)
+    for function in (s.stage if rows >= s.shared_rows else 0, s.multiply):
+        if function:
+            for part in prange(threads):
+                weight = codes, scales, zeros, second_scale, code_map
+                inputs = columns, column_scale, input_scale
+                job = x, y, rows, repeat, experts, scratch
+                call(function, (setup, *weight, *inputs, bias, *job, np.int64(part), threads))
+    keep(memory)
