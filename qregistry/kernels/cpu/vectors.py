@@ -159,6 +159,17 @@ class Vectors:
             distance //= 2
         return rows
 
+    def unzip(self, vectors: Sequence[Value]) -> list[Value]:
+        """The columns of `count` short rows of 32-bit lanes, which fill the vectors in order."""
+        if len(vectors) == 1:
+            return list(vectors)
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        even, odd = (
+            self.unzip([self.shuffle(*pair, range(first, 2 * self.count, 2)) for pair in pairs])
+            for first in (0, 1)
+        )
+        return [column for pair in zip(even, odd, strict=True) for column in pair]
+
     def totals(self, vectors: Sequence[Value]) -> Value:
         """One lane per vector, holding the sum of its lanes. The count is a power of two."""
         vectors, per_sum = list(vectors), LANES

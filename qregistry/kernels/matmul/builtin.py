@@ -86,7 +86,7 @@ class Dequantize(Kernel):
 
 class Cpu(Kernel):
     priority = 10
-    elements = DECODED
+    elements = (*DECODED, "int2", "int3", "int5", "int6")
     needs_check = False  # a check would compile paths that a short run never takes
 
     def applies(self, spec: MatmulSpec) -> bool:

@@ -1,42 +1,64 @@
 """Packed codes to float32 vectors: all that the CPU kernel knows about each number format.
 
 A strip of 128 weights becomes eight vectors. Vectors 2j and 2j + 1 cover columns 32j to 32j + 31:
-the even and the odd ones for 4-bit codes, else the first and the second half. With `pairs` it
+the even and the odd ones for bit planes, else the first and the second half. With `pairs` it
 becomes four vectors of 32 bfloat16 values, in order.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from qregistry.kernels.cpu import host
 from qregistry.kernels.cpu.vectors import BF16, F32, I8, I16, I32, LANES, Value, Vectors, lanes
 from qregistry.numerics.elements import E2M1
+
+MAGIC = 2**23  # a float32 in whose lowest byte an integer code is added to it
+MAGIC_BYTES = list(np.float32(MAGIC).tobytes())
 
 
 class Variant(NamedTuple):
     """What the generated code depends on."""
 
-    codes: str  # a key of DECODERS, or `table`
+    codes: str  # the element's `packed_as`
+    planes: tuple[int, ...]
     chunk: int  # columns per scale within a strip
     zero_point: bool
     avx512: bool
-    pairs: bool  # 4-bit codes meet bfloat16 inputs as bfloat16, two products to an instruction
+    pairs: bool  # nibbles meet bfloat16 inputs as bfloat16, two products to an instruction
     levels: tuple[float, ...] = ()  # of a table
 
     @property
     def bits(self) -> int:
-        return {"int4": 4, "e2m1": 4, "table": 4, "ccq": 2}.get(self.codes, 8)
+        return sum(self.planes) or (2 if self.codes == "ccq" else 8)
 
     @property
-    def gain(self) -> float:
-        """What the scales must be multiplied by, as small floats are decoded through float16."""
-        return {"e4m3": 2.0**8, "e2m1": 1.0 if self.avx512 else 2.0**14}.get(self.codes, 1.0)
+    def offset(self) -> int:
+        """What decoded integers exceed their codes by."""
+        return MAGIC + 2 ** (self.bits - 1) if self.planes and self.codes.startswith("int") else 0
+
+    @property
+    def permutes(self) -> bool:
+        """Whether one permute looks up a vector of codes, in a table that holds their scale."""
+        return self.avx512 and bool(self.planes) and self.bits <= 4
+
+    @property
+    def mixed(self) -> bool:
+        """Whether each vector spans two chunks."""
+        return bool(self.planes) and self.chunk == LANES
+
+    @property
+    def gain(self) -> int:
+        """The power of two that scales take, as small floats are decoded through other types."""
+        return {"e4m3": 8, "e2m1": 0 if self.permutes else -25}.get(self.codes, 0)
 
 
 class Strip(NamedTuple):
-    """One row's strip: the address of its codes, and of its first scale, zero and code map."""
+    """One row's strip: the address of its codes in each plane, and of its first scale, zero and
+    code map."""
 
-    codes: Value
+    codes: list[Value]
     scale: Value
     zero: Value
     code_map: Value
@@ -46,64 +68,91 @@ Decoder = Callable[[int], Value]  # the vector's number to its values
 CHUNK_BYTES = 64 * 4  # from one chunk's float32 scales to the next
 
 
-def _int4(v: Vectors, strip: Strip) -> Decoder:
-    words = v.load(lanes(I32), strip.codes)
-    halves = [v.b.bitcast(v.and_(v.lshr(words, s), 0x0F0F0F0F), lanes(I8, 64)) for s in (0, 4)]
-
-    def vector(i: int) -> Value:
-        byte, half = divmod(_nibble(i), 2)
-        order = [4 * (at // 4) + byte if at % 4 == 0 else 64 for at in range(64)]
-        return v.to_float(v.b.bitcast(v.shuffle(halves[half], lanes(I8, 64)(0), order), lanes(I32)))
-
-    return vector
+def _words(v: Vectors, address: Value, width: int) -> Value:
+    """A plane's fields, each in the nibble where a 4-bit plane has that column."""
+    stored = v.load(lanes(I32, 4 * width), address)
+    repeated = v.shuffle(stored, stored, [lane % (4 * width) for lane in range(LANES)])
+    shifts = [lane // (4 * width) * width for lane in range(LANES)]
+    return v.and_(v.lshr(repeated, shifts), 0x11111111 * (2**width - 1))
 
 
-def _e2m1(v: Vectors, strip: Strip) -> Decoder:
-    words = v.load(lanes(I16, 32), strip.codes)
-
-    def vector(i: int) -> Value:
-        top = v.shl(words, 12 - 4 * (i // 2))
-        halves = v.and_(v.ashr(top, 3), -0x7200)  # 0x8E00: the sign, then three bits at 11..9
-        return v.from_half(v.shuffle(halves, halves, range(i % 2, 32, 2)))
-
-    return vector
+def _nibbles(v: Vectors, variant: Variant, strip: Strip) -> list[Value]:
+    """The codes' low nibbles, then their high ones if they have any."""
+    words = [_words(v, *each) for each in zip(strip.codes, variant.planes, strict=True)]
+    return [v.or_(words[0], v.shl(words[1], 2))] if variant.bits == 3 else words
 
 
-def _table(v: Vectors, strip: Strip, levels: tuple[float, ...]) -> Decoder:
-    """Without AVX-512, eight codes at a time are looked up in both halves of the table."""
-    eight = lanes(F32, 8)
+def _octets(v: Vectors, variant: Variant, strip: Strip) -> list[Value]:
+    """The codes of the even and of the odd nibbles, a byte each."""
+    low, *high = _nibbles(v, variant, strip)
+    even, odd = (v.and_(v.lshr(low, shift), 0x0F0F0F0F) for shift in (0, 4))
+    if high:
+        even = v.or_(even, v.and_(v.shl(high[0], 4), 0x70707070))
+        odd = v.or_(odd, v.and_(high[0], 0x70707070))
+    return [v.b.bitcast(each, lanes(I8, 64)) for each in (even, odd)]
 
-    def look_up(table: Value, codes: Value) -> Value:
-        if "+avx2" in host.features():
-            return v.call("llvm.x86.avx2.permps", eight, table, codes)
-        found = eight(None)
-        for lane in map(I32, range(8)):
-            code = v.and_(v.b.extract_element(codes, lane), 7)
-            found = v.b.insert_element(found, v.b.extract_element(table, code), lane)
-        return found
+
+def _place(v: Vectors, octets: list[Value], i: int, place: int, others: list[int]) -> Value:
+    """Vector `i`'s bytes, each at one place in a lane whose other bytes are given."""
+    byte, half = divmod(_nibble(i), 2)
+    order = [at - place + byte if at % 4 == place else 64 + at for at in range(64)]
+    return v.shuffle(octets[half], lanes(I8, 64)(others * LANES), order)
+
+
+def _integers(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
+    octets = _octets(v, variant, strip)
+    return lambda i: v.b.bitcast(_place(v, octets, i, 0, MAGIC_BYTES), lanes(F32))
+
+
+def _look_up(v: Vectors, table: Value, codes: Value, instruction: str) -> Value:
+    """By an AVX2 instruction, or else lane by lane, in a table as long as the codes."""
+    if "+avx2" in host.features():
+        return v.call(f"llvm.x86.avx2.{instruction}", table.type, table, codes)
+    found = table.type(None)
+    for lane in map(I32, range(table.type.count)):
+        code = v.and_(v.b.extract_element(codes, lane), table.type.count - 1)
+        found = v.b.insert_element(found, v.b.extract_element(table, code), lane)
+    return found
+
+
+def _e2m1(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
+    """Twice a value is an int8, which is converted from the top of a lane."""
+    doubled = lanes(I8, 32)([int(2 * value) for value in E2M1.table] * 2)
+
+    def values(codes: Value) -> Value:
+        halves = (v.shuffle(codes, codes, range(at, at + 32)) for at in (0, 32))
+        return v.shuffle(*(_look_up(v, doubled, half, "pshuf.b") for half in halves), range(64))
+
+    octets = list(map(values, _octets(v, variant, strip)))
+    return lambda i: v.to_float(v.b.bitcast(_place(v, octets, i, 3, [0] * 4), lanes(I32)))
+
+
+def _table(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
+    """Eight codes at a time are looked up in both halves of the table."""
+    tables = [lanes(F32, 8)(list(variant.levels[at : at + 8])) for at in (0, 8)]
 
     def half_vector(i: int, offset: int) -> Value:
-        words = v.load(lanes(I32, 8), v.add(strip.codes, offset))
+        words = v.load(lanes(I32, 8), v.add(strip.codes[0], offset))
         codes = v.lshr(words, 4 * _nibble(i))
-        low, high = (look_up(eight(list(half)), codes) for half in (levels[:8], levels[8:]))
+        low, high = (_look_up(v, table, codes, "permps") for table in tables)
         return v.b.select(v.b.icmp_signed("<", v.shl(codes, 28), codes.type(0)), high, low)
 
     return lambda i: v.shuffle(half_vector(i, 0), half_vector(i, 32), range(LANES))
 
 
 def _bytes(v: Vectors, strip: Strip, i: int, kind: object) -> Value:
-    return v.b.sext(v.load(lanes(I8), v.add(strip.codes, i * LANES)), lanes(kind))
+    return v.b.sext(v.load(lanes(I8), v.add(strip.codes[0], i * LANES)), lanes(kind))
 
 
-def _int8(v: Vectors, strip: Strip) -> Decoder:
+def _int8(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     return lambda i: v.to_float(_bytes(v, strip, i, I32))
 
 
-def _e4m3(v: Vectors, strip: Strip) -> Decoder:
+def _e4m3(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     return lambda i: v.from_half(v.and_(v.shl(_bytes(v, strip, i, I16), 7), -0x4001))  # 0xBFFF
 
 
-def _ccq(v: Vectors, strip: Strip) -> Decoder:
+def _ccq(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     slope, offset = (v.broadcast(v.add(strip.code_map, at)) for at in (0, 4))
 
     def words(half: int) -> Value:
@@ -119,7 +168,7 @@ def _ccq(v: Vectors, strip: Strip) -> Decoder:
     return vector
 
 
-DECODERS = {"int4": _int4, "e2m1": _e2m1, "int8": _int8, "e4m3": _e4m3, "ccq": _ccq}
+DECODERS = {"e2m1": _e2m1, "table": _table, "int8": _int8, "e4m3": _e4m3, "ccq": _ccq}
 
 
 def _nibble(i: int) -> int:
@@ -127,32 +176,40 @@ def _nibble(i: int) -> int:
     return i // 2 + 4 * (i % 2)
 
 
+def per_chunk(v: Vectors, variant: Variant, address: Value, i: int, mixed: bool) -> Value:
+    """Vector `i`'s scales or zero points."""
+    if not mixed:
+        return v.broadcast(v.add(address, i * LANES // variant.chunk * CHUNK_BYTES))
+    low, high = (per_chunk(v, variant, address, i & ~1 | half, False) for half in (0, 1))
+    return v.shuffle(low, high, [*range(8), *range(24, 32)])
+
+
+def _centred(v: Vectors, variant: Variant, strip: Strip, raw: Value, i: int, mixed: bool) -> Value:
+    if variant.zero_point:
+        return v.fsub(raw, per_chunk(v, variant, strip.zero, i, mixed))
+    return v.fsub(raw, float(variant.offset))
+
+
+def unscaled_decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
+    """The strip's weights less their zero points, for a variant that does not permute."""
+    raw = (_integers if variant.offset else DECODERS[variant.codes])(v, variant, strip)
+    return lambda i: _centred(v, variant, strip, raw(i), i, variant.mixed)
+
+
 def decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     """The strip's weights, with zero points and scales applied. LLVM merges repeated work."""
-    mixed = variant.bits == 4 and variant.chunk == 16  # each vector spans two chunks
+    mixed = variant.mixed
+    if not variant.permutes:
+        unscaled = unscaled_decoder(v, variant, strip)
+        return lambda i: v.fmul(unscaled(i), per_chunk(v, variant, strip.scale, i, mixed))
 
-    def per_chunk(address: Value, i: int, mixed: bool) -> Value:
-        if not mixed:
-            return v.broadcast(v.add(address, i * LANES // variant.chunk * CHUNK_BYTES))
-        low, high = (per_chunk(address, i & ~1 | half, False) for half in (0, 1))
-        return v.shuffle(low, high, [*range(8), *range(24, 32)])
+    def scaled(raw: Value, i: int, mixed: bool = False) -> Value:
+        values = _centred(v, variant, strip, raw, i, mixed)
+        return v.fmul(values, per_chunk(v, variant, strip.scale, i, mixed))
 
-    def scaled(values: Value, i: int, mixed: bool = False) -> Value:
-        if variant.zero_point:
-            values = v.fsub(values, per_chunk(strip.zero, i, mixed))
-        elif variant.codes == "int4":
-            values = v.fsub(values, 8.0)
-        return v.fmul(values, per_chunk(strip.scale, i, mixed))
-
-    if variant.bits != 4 or not variant.avx512:
-        levels = variant.levels
-        raw = _table(v, strip, levels) if levels else DECODERS[variant.codes](v, strip)
-        return lambda i: scaled(raw(i), i, mixed)
-
-    # One permute looks up a vector of codes in a table, which is scaled once for the whole chunk.
-    values = E2M1.table.tolist() if variant.codes == "e2m1" else variant.levels or range(16)
-    table = lanes(F32)(list(values))
-    words = v.load(lanes(I16, 32) if variant.pairs else lanes(I32), strip.codes)
+    levels = E2M1.table.tolist() if variant.codes == "e2m1" else variant.levels
+    table = lanes(F32)(list(levels or range(MAGIC, MAGIC + LANES)))
+    (words,) = _nibbles(v, variant, strip)
 
     def floats(i: int) -> Value:
         values, index = table if mixed else scaled(table, i), v.lshr(words, 4 * _nibble(i))
@@ -163,10 +220,10 @@ def decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
         """The index has a fifth bit, which picks the table of the first or last 16 columns."""
         halves = scaled(table, 2 * j + 1), scaled(table, 2 * j)
         both = v.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", lanes(BF16, 32), *halves)
-        index = v.lshr(words, 4 * j)
+        index = v.lshr(v.b.bitcast(words, lanes(I16, 32)), 4 * j)
         if mixed:
             index = v.or_(v.and_(index, 15), [0] * 16 + [16] * 16)
-        both = v.b.bitcast(both, words.type)
-        return v.call("llvm.x86.avx512.permvar.hi.512", words.type, both, index)
+        both = v.b.bitcast(both, index.type)
+        return v.call("llvm.x86.avx512.permvar.hi.512", index.type, both, index)
 
     return pairs if variant.pairs else floats

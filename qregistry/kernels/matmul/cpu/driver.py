@@ -11,6 +11,7 @@ from qregistry.kernels.cpu.memory import (
     ITEM_SIZES,
     address_of,
     aligned,
+    from_bits,
     keep,
     narrow,
     prefetch,
@@ -45,8 +46,8 @@ SETUP = record_type(
     "scale_rows",
     "scale_type",
     "scale_stride",
-    "gain",
-    "offset",  # what stored integers exceed their values by
+    "gain",  # as `decoders.Variant` has them
+    "offset",
 )
 
 
@@ -64,9 +65,10 @@ def _unpack_scales(s: np.record, scales: int, zeros: int, tile: int, out: np.nda
             continue
         widen(source, tile * count, kind, part[:count])
         prefetch(source + (tile + 1) * count * ITEM_SIZES[kind], count * ITEM_SIZES[kind])
-        if kind != INT8 and s.gain != 1:
+        if kind != INT8 and s.gain:
+            factor = from_bits(127 + s.gain << 23)
             for i in range(count):
-                part[i] *= np.float32(s.gain)
+                part[i] *= factor
         if kind == INT8 and s.offset:
             for i in range(count):
                 part[i] += np.float32(s.offset)

@@ -36,10 +36,11 @@ class CpuMatmul(CompiledMatmul):
         pairs = pairs and not spec.quantize_inputs
         variant = Variant(
             grid.number.packed_as,
+            layout.planes,
             min(layout.chunk, STRIP),
             grid.zero_point,
             "+avx512f" in host.features(),
-            pairs and layout.bits == 4,
+            pairs and bool(layout.planes) and layout.bits <= 4,
             grid.number.levels,
         )
         shape = panel.PanelShape(4 if variant.avx512 else 1, pairs)
@@ -60,7 +61,7 @@ class CpuMatmul(CompiledMatmul):
             x_stride=(layout.width + 16) * 4,  # the gap keeps rows in different cache sets
             pairs=variant.pairs,
             panel_pairs=pairs,
-            interleaved=variant.bits == 4,
+            interleaved=bool(layout.planes),
             columns=layout.width if layout.gathered else ceil_div(layout.k, 32) * 32,
             bits=layout.bits,
             chunks=layout.chunks,
@@ -68,7 +69,7 @@ class CpuMatmul(CompiledMatmul):
             scale_type=TYPES.index(grid.scale),
             scale_stride=scale_stride(layout.chunk, layout.width),
             gain=variant.gain,
-            offset=8 if layout.bits == 4 else 0,
+            offset=variant.offset,
         )
         if spec.quantize_inputs:  # by emulation in numpy, which scales and rotates them first
             self.setup["x_type"] = FLOAT32

@@ -65,8 +65,9 @@ def fill(v: Vectors, kind: tuple[Variant, PanelShape], a: FillArguments) -> None
         with v.loop(LANES) as lane:
             row = v.address(lane, (vector, LANES))
             own = strip_of(v, variant, a.tile, row, v.add(a.first, strip))
-            for line in range(0, STRIP * variant.bits // 8, 64):
-                v.prefetch(v.add(v.add(own.codes, a.lead), line))
+            for codes, width in zip(own.codes, variant.planes or [variant.bits], strict=True):
+                for line in range(0, STRIP * width // 8, 64):
+                    v.prefetch(v.add(v.add(codes, a.lead), line))
             if shape.pairs:
                 values = bfloat16_vectors(v, variant, own)
             else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qregistry.kernels.cpu.vectors import F32, LANES, Value, Vectors, lanes
 from qregistry.layout import STRIP, TILE
 
-from .decoders import CHUNK_BYTES, Strip, Variant, decoder
+from .decoders import CHUNK_BYTES, Strip, Variant, decoder, per_chunk, unscaled_decoder
 
 MAX_ROWS = 4  # input rows per call
 EXPAND = {"float32": 0, "bfloat16": -1}  # values of `rows` that dequantize the tile into `out`
@@ -36,12 +36,21 @@ class Arguments(NamedTuple):
 
 def strip_of(v: Vectors, variant: Variant, a: PackedTile, row: Value, strip: Value) -> Strip:
     size = STRIP * variant.bits // 8
-    if variant.bits == 4:
-        codes = v.address(a.codes, (strip, TILE * size), (row, size))
+    if variant.planes:
+        first, codes = v.address(a.codes, (strip, TILE * size)), []
+        for width in variant.planes:
+            codes.append(v.address(first, (row, STRIP * width // 8)))
+            first = v.add(first, TILE * STRIP * width // 8)
     else:
-        codes = v.address(a.codes, (row, v.mul(a.strips, size)), (strip, size))
+        codes = [v.address(a.codes, (row, v.mul(a.strips, size)), (strip, size))]
     scale, zero = (v.address(p, (strip, a.scale_stride), (row, 4)) for p in (a.scales, a.zeros))
     return Strip(codes, scale, zero, v.address(a.code_map, (row, 8)))
+
+
+def _run_of(variant: Variant, rows: int) -> int:
+    """How many vectors are summed before their scale applies; 0 if scaling weights is less work."""
+    run = 2 if variant.mixed else variant.chunk // LANES
+    return run if run > rows and not variant.permutes else 0
 
 
 def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
@@ -49,6 +58,7 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
     height = 4 if variant.avx512 else 2 if rows == 1 else 1
     steps, add = (4, v.dot_pairs) if variant.pairs else (8, v.fma)
     size, vector = height * STRIP * variant.bits // 8, lanes(F32)
+    run = _run_of(variant, rows)
     memory = v.stack(rows * TILE * 64)  # [rows, 64] vectors
     with v.loop(TILE * rows) as each:
         v.store(vector(0.0), v.address(memory, (each, 64)))
@@ -68,17 +78,26 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
         for line in range(0, size, 64):
             v.prefetch(v.address(a.ahead, (done, size), (line, 1)), near=True)
         own = [v.add(v.mul(block, height), r) for r in range(height)]
-        weights = [decoder(v, variant, strip_of(v, variant, a.tile, row, strip)) for row in own]
+        strips = [strip_of(v, variant, a.tile, row, strip) for row in own]
+        weights = [(unscaled_decoder if run else decoder)(v, variant, each) for each in strips]
+        parts = {}
         for i in range(steps):
             at = v.address(a.x, (strip, steps * 64), (i, 64))
             x = [v.load(vector, v.address(at, (m, a.x_stride))) for m in range(rows)]
             for r, weight in enumerate(weights):
                 values = weight(i)
                 for m in range(rows):
-                    v.b.store(add(values, x[m], v.b.load(sums[m, r])), sums[m, r])
+                    factors = values, x[m]
+                    if run:
+                        parts[m, r] = v.fma(*factors, parts[m, r]) if i % run else v.fmul(*factors)
+                        if (i + 1) % run:
+                            continue
+                        scale = per_chunk(v, variant, strips[r].scale, i, variant.mixed)
+                        factors = parts[m, r], scale
+                    v.b.store(add(*factors, v.b.load(sums[m, r])), sums[m, r])
 
     blocks = TILE // height
-    if variant.bits == 4:  # a strip's rows lie together
+    if variant.planes:  # a strip's rows lie together
         with v.loop(a.tile.strips) as strip, v.loop(blocks) as block, in_registers(block):
             accumulate(block, strip, v.address(block, (strip, blocks)))
     else:
@@ -94,7 +113,7 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
 def float32_vectors(v: Vectors, variant: Variant, strip: Strip) -> list[Value]:
     """A strip's weights in order, as four vectors of 32."""
     weight = decoder(v, variant._replace(pairs=False), strip)
-    order = [c // 2 + c % 2 * LANES if variant.bits == 4 else c for c in range(32)]
+    order = [c // 2 + c % 2 * LANES if variant.planes else c for c in range(32)]
     return [v.shuffle(weight(2 * j), weight(2 * j + 1), order) for j in range(4)]
 
 

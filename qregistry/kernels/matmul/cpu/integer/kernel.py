@@ -77,12 +77,12 @@ class IntegerMatmul(CompiledMatmul):
 def variant_of(layout: Layout, group: int, vnni: bool) -> IntegerVariant:
     """`group` is the number of input columns that share a scale, or 0 for all."""
     grid = layout.scheme.weight
-    offset = 2 ** (max(grid.number.bits, 4) - 1) * (2 if grid.zero_point else 1)
+    offset = 2 ** (grid.number.bits - 1) * (2 if grid.zero_point else 1)
     step = min(layout.chunk, STRIP)
     wide = not vnni and not safe_products(offset)
     return IntegerVariant(
         Staging(step, math.gcd(step, group), offset, wide),
-        layout.bits,
+        layout.planes,
         grid.scale,
         grid.zero_point,
         shared_scales=layout.scale_rows == 1,

@@ -19,7 +19,7 @@ from .weights import TileReader
 
 FEW_ROWS = 4
 PANEL_VECTORS = 2
-LEAD_BYTES = 8192  # how far prefetching runs ahead in 4-bit codes
+LEAD_BYTES = 4096  # how far prefetching runs ahead in bit planes, beyond a tile's strip
 LEAD_STRIPS = 4  # and in each row of 8-bit codes
 
 Weights = Iterator[list[Value]]  # along the columns, a vector for each few weight rows
@@ -140,7 +140,7 @@ def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
     def visit(rows: int, vector: Value, strip: Value) -> None:
         row = v.mul(vector, v.count)
         inputs = [v.address(a.x, (m, a.x_stride)) for m in range(rows)]
-        ahead = (_later_nibbles if variant.bits == 4 else _later_bytes)(v, a, row, strip)
+        ahead = (_later_planes if variant.planes else _later_bytes)(work.tile, row, strip)
         weights = _while_prefetching(v, work.tile.strip(row, strip), ahead)
         for i in range(steps):
             step = v.add(v.mul(strip, steps), i)
@@ -149,7 +149,7 @@ def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
     for fewer, rows in ((0, 1), (1, 2), (2, FEW_ROWS)):
         with v.when(a.rows, ">", fewer), v.when(a.rows, "<=", rows):
             work.clear(rows)
-            if variant.bits == 4:  # a strip's rows lie together
+            if variant.planes:  # a strip's rows lie together
                 with v.loop(a.strips) as strip, v.loop(vectors) as vector:
                     visit(rows, vector, strip)
             else:
@@ -160,25 +160,25 @@ def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
 
 def _while_prefetching(v: Vectors, weights: list[Value], lines: list[Value]) -> Weights:
     """Spread prefetches through the arithmetic, which a burst of them would stall."""
-    interval = len(weights) // len(lines)
     for i, weight in enumerate(weights):
-        if i % interval == 0:
-            v.prefetch(lines[i // interval], near=True)
+        for line in lines[i * len(lines) // len(weights) : (i + 1) * len(lines) // len(weights)]:
+            v.prefetch(line, near=True)
         yield [weight]
 
 
-def _later_nibbles(v: Vectors, a: TileArguments, row: Value, strip: Value) -> list[Value]:
+def _later_planes(tile: TileReader, row: Value, strip: Value) -> list[Value]:
     """Lines to prefetch: as many as a visit reads, further on."""
-    first = v.address(a.codes, (strip, TILE * STRIP // 2), (row, STRIP // 2))
-    return [v.add(first, LEAD_BYTES + 64 * line) for line in range(v.count)]
+    v, size = tile.v, STRIP * tile.variant.bits // 8
+    first = v.address(tile.codes, (v.add(strip, 1), TILE * size), (row, size))
+    return [v.add(first, LEAD_BYTES + at) for at in range(0, v.count * size, 64)]
 
 
-def _later_bytes(v: Vectors, a: TileArguments, row: Value, strip: Value) -> list[Value]:
+def _later_bytes(tile: TileReader, row: Value, strip: Value) -> list[Value]:
     """Lines to prefetch: further along the same rows, or else in the next ones."""
-    stride = v.mul(a.strips, STRIP)
-    later = v.add(strip, v.minimum(a.strips, LEAD_STRIPS))
-    wraps = v.b.icmp_signed(">=", later, a.strips)
-    first = v.address(a.codes, (row, stride), (later, STRIP))
+    v, stride = tile.v, tile.v.mul(tile.strips, STRIP)
+    later = v.add(strip, v.minimum(tile.strips, LEAD_STRIPS))
+    wraps = v.b.icmp_signed(">=", later, tile.strips)
+    first = v.address(tile.codes, (row, stride), (later, STRIP))
     first = v.b.select(wraps, v.address(first, (v.count - 1, stride)), first)
     return [v.address(first, (i // 2, stride), (i % 2, 64)) for i in range(2 * v.count)]
 
@@ -191,7 +191,7 @@ def many_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
     blocks = v.udiv(v.add(a.rows, BLOCK_ROWS - 1), BLOCK_ROWS)
     # While it multiplies, each pass fetches its share of the codes that come next.
     packed = v.mul(a.strips, width * STRIP * variant.bits // 8)
-    lead = v.mul(packed, TILE // width if variant.bits == 4 else 1)
+    lead = v.mul(packed, TILE // width if variant.planes else 1)
     passes = v.mul(blocks, a.steps)
     lines = v.udiv(v.add(v.udiv(packed, 64), v.sub(passes, 1)), passes)
 

@@ -49,20 +49,28 @@ class IntegerVariant(NamedTuple):
     """A kind of product.
 
     Attributes:
-        bits: Per stored code, 4 or 8.
+        planes: The layout's bit planes, or none for bytes.
         shared_scales: A tile's rows have the same scales and zero points.
         row_scales: A weight's row has one scale.
         token_scales: An input's row has one.
     """
 
     staging: Staging
-    bits: int
+    planes: tuple[int, ...]
     scale: str
     zero_point: bool
     shared_scales: bool
     row_scales: bool
     token_scales: bool
     vnni: bool
+
+    @property
+    def bits(self) -> int:
+        return sum(self.planes) or 8
+
+    @property
+    def stored_offset(self) -> int:
+        return 1 << self.bits - 1 if self.planes else 0
 
     @property
     def integer_totals(self) -> bool:

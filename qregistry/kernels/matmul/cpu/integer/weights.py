@@ -29,7 +29,7 @@ class TileReader(NamedTuple):
     def strip(self, row: Value, strip: Value) -> list[Value]:
         """A strip's vectors, in the order of its columns."""
         v, staging = self.v, self.variant.staging
-        quads = self._nibbles(row, strip) if self.variant.bits == 4 else self._bytes(row, strip)
+        quads = self._planes(row, strip) if self.variant.planes else self._bytes(row, strip)
         steps, length = STRIP // staging.step, staging.step // 4
         result = []
         for i in range(steps):
@@ -44,8 +44,7 @@ class TileReader(NamedTuple):
     def _shift(self, row: Value, step: Value) -> Value:
         """What to add to each stored byte."""
         v, variant = self.v, self.variant
-        stored_offset = 8 if variant.bits == 4 else 0
-        shift = lanes(I8, 4 * v.count)(variant.staging.offset - stored_offset)
+        shift = lanes(I8, 4 * v.count)(variant.staging.offset - variant.stored_offset)
         if not variant.zero_point:
             return shift
         zeros = self._per_chunk(self.zeros, I8, row, step)
@@ -61,30 +60,46 @@ class TileReader(NamedTuple):
     def _bytes(self, row: Value, strip: Value) -> list[Value]:
         v, stride = self.v, self.v.mul(self.strips, STRIP)
         first = v.address(self.codes, (row, stride), (strip, STRIP))
-        rows = [v.address(first, (lane, stride)) for lane in range(v.count)]
-        return self._columns(rows, STRIP, list(range(4 * v.count)))
+        columns = self._columns(first, stride, STRIP, list(range(4 * v.count)))
+        return [v.b.bitcast(column, lanes(I8, 4 * v.count)) for column in columns]
 
-    def _nibbles(self, row: Value, strip: Value) -> list[Value]:
-        """Even bytes hold the first two planes of 32 columns, and odd bytes the other two."""
-        v, size = self.v, STRIP // 2
-        first = v.address(self.codes, (strip, TILE * size), (row, size))
-        rows = [v.add(first, lane * size) for lane in range(v.count)]
+    def _planes(self, row: Value, strip: Value) -> list[Value]:
+        v, variant = self.v, self.variant
+        first = v.address(self.codes, (strip, TILE * STRIP * variant.bits // 8))
+        quads, lowest = [v.integers(0)] * (STRIP // 4), 0
+        for width in variant.planes:
+            plane = v.add(first, TILE * STRIP * lowest // 8)
+            fields = self._plane(v.address(plane, (row, STRIP * width // 8)), width, lowest)
+            quads = [v.or_(*pair) for pair in zip(quads, fields, strict=True)]
+            lowest += width
+        return [v.b.bitcast(quad, lanes(I8, 4 * v.count)) for quad in quads]
+
+    def _plane(self, first: Value, width: int, lowest: int) -> list[Value]:
+        """One plane's bits of every code, at their place in its byte."""
+        v, size = self.v, STRIP * width // 8
         evens_first = [i // 16 * 16 + i % 8 * 2 + i % 16 // 8 for i in range(4 * v.count)]
-        columns = self._columns(rows, size, evens_first)
-        quads = []
-        for plane in range(4):
-            for quad in range(8):
-                octets = columns[quad // 2 * 4 + plane // 2 * 2 + quad % 2]
-                shifted = v.lshr(v.b.bitcast(octets, v.integers), plane % 2 * 4)
-                quads.append(v.b.bitcast(v.and_(shifted, 0x0F0F0F0F), octets.type))
-        return quads
+        columns = self._columns(first, size, size, evens_first)
+        fields = []
+        for column in range(0, STRIP, 4):
+            field, word = divmod(column, 8 * width)
+            byte, bit = divmod(field * width, 8)
+            octets = columns[word // 8 * 4 + byte * 2 + word % 8 // 4]
+            moved = v.lshr(octets, bit - lowest) if bit >= lowest else v.shl(octets, lowest - bit)
+            fields.append(v.and_(moved, 0x01010101 * (2**width - 1) << lowest))
+        return fields
 
-    def _columns(self, rows: list[Value], size: int, order: list[int]) -> list[Value]:
-        """`size` bytes at each address, put in `order` and transposed four at a time."""
+    def _columns(
+        self, first: Value, stride: Value | int, size: int, order: list[int]
+    ) -> list[Value]:
+        """`size` bytes of each row, put in `order` and transposed four at a time."""
         v, kind = self.v, lanes(I8, 4 * self.v.count)
-        columns = []
-        for start in range(0, size, kind.count):
-            loaded = [v.load(kind, v.add(row, start)) for row in rows]
-            square = [v.b.bitcast(v.shuffle(each, each, order), v.integers) for each in loaded]
-            columns += [v.b.bitcast(column, kind) for column in v.transpose(square)]
-        return columns
+
+        def load(address: Value) -> Value:
+            octets = v.load(kind, address)
+            return v.b.bitcast(v.shuffle(octets, octets, order), v.integers)
+
+        if size < kind.count:  # such rows have no gaps between them
+            return v.unzip([load(v.add(first, at)) for at in range(0, v.count * size, kind.count)])
+        rows = [v.address(first, (lane, stride)) for lane in range(v.count)]
+        squares = [[load(v.add(row, at)) for row in rows] for at in range(0, size, kind.count)]
+        return [column for square in squares for column in v.transpose(square)]
