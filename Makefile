@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 MATRIX := test-oldest test-pinned test-newest test-paddle
 
-.PHONY: demo test test-architectures test-gpu lint test-matrix $(MATRIX) test-packages test-vllm
+.PHONY: demo test test-slow test-architectures test-gpu lint test-matrix $(MATRIX) test-packages test-vllm
 
 demo: $(VENV)/.demo
 	printf '%s\n' "What is the capital of France?" "And of Italy?" "And of Japan?" \
@@ -13,7 +13,11 @@ demo: $(VENV)/.demo
 	@echo "To chat yourself: $(BIN)/qregistry chat HuggingFaceTB/SmolLM2-135M-Instruct -q wint4"
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m 'not slow'
+
+# Every example of the manual is among them.
+test-slow: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m slow
 
 # `test` takes only a sample of them.
 test-architectures: $(VENV)/.dev
