@@ -12,7 +12,7 @@ from .dequantize import DequantizingMatmul
 from .kernel import Kernel
 from .reference import MatmulKernel, MatmulSpec
 
-DECODED = "int4", "int8", "e2m1", "e4m3", "table", "ccq"
+DECODED = "int2", "int3", "int4", "int5", "int6", "int8", "e2m1", "e4m3", "table", "ccq"
 
 
 class Triton(Kernel):
@@ -86,7 +86,7 @@ class Dequantize(Kernel):
 
 class Cpu(Kernel):
     priority = 10
-    elements = (*DECODED, "int2", "int3", "int5", "int6")
+    elements = DECODED
     needs_check = False  # a check would compile paths that a short run never takes
 
     def applies(self, spec: MatmulSpec) -> bool:
