@@ -1,14 +1,16 @@
 """Fixtures for tests of kernels, which work alike on a real GPU and on the simulated one."""
 
+import re
 import sys
 import uuid
+from contextlib import contextmanager
 
 import pytest
 
 from qregistry.kernels import dispatch
 from qregistry.kernels.devices import find_device
 from simulator import driver, process
-from simulator.machine import machine
+from simulator.machine import Fault, machine
 
 
 def on(*capabilities):
@@ -64,3 +66,23 @@ def plant(gpu, monkeypatch):
     monkeypatch.setattr(open_gpu(gpu), "name", f"faulty {uuid.uuid4()}")  # verdicts go by it
     yield lambda edit: monkeypatch.setattr(driver, "parse", lambda text: parse(edit(text)))
     machine.faults.clear()
+
+
+@contextmanager
+def caught(message):
+    """Expect a launch to fail on a planted fault."""
+    from qregistry.kernels.cuda.driver import DriverError
+
+    with pytest.raises(DriverError):
+        yield
+    [fault] = machine.faults
+    assert isinstance(fault, Fault) and re.search(message, str(fault))
+
+
+def replacing(pattern, replacement="", count=0):
+    def edit(text):
+        text, found = re.subn(pattern, replacement, text, count=count)
+        assert found
+        return text
+
+    return edit

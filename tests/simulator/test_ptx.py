@@ -1,8 +1,5 @@
 """The PTX simulator passes kernels that are known to be right, and fails on planted faults."""
 
-import re
-from contextlib import contextmanager
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,12 +7,11 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
+from gpu_fixtures import caught, replacing
 from qregistry.kernels.cuda import launch
-from qregistry.kernels.cuda.driver import DriverError
 from qregistry.kernels.cuda.driver_runtime import DriverRuntime
 from qregistry.kernels.runtime import Device
 from simulator import prototype
-from simulator.machine import Fault, machine
 from support import error
 
 pytestmark = pytest.mark.gpu
@@ -87,23 +83,6 @@ def layer(gpu):
         pytest.skip("the prototype is for Hopper")
     with DriverRuntime(gpu) as bare:
         yield Layer(bare)
-
-
-@contextmanager
-def caught(message):
-    with pytest.raises(DriverError):
-        yield
-    [fault] = machine.faults
-    assert isinstance(fault, Fault) and re.search(message, str(fault))
-
-
-def replacing(pattern, replacement="", count=0):
-    def edit(text):
-        text, found = re.subn(pattern, replacement, text, count=count)
-        assert found
-        return text
-
-    return edit
 
 
 @pytest.mark.parametrize("rows", [1, 13])

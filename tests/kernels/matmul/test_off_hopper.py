@@ -14,6 +14,7 @@ pytest.importorskip("cuda.bindings")
 import qregistry as qr
 from gpu_fixtures import on
 from matmul_cases import SCHEMES, case, tolerance
+from matmul_pipelines import assert_right, built
 from qregistry.backend import get_backend
 from qregistry.kernels import dispatch, matmul_for
 from qregistry.kernels.cache import reference as cache
@@ -23,9 +24,7 @@ from qregistry.kernels.dispatch import distance
 from qregistry.kernels.matmul import dequantize
 from qregistry.kernels.matmul.cuda import check
 from qregistry.kernels.matmul.cuda.few_rows import FewRows
-from qregistry.kernels.matmul.cuda.pipeline import Pipeline
 from qregistry.kernels.matmul.cuda.tiled import Tiled
-from qregistry.kernels.matmul.cuda.variant import SizeClass
 from qregistry.kernels.training.operands import operands_for
 from qregistry.kernels.training.params import Quantizer
 from qregistry.numerics.scheme import CacheScheme
@@ -36,17 +35,6 @@ pytestmark = pytest.mark.gpu
 simulated = pytest.mark.skipif(not is_simulated(), reason="it needs a GPU of a given kind")
 
 OFF_HOPPER = 80, 89, 100, 120
-
-
-def built(variant, spec, rows, processors=4):
-    size = SizeClass.of(spec.layout, 1 << (rows - 1).bit_length(), processors)
-    return Pipeline(spec, variant, size)
-
-
-def assert_right(pipeline, spec, *arguments):
-    found = check.run(pipeline, *arguments)
-    assert distance(found, check.reference(spec, *arguments)) < tolerance(spec)
-    return found
 
 
 class Call:
@@ -134,7 +122,9 @@ def test_few_rows_of_a_long_k(gpu, name, rows):
         (80, "int4 ordered", "bfloat16", 513, "expand"),
         (80, "int5", "float16", 513, "expand"),
         (89, "mxfp4", "float16", 2049, "expand"),
-        (100, "w8a8", "bfloat16", 129, "expand"),
+        (100, "w8a8", "bfloat16", 129, "tcgen05"),
+        (100, "int4", "bfloat16", 2049, "expand"),
+        (100, "ccq", "float16", 17, "tiled"),
         (120, "int8", "float32", 65, "expand"),
     ],
     indirect=["gpu"],

@@ -57,8 +57,9 @@ class SharedAccesses:
     A record is the epoch, followed by a bit for each byte that was touched in it.
     """
 
-    def __init__(self, kind, size, clocks):
+    def __init__(self, kind, size, clocks, memory="shared"):
         self.kind = kind
+        self.memory = memory
         self.clocks = clocks
         self.records = np.zeros((size // _LINE, clocks.warps_per_block), np.int64)
 
@@ -83,7 +84,7 @@ class SharedAccesses:
             access, other = races[0]
             warp = warps[access] % self.clocks.warps_per_block
             raise Fault(
-                f"race in shared memory: warp {warp}'s {kind} follows warp {other}'s "
+                f"race in {self.memory} memory: warp {warp}'s {kind} follows warp {other}'s "
                 f"{self.kind} with no barrier between"
             )
 

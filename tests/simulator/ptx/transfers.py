@@ -126,3 +126,10 @@ def transpose_matrix(threads, op):
 @instruction("fence", "membar", "prefetch", "createpolicy", "cp.async.bulk.prefetch", "nanosleep")
 def no_effect(threads, op):
     """Every access here is seen at once by all, and there are no caches."""
+
+
+@instruction("prefetch.global.L2")
+def prefetch(threads, op):
+    """A hint, but one that misses its buffer is a mistake."""
+    warps = threads.select(threads.warps)
+    threads.wave.memories["global"].load(warps, threads.address(op.operands[0], "global"), 1)

@@ -22,6 +22,7 @@ class Expanded(KernelVariant):
     """Quantized inputs arrive rounded, in the layer's own type."""
 
     name = "expanded"
+    multiplies_codes = False
     block_rows = 8  # for the check alone
 
     @staticmethod

@@ -227,6 +227,7 @@ class FewRows(KernelVariant):
     """Quantized inputs arrive rounded but in 16 bits: at this size 8 bits would gain nothing."""
 
     name = "few_rows"
+    multiplies_codes = False
     soft_register_limit = True
 
     @staticmethod

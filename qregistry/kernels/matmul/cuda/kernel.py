@@ -37,6 +37,12 @@ def _many_rows() -> type[KernelVariant]:
     return ManyRows
 
 
+def _tcgen05() -> type[KernelVariant]:
+    from .tcgen05 import Tcgen05
+
+    return Tcgen05
+
+
 def _tiled() -> type[KernelVariant]:
     from .tiled import Tiled
 
@@ -90,7 +96,7 @@ class TritonMatmul(MatmulKernel):
         variant = load()
         size = SizeClass.of(self.layout, rows, self.gpu.processors)
         by_vendor = rows >= VENDOR_ROWS and self._suits_vendor()
-        if not variant.takes(self.spec, size) or (by_vendor and variant is Expanded):
+        if not variant.takes(self.spec, size) or (by_vendor and not variant.multiplies_codes):
             return None
         pipeline = (ExpandedPipeline if variant is Expanded else Pipeline)(self.spec, variant, size)
         check_pipeline(pipeline, rows)
@@ -142,6 +148,7 @@ class GluonMatmul(TritonMatmul):
     variants: ClassVar[dict[str, Loader]] = {
         "few_rows": _few_rows,
         "many_rows": _many_rows,
+        "tcgen05": _tcgen05,
         "expanded": lambda: Expanded,
         "tiled": _tiled,
         "portable": lambda: Portable,

@@ -1,87 +1,30 @@
 """The matmul for more than 16 rows on Hopper.
 
-The kernel is persistent. One warp feeds shared memory by TMA, and two warpgroups each decode 64
-outputs' weights and run wgmma. Where tiles are too few to fill the GPU, they split K.
+The kernel is persistent. Two warpgroups each decode 64 outputs' weights and run wgmma.
 """
 
 # mypy: disable-error-code="no-untyped-def, annotation-unchecked"
-
-import copy
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from qregistry.base.arrays import Tensor, ceil_div
+from qregistry.base.arrays import ceil_div
 from qregistry.kernels.cuda.overlap import admit_next, await_inputs
-from qregistry.kernels.cuda.support import TYPES
 from qregistry.kernels.matmul.reference import MatmulSpec
-from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
-from . import split_k
 from .constants import constants_of, operand_of
 from .decoders import load_groups, plane, row_terms, span_scale, window
-from .routing import find_block, find_rows, place, store_rows
-from .split_k import join_parts
+from .persistent import SHARED_MEMORY, PersistentVariant, allocate_ring, find_work, produce
+from .routing import find_rows, store_rows
+from .split_k import MAX_SPLIT, join_parts
 from .staging import in_stage, read_words
-from .variant import KernelVariant, SizeClass
-
-# Renamed after Triton 3.6.
-load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-
-
-@gluon.jit
-def find_work(work, index, F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.constexpr):
-    """A tile's expert, rows (start, count), first tile of 64 outputs, and strips (first, end)."""
-    TABLE, M, N, E, BLOCKS = work
-    block, column = place(index // SPLIT, BLOCKS, gl.cdiv(N, 128))
-    expert, start, count = find_block(TABLE, block, M, E, BM, F)
-    first, end = index % SPLIT * F.strips // SPLIT, (index % SPLIT + 1) * F.strips // SPLIT
-    if F.routing != "dense":
-        end = gl.where((count > 0) & (expert >= 0), end, first)
-    return expert, start, count, column * 2, first, end
-
-
-@gluon.jit
-def corner(tile, strip, PLANE: gl.constexpr, WIDTH: gl.constexpr, F: gl.constexpr):
-    """Where a tile's strip starts in the matrix of bytes, or in that of one of the bit planes."""
-    if F.bits == 8:
-        at = tile * 64, strip * WIDTH
-    else:
-        at = (tile * F.strips + strip) * (F.stride // WIDTH) + PLANE * 64 * F.words // WIDTH, 0
-    return at
-
-
-@gluon.jit
-def produce(X, maps, ring, work, F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.constexpr):
-    xs, ws, full, empty = ring
-    STAGES: gl.constexpr = full.shape[0]
-    COPIES: gl.constexpr = xs.shape[0] // STAGES
-    N, BLOCKS = work[2], work[4]
-    stage, phase = 0, 1
-    for index in range(gl.program_id(0), BLOCKS * gl.cdiv(N, 128) * SPLIT, gl.num_programs(0)):
-        expert, start, _, column, first, end = find_work(work, index, F, BM, SPLIT)
-        tile = expert * gl.cdiv(N, 64) + column
-        for strip in range(first, end):
-            mbarrier.wait(empty.index(stage), phase)
-            ready = full.index(stage)
-            mbarrier.expect(ready, COPIES * BM * 128 + 128 * 16 * F.bits)
-            for h in gl.static_range(2):
-                for i in gl.static_range(len(maps)):
-                    at = corner(tile + h, strip, i, maps[i].block_shape[1], F)
-                    load_tile(maps[i], at, ready, ws[i].index(stage * 2 + h))
-            await_inputs(F.overlap)
-            for h in gl.static_range(COPIES):
-                load_tile(X, [start, strip * 128 + h * 64], ready, xs.index(stage * COPIES + h))
-            stage += 1
-            if stage == STAGES:
-                stage, phase = 0, phase ^ 1
+from .variant import SizeClass
 
 
 @gluon.jit
@@ -134,7 +77,7 @@ def consume(pointers, ring, work, HALF: gl.constexpr,
     scale_rows = n if F.span != 0 else zero_rows
     stage, phase = 0, 0
     for index in range(gl.program_id(0), BLOCKS * gl.cdiv(N, 128) * SPLIT, gl.num_programs(0)):
-        expert, start, count, column, first, end = find_work(work, index, F, BM, SPLIT)
+        expert, start, count, column, first, end = find_work(work, index, F, BM, 128, SPLIT)
         column += HALF
         tile = gl.maximum(expert, 0) * gl.cdiv(N, 64) + gl.minimum(column, (N - 1) // 64)
         places = start + gl.arange(0, BM, gl.SliceLayout(0, C))[None, :]
@@ -176,44 +119,24 @@ def many_rows(
     F: gl.constexpr, BM: gl.constexpr, SPLIT: gl.constexpr, STAGES: gl.constexpr,
     REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    COPIES: gl.constexpr = 128 // X.block_shape[1]
-    xs = gl.allocate_shared_memory(X.dtype, [STAGES * COPIES, BM, X.block_shape[1]], X.layout)
-    maps, ws = (W,) if HIGH is None else (W, HIGH), ()
-    for i in gl.static_range(len(maps)):
-        codes = maps[i]
-        ws += (
-            gl.allocate_shared_memory(
-                codes.dtype, [STAGES * 2, 64, codes.block_shape[1]], codes.layout
-            ),
-        )
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(STAGES):
-        mbarrier.init(full.index(i), count=1)
-        mbarrier.init(empty.index(i), count=2)
+    maps = (W,) if HIGH is None else (W, HIGH)
+    ring, work = allocate_ring(X, maps, STAGES, 2, 64), (TABLE, M, N, E, BLOCKS)
     if F.routing != "dense":
         await_inputs(F.overlap)
     admit_next(F.overlap)
     pointers = S, Z, SECOND, BIAS, Y, XS, ORDER, PARTS, ARRIVED
-    ring, work = (xs, ws, full, empty), (TABLE, M, N, E, BLOCKS)
     gl.warp_specialize(
         [
             (consume, (pointers, ring, work, 0, F, BM, SPLIT)),
             (consume, (pointers, ring, work, 1, F, BM, SPLIT)),
-            (produce, (X, maps, ring, work, F, BM, SPLIT)),
+            (produce, (X, maps, ring, work, F, BM, 128, SPLIT)),
         ],
         [4, 1],
         [REGISTERS, 24],
     )
 
 
-def _tensor_map(dtype: str, rows: int, columns: int, bits: int) -> str:
-    width = columns * bits // 8
-    layout = gl.NVMMASharedLayout(width if width > 16 else 0, bits, 2)
-    return f"tensordesc<{TYPES[dtype]}[{rows},{columns}],{layout!r}>"
-
-
-class ManyRows(KernelVariant):
+class ManyRows(PersistentVariant):
     name = "many_rows"
     block_outputs = 2 * TILE
 
@@ -235,48 +158,14 @@ class ManyRows(KernelVariant):
         residents = 2 if rows <= (32 if constants.span or constants.parts > 2 else 64) else 1
         x_bits = 8 if constants.eight_bit else 16
         stage = (rows * x_bits + self.block_outputs * layout.bits) * STRIP // 8
-        stages = min(5 if residents == 1 else 4, (227 * 1024 // residents - 10 * 1024) // stage)
+        stages = min(5 if residents == 1 else 4, (SHARED_MEMORY // residents - 10 * 1024) // stage)
         self.programs = residents * size.processors
         self.split = 1
         if not layout.experts:  # parts of at least 6 strips
             tiles = ceil_div(size.rows, rows) * columns
-            self.split = max(1, min(8, constants.strips // 6, self.programs // tiles))
+            self.split = max(1, min(MAX_SPLIT, constants.strips // 6, self.programs // tiles))
 
         self.block_rows = rows
-        self.sorted_inputs = bool(layout.experts)
-        self.device = spec.device
-        kind, bits = (operand, 8) if constants.direct else ("int16", 16)
-        self.widths = [8 * width for width in layout.planes] or [STRIP * 8 // bits]
-        maps = [_tensor_map(kind, TILE, width, bits) for width in self.widths]
-        types = dict(zip(("W", "HIGH"), maps, strict=False)) | split_k.TYPES
-        types["X"] = _tensor_map(operand, rows, 1024 // x_bits, x_bits)
         registers, mean = (232, 168) if residents == 1 else (104, 80)
-        tile = {"SPLIT": self.split, "STAGES": stages, "REGISTERS": registers}
-        if "HIGH" not in types:
-            tile["HIGH"] = None
-        self.build(spec, many_rows, operand, constants, tile, types, num_warps=4, maxnreg=mean)
-
-    def crowded(self) -> KernelVariant:
-        same = copy.copy(self)
-        same.programs = 3
-        return same
-
-    def __call__(self, runtime: Runtime, like: Tensor, stream: int, *arguments: int) -> None:
-        x, codes, *rest = arguments
-        m, n, experts, _, blocks = rest[-5:]
-        constants, tensor_map = self.constants, self.kernel.tensor_map
-        rows = (experts or 1) * ceil_div(n, TILE) * TILE
-        maps = tensor_map(0, x, m, constants.columns, constants.columns)
-        for index, box in enumerate(self.widths, 1):
-            if constants.bits == 8:
-                height, width = rows, constants.strips * box
-            else:  # all codes, as if they were rows of this bit plane
-                height, width = rows * constants.strips * 8 * constants.bits // box, box
-            maps += tensor_map(index, codes, height, width, width)
-        tiles = blocks * ceil_div(n, self.block_outputs) * self.split
-        scratch = 0, 0
-        if self.split > 1:
-            sums = tiles * self.block_rows * self.block_outputs
-            parts, counters = split_k.workspace(runtime, like, self.device, stream, sums)
-            scratch = parts.data_ptr(), counters
-        self.kernel((min(tiles, self.programs), 1, 1), stream, *maps, *scratch, *rest)
+        tile = {"STAGES": stages, "REGISTERS": registers}
+        self.build_with_maps(spec, many_rows, operand, constants, tile, maxnreg=mean)

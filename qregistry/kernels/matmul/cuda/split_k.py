@@ -13,6 +13,7 @@ from qregistry.kernels.dispatch import with_memory_retry
 from qregistry.kernels.runtime import Device, Runtime
 
 TYPES = {"PARTS": "*fp32:16", "ARRIVED": "*i32:16"}
+MAX_SPLIT = 8
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed after Triton 3.6
 

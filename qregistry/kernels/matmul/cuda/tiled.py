@@ -19,10 +19,10 @@ from qregistry.layout import STRIP
 
 from . import split_k
 from .constants import constants_of, operand_of
-from .decoders import ccq_windows, load_groups, plane, row_terms, span_scale, window
-from .routing import find_block, find_rows, place, store_rows
-from .split_k import barrier, join_parts
-from .staging import in_stage, read_words
+from .decoders import ccq_windows, load_groups, plane, span_scale, window
+from .routing import find_block, find_rows, place
+from .split_k import MAX_SPLIT, barrier, join_parts
+from .staging import finish, in_stage, outputs, read_words
 from .variant import KernelVariant, SizeClass
 
 # Renamed after Triton 3.6.
@@ -31,7 +31,6 @@ copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 # Bytes of shared memory that a multiprocessor's programs can share; 1 kB of each is the driver's.
 SHARED_MEMORY = {80: 164 << 10, 87: 164 << 10, 90: 228 << 10, 100: 228 << 10, 103: 228 << 10}
 LEAST_SHARED_MEMORY = 100 << 10
-MAX_SPLIT = 8
 
 
 @gluon.constexpr_function
@@ -51,13 +50,6 @@ def ring_layout(columns, dtype, run):
     return gl.SwizzledSharedLayout(
         vector // size, max(1, 128 // row), min(128, row) // vector, [1, 0]
     )
-
-
-@gluon.jit
-def outputs(first, tiles, BN: gl.constexpr, L: gl.constexpr):
-    """Each output's tile, and its row in that. Outputs past the last tile repeat that."""
-    n = gl.arange(0, BN, gl.SliceLayout(1, L))[:, None]
-    return gl.minimum(first + n // 64, tiles - 1), n % 64
 
 
 @gluon.jit
@@ -115,20 +107,6 @@ def multiply(total, x, stored, zeros, scales, code_map, XS, strip, rows, M,
         if (j + 1) % PLANES == 0:
             total = total + part.to(gl.float32) * factor if F.span != 0 else part
     return total
-
-
-@gluon.jit
-def finish(total, pointers, expert, start, count, n0, N, F: gl.constexpr):
-    """Store a tile's results, 16 bytes to a thread."""
-    S, SECOND, BIAS, Y, ORDER = pointers
-    C: gl.constexpr = total.type.layout
-    OUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, C.warps_per_cta[0]], [0, 1])
-    n = n0 + gl.arange(0, total.shape[0], gl.SliceLayout(1, C))[:, None]
-    factor, bias = row_terms(S, SECOND, BIAS, expert, n, N, F)
-    y = gl.convert_layout((total * factor + bias).to(Y.dtype.element_ty), OUT)
-    n = n0 + gl.arange(0, total.shape[0], gl.SliceLayout(1, OUT))[:, None]
-    m = gl.arange(0, total.shape[1], gl.SliceLayout(0, OUT))[None, :]
-    store_rows(Y, y, expert, find_rows(ORDER, start, count, m, F), m < count, n, N, F)
 
 
 @gluon.jit

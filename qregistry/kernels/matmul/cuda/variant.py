@@ -1,5 +1,6 @@
 """What the matmul kernels have in common on the host."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import triton
@@ -38,6 +39,7 @@ class KernelVariant:
 
     Attributes:
         block_rows, block_outputs: The tile of the result that one program computes.
+        multiplies_codes: It takes quantized inputs in 8 bits, where the device has that product.
         sorted_inputs: A stack's inputs must be copied into the order of their experts.
         soft_register_limit: `maxnreg` only invites the assembler to start loads early. It may then
             overshoot and spill, and is left to choose for itself instead.
@@ -46,6 +48,7 @@ class KernelVariant:
     name: str
     block_rows: int
     block_outputs = TILE
+    multiplies_codes = True
     sorted_inputs = False
     soft_register_limit = False
 
@@ -66,7 +69,7 @@ class KernelVariant:
         function: triton.JITFunction,
         operand: str,
         constants: MatmulConstants,
-        tile: dict[str, int],
+        tile: Mapping[str, int | None],
         types: dict[str, str] | None = None,
         **options: int,
     ) -> None:
