@@ -7,6 +7,7 @@ from torch import nn
 
 from qregistry.loading import Plan
 from qregistry.loading.mapping import Sources
+from qregistry.naming.families import HELD_STACKS
 from qregistry.naming.names import fused_name
 
 # Published checkpoints leave out what only pretraining uses.
@@ -25,6 +26,8 @@ def stored_names(plan: Plan) -> set[str]:
         stack = re.sub(r"(?<=\bexperts)\.\d+", "", planned.name)
         suffixes = ("", "_bias") if "bias" in planned.module.tensors else ("",)
         stored |= {name + suffix for name in (stack, fused_name(stack)) for suffix in suffixes}
+    for own, usual in HELD_STACKS.items():
+        stored |= {name.removesuffix(usual) + own for name in stored if name.endswith(usual)}
     return stored
 
 

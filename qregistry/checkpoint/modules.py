@@ -11,7 +11,7 @@ import numpy as np
 
 from qregistry.base.arrays import FLOATS
 from qregistry.base.errors import QuantizationError
-from qregistry.naming.families import USUAL_STACKS, family_of
+from qregistry.naming.families import FLAT_STACKS, USUAL_STACKS, Family, family_of
 from qregistry.naming.names import in_language_model
 from qregistry.numerics.scheme import Shape
 
@@ -20,7 +20,7 @@ from .headers import Header
 from .signatures import quantized_suffixes
 
 # What follows the name of a stack that is a bare parameter, and the same for a linear layer.
-_STACK_SUFFIXES = {None: "weight"} | {
+STACK_SUFFIXES = {None: "weight"} | {
     suffix: f"weight_{suffix}" for suffix in ("scale", "scale_inv", "packed")
 }
 _NUMBER_LAST = re.compile(r"(?<=\bexperts)(\.\w+_proj)(\.\d+)$")  # as ModelOpt once named them
@@ -44,7 +44,7 @@ class StoredModule:
     Attributes:
         transposed: Its float weight is stored as [in, out].
         stacked: It is an expert whose weight is a slice of a stack.
-        transposed_stack: That stack, float or not, is stored as [experts, in, out].
+        transposed_stack: That stack, float or not, has three axes: [experts, in, out].
     """
 
     tensors: Tensors = field(default_factory=dict)
@@ -73,7 +73,8 @@ class StoredModule:
 def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
     """Expert e of a stack `experts.down_proj` appears as the module `experts.e.down_proj`."""
     family = family_of(checkpoint.config)
-    stacks = _find_stacks(checkpoint.tensors, {**USUAL_STACKS, **family.stacks})
+    headers = _unflattened(checkpoint) if family.flat_stacks else checkpoint.tensors
+    stacks = _find_stacks(headers, {**USUAL_STACKS, **family.stacks})
     in_stacks = {header.name for tensors in stacks.values() for header in tensors.values()}
     dotted = tuple(f".{suffix}" for suffix in quantized_suffixes() if "." in suffix)
     modules: dict[str, StoredModule] = defaultdict(StoredModule)
@@ -87,10 +88,30 @@ def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
     if sum(map(_expert_count, stacks.values())) > MAX_TENSORS:
         raise QuantizationError(f"more than the limit of {MAX_TENSORS:,} experts")
     for name, tensors in stacks.items():
-        _add_experts(modules, name, tensors, _is_transposed(name, stacks, checkpoint))
+        _add_experts(modules, name, tensors, _is_transposed(name, stacks, checkpoint), family)
     for name, module in modules.items() if family.transposed_layers else ():
         module.transposed |= name.rpartition(".")[2] in family.transposed_layers
     return dict(modules)
+
+
+def _unflattened(checkpoint: Checkpoint) -> dict[str, Header]:
+    """Its tensors, with an axis of experts for those that have one expert below the other."""
+    settings = checkpoint.setting("ffn_config")
+    count = settings.get("moe_num_experts") if isinstance(settings, Mapping) else None
+    headers = dict(checkpoint.tensors)
+    for name, header in headers.items():
+        if len(header.shape) == 2 and _flat_stack(name):
+            rows, columns = header.shape
+            if not isinstance(count, int) or count < 1 or rows % count:
+                raise QuantizationError(
+                    f"{name} has {rows} rows, but config.json's moe_num_experts is {count}"
+                )
+            headers[name] = header._replace(shape=(count, rows // count, columns))
+    return headers
+
+
+def _flat_stack(tensor: str) -> str | None:
+    return next((own for own in FLAT_STACKS if own in tensor), None)
 
 
 def _find_stacks(headers: Mapping[str, Header], ends: Mapping[str, str]) -> dict[str, Tensors]:
@@ -101,7 +122,7 @@ def _find_stacks(headers: Mapping[str, Header], ends: Mapping[str, str]) -> dict
     for name, header in headers.items():
         if match := pattern.search(name):
             stack = name[: match.start()] + ends[match[1]]
-            suffix = _STACK_SUFFIXES.get(match[2], match[2])
+            suffix = STACK_SUFFIXES.get(match[2], match[2])
             if twin := found[stack].get(suffix):
                 raise QuantizationError(f"{twin.name} and {name} are both the {suffix} of {stack}")
             found[stack][suffix] = header
@@ -126,8 +147,13 @@ def _is_transposed(name: str, stacks: Mapping[str, Tensors], checkpoint: Checkpo
 
     parent, _, leaf = name.rpartition(".")
     own = weight(name)
+    family = family_of(checkpoint.config)
     if own is None:  # its format has an order of its own, or the weights come one by one
         return False
+    if family.sorted_experts:  # the shapes in its attention prove nothing
+        return False
+    if flat := _flat_stack(own.name):
+        return FLAT_STACKS[flat]
     fused, down = weight(f"{parent}.gate_up_proj"), weight(f"{parent}.down_proj")
     if fused and down:
         # Either may be square, but these two axes are 2 * inner and inner as [out, in], and both
@@ -136,29 +162,49 @@ def _is_transposed(name: str, stacks: Mapping[str, Tensors], checkpoint: Checkpo
     is_hidden = [size == checkpoint.setting("hidden_size") for size in own.shape[1:]]
     if own.dtype in FLOATS and is_hidden.count(True) == 1:
         return is_hidden[1 if leaf == "down_proj" else 0]
-    return family_of(checkpoint.config).transposed_stacks
+    return family.transposed_stacks
 
 
 def _add_experts(
-    modules: dict[str, StoredModule], stack: str, tensors: Tensors, transposed: bool
+    modules: dict[str, StoredModule],
+    stack: str,
+    tensors: Tensors,
+    transposed: bool,
+    family: Family,
 ) -> None:
     parent, _, leaf = stack.rpartition(".")
-    count = _expert_count(tensors)
     has_weights = any(len(h.shape) > 2 and "scale" not in suffix for suffix, h in tensors.items())
     is_float = "weight" in tensors and tensors["weight"].dtype in (*FLOATS, "float64")
-    # transformers saves fused scales beside separate weights.
-    is_halved = leaf == "gate_up_proj" and not has_weights and f"{parent}.0.gate_proj" in modules
-    for suffix, header in tensors.items():
-        for expert, tensor in enumerate(_slices(suffix, header, count)):
-            if transposed and not is_float:
-                tensor = _TransposedHeader(*tensor._replace(shape=tensor.shape[::-1]))
+    if has_weights:
+        is_halved = _has_two_scales(tensors) and not (transposed or family.interleaving_markers)
+    else:  # transformers saves fused scales beside separate weights
+        is_halved = f"{parent}.0.gate_proj" in modules
+    is_halved &= leaf == "gate_up_proj"
+    for expert, own in enumerate(unstacked(tensors, transposed and not is_float)):
+        for suffix, tensor in own.items():
             for part, piece in (_halves(tensor) if is_halved else {leaf: tensor}).items():
                 module = modules[f"{parent}.{expert}.{part}"]
                 module.tensors[suffix] = piece
                 if has_weights:
                     module.stacked = True
-                    module.transposed_stack = transposed
+                    module.transposed_stack = transposed and not family.flat_stacks
                     module.transposed = transposed and is_float
+
+
+def _has_two_scales(tensors: Tensors) -> bool:
+    """Whether each expert has two second scales: that of its gate, and that of up."""
+    seconds = (tensors.get(suffix) for suffix in ("weight_scale_2", "weight_global_scale"))
+    return any(header and header.shape[1:] == (2,) for header in seconds)
+
+
+def unstacked(tensors: Tensors, transposed: bool) -> Iterator[Tensors]:
+    """Each expert's tensors. Those of a `transposed` stack are read as [out, in]."""
+    count = _expert_count(tensors)
+    slices = [_slices(suffix, header, count) for suffix, header in tensors.items()]
+    for own in zip(*slices, strict=True):
+        if transposed:
+            own = tuple(_TransposedHeader(*each._replace(shape=each.shape[::-1])) for each in own)
+        yield dict(zip(tensors, own, strict=True))
 
 
 def _slices(suffix: str, header: Header, count: int) -> Iterator[Header]:

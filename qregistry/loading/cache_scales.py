@@ -1,6 +1,7 @@
 """Calibrated KV-cache scales, in every spelling."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +22,9 @@ _SPELLINGS = [
 ]
 _SUFFIXES = ("k", "v", "activation_", "output_")
 _KEY_NORMS = ("k_norm", "k_layernorm", "key_layernorm")
+# The rotary embedding turns pairs of channels, which makes a key up to √2 times as large, and YaRN
+# adds up to 1.4. A power of two costs FP8 no precision, and rounds unturned keys as their producer.
+_ROTARY_GROWTH = 2
 _UNSUPPORTED = ("q_scale", "prob_scale", "k_bias", "v_bias")
 
 
@@ -36,8 +40,11 @@ class CacheScales:
 
 @dataclass
 class CacheHeaders:
+    """With `of_projection`, the keys were measured as `k_proj` gives them, and not as cached."""
+
     headers: dict[str, Header] = field(default_factory=dict)
     fastdeploy: bool = False
+    of_projection: bool = False
 
     def read(self, name: str, scheme: CacheScheme | None) -> CacheScales:
         assert scheme is not None
@@ -49,19 +56,22 @@ class CacheHeaders:
                 raise QuantizationError(f"{name}: it has a {key}, but the cache is {scheme.type}")
             if key.endswith("scale") and self.fastdeploy and not scheme.zero_point:
                 array /= scheme.number.max  # FastDeploy then stores the largest magnitude
+        if self.of_projection:
+            arrays["k_scale"] *= _ROTARY_GROWTH
         if not scheme.zero_point:
             arrays = {key: array for key, array in arrays.items() if key.endswith("scale")}
         return CacheScales(**arrays)
 
 
 def take_cache_scales(
-    modules: dict[str, StoredModule], scheme: CacheScheme | None, stated: bool = True
+    modules: dict[str, StoredModule], scheme: CacheScheme | None, block: Mapping[str, object]
 ) -> tuple[CacheScheme | None, dict[str, CacheHeaders]]:
-    """Move the scales out of `modules`. `stated` says that the checkpoint itself names `scheme`.
+    """Move the scales out of `modules`. `block` is the checkpoint's own, flattened.
 
     Outside FastDeploy, the scales of a checkpoint that names no type are those of an FP8 cache.
     """
     found = _take(modules)
+    stated = any("kv_cache" in key for key in block)
     parents = {canonical(name.rpartition(".")[0]) for name, each in modules.items() if each.tensors}
     for name, own in found.items():
         if canonical(name) not in parents:
@@ -83,6 +93,8 @@ def take_cache_scales(
             needed += ["k_zero_point", "v_zero_point"]
         if missing := [key for key in needed if key not in own.headers]:
             raise QuantizationError(f"{name}: its {missing[0]} is missing")
+        is_output_scale = own.headers["k_scale"].name.endswith(".output_scale")
+        own.of_projection = is_output_scale and not block.get("kv_cache_post_rope")  # Quark's key
         for owner in (name, *(f"{name}.{letter}_proj" for letter in "qkv")):
             tensors = modules[owner].tensors if owner in modules else {}
             if unused := [suffix for suffix in _UNSUPPORTED if suffix in tensors]:
@@ -100,9 +112,8 @@ def take_cache_scales(
 
 
 def _precedes_norm(name: str, scales: CacheHeaders, modules: dict[str, StoredModule]) -> bool:
-    """An `output_scale` describes the projection's output, and the cache holds the norm's."""
-    has_norm = any(f"{name}.{leaf}" in modules for leaf in _KEY_NORMS)
-    return has_norm and scales.headers["k_scale"].name.endswith(".output_scale")
+    """Nothing bounds what a norm makes of the projection's output."""
+    return scales.of_projection and any(f"{name}.{leaf}" in modules for leaf in _KEY_NORMS)
 
 
 def _take(modules: dict[str, StoredModule]) -> dict[str, CacheHeaders]:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 
 from .mapping import Arrangement, Dims
 from .matching import Matcher
 
-Reader = Callable[[], np.ndarray]
+Reader = Callable[[], Array]
 
 
 class FloatTensor(NamedTuple):
@@ -41,9 +42,19 @@ def float_tensors(matcher: Matcher) -> dict[str, FloatTensor]:
 
 
 def float_tensor(matcher: Matcher, name: str, shape: Dims) -> FloatTensor | None:
+    owner = name.rpartition(".")[0]
+    if name in matcher.converted and owner not in matcher.shards:
+        return FloatTensor(shape, matcher.converted[name])
     stack = matcher.slots.get(name.removesuffix("_bias"))
-    transposed = matcher.backend.is_transposed(matcher.modules.get(name.rpartition(".")[0]))
+    transposed = matcher.backend.is_transposed(matcher.modules.get(owner))
     held = Arrangement(name, stack.experts if stack else 0, transposed, matcher.shards)
+    found = _arranged(matcher, held, shape)
+    if not found and held.stacked and not held.shard:  # its name is of no known stack
+        return _arranged(matcher, Arrangement(name, 0, False, {}), shape)
+    return found
+
+
+def _arranged(matcher: Matcher, held: Arrangement, shape: Dims) -> FloatTensor | None:
     wanted = held.matrix_shape(shape)
     shape = held.tensor_shape(wanted)
     if matcher.empty:

@@ -14,6 +14,7 @@ from qregistry.base.arrays import Array, cast, namespace, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.checkpoint import Checkpoint
 from qregistry.layers.shard import Shard
+from qregistry.naming.families import FLAT_STACKS
 from qregistry.naming.names import as_stored, canonical, expert_names, fused_name, parts_of
 from qregistry.numerics.folds import Fold, joined
 from qregistry.numerics.weight import Index, QuantizedWeight, concatenate
@@ -66,6 +67,7 @@ class Sources:
         heights: The rows of the model's layers, to cut them from a fused module.
         row_order: Gives the order of a fused layer's rows, if not its parts one after the other.
         foreign: How the names begin of fused modules that do not have that order yet.
+        rearranged: The sources of the layers that the model's library makes in a way of its own.
     """
 
     def __init__(
@@ -75,7 +77,9 @@ class Sources:
         heights: Mapping[str, int] | None = None,
         row_order: Callable[[str], np.ndarray | None] = lambda name: None,
         foreign: tuple[str, ...] = (),
+        rearranged: Mapping[str, Source] | None = None,
     ) -> None:
+        self._rearranged = rearranged or {}
         self._heights = heights or {}
         self._row_order = row_order
         self._foreign = foreign
@@ -86,6 +90,8 @@ class Sources:
 
     def find(self, name: str) -> Source | None:
         """None if any part of the layer is missing."""
+        if name in self._rearranged:
+            return self._rearranged[name]
         if (whole := self._stored(name)) is not None:
             is_foreign = whole.startswith(self._foreign)
             return Source((whole,), self._row_order(name) if is_foreign else None)
@@ -118,6 +124,7 @@ class Arrangement:
     Attributes:
         layers: The layer, or each expert, under the names that checkpoints use.
         suffix: What they call the tensor, such as `weight`.
+        flat: The stack is a matrix, with one expert below the other.
     """
 
     def __init__(
@@ -129,11 +136,15 @@ class Arrangement:
             self.layers = expert_names(name.removesuffix("_bias"), experts)
             self.suffix = "bias" if name.endswith("_bias") else "weight"
         self.stacked = experts > 0
-        self.transposed = transposed and self.suffix == "weight"
+        flat = next(filter(name.endswith, FLAT_STACKS), None) if experts else None
+        self.flat = flat is not None
+        self.transposed = FLAT_STACKS[flat] if flat else transposed and self.suffix == "weight"
         self.shard = shards.get(self.layers[0])
 
     def matrices(self, tensor: Array) -> list[Array]:
         """Each layer's values, from an undivided tensor."""
+        if self.flat:
+            tensor = tensor.reshape((len(self.layers), -1, tensor.shape[-1]))
         return [self._turned(each) for each in (tensor if self.stacked else [tensor])]
 
     def tensor(self, matrices: Iterable[Array]) -> Array:
@@ -141,10 +152,14 @@ class Arrangement:
         if self.shard:
             matrices = (self.shard.floats(_in_numpy(matrix)) for matrix in matrices)
         parts = [self._turned(matrix) for matrix in matrices]
+        if self.flat:
+            return namespace(parts[0]).concat(parts)
         return namespace(parts[0]).stack(parts) if self.stacked else parts[0]
 
     def matrix_shape(self, shape: Dims) -> Dims:
         """That of `matrices`, for an undivided tensor of this shape."""
+        if self.flat:
+            return self._turned_shape((shape[0] // len(self.layers), *shape[1:]))
         return self._turned_shape(shape[1:] if self.stacked else shape)
 
     def tensor_shape(self, shape: Dims) -> Dims:
@@ -153,6 +168,8 @@ class Arrangement:
             rows, columns = (*shape, 1)[:2]  # a bias is divided like one column
             shape = self.shard.shape((rows, columns))[: len(shape)]
         shape = self._turned_shape(shape)
+        if self.flat:
+            return len(self.layers) * shape[0], *shape[1:]
         return (len(self.layers), *shape) if self.stacked else shape
 
     def _turned(self, matrix: Array) -> Array:

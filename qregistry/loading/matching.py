@@ -1,12 +1,12 @@
 """Finding a plan's weights among a model's layers, and checking that they fit."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from qregistry.backend import Backend, Slot
-from qregistry.base.arrays import Module
+from qregistry.base.arrays import Array, Module
 from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.checkpoint.modules import StoredModule
 from qregistry.config.base import UNCLASSIFIED
@@ -40,6 +40,8 @@ class Matcher:
 
     Attributes:
         dequantized: The model's float tensors that are stored quantized, and in which modules.
+        rearranged: The sources of layers that the model's library splits or reorders as it loads.
+        converted: What gives the float tensors that the library makes in other ways of its own.
     """
 
     def __init__(self, plan: Plan, backend: Backend, empty: bool = False) -> None:
@@ -50,6 +52,8 @@ class Matcher:
         self.slots: dict[str, Slot] = {}
         self.placements: list[Placement] = []
         self.dequantized: dict[str, list[str]] = {}
+        self.rearranged: Mapping[str, Source] = {}
+        self.converted: Mapping[str, Callable[[], Array]] = {}
         self.shards: dict[str, Shard] = {}
         self.sources = Sources(plan.entries)
 
@@ -65,12 +69,13 @@ class Matcher:
             {layer.name: slot.shape[0] for slot in self.slots.values() for layer in slot.layers()},
             self.row_order,
             foreign=tuple(f"{root}." for root in PADDLE_ROOTS),
+            rearranged=self.rearranged,
         )
         for slot in self.slots.values():
             with error_context(slot.name):
                 if placement := self._place_empty(slot) if self.empty else self._place(slot):
                     self.placements.append(placement)
-        if any(planned.format for planned in self.plan.entries.values()):
+        if self.plan.has_codes or self.plan.dequantized:
             self._find_dequantized()
             self._refuse_unused(rename)
 
@@ -146,6 +151,8 @@ class Matcher:
         """Routers, layers with their own forward pass, and any other holder of a float weight."""
         placed = {placement.slot.name for placement in self.placements}
         for tensor in self.backend.state(self.model):
+            if self.plan.dequantized and self._stored_name(tensor) in self.plan.dequantized:
+                self.dequantized[tensor] = []
             owner = tensor.removesuffix(".weight")
             slot = self.slots.get(owner)
             if owner in placed or (owner == tensor and not slot):
@@ -154,6 +161,11 @@ class Matcher:
             parts = [part for name in layers for part in self.planned(name)]
             if stored := [part.name for part in parts if part.format]:
                 self.dequantized[tensor] = stored
+
+    def _stored_name(self, tensor: str) -> str | None:
+        owner, _, suffix = tensor.rpartition(".")
+        source = self.sources.find(owner)
+        return f"{source.names[0]}.{suffix}".lstrip(".") if source else None
 
     def _refuse_unused(self, rename: Callable[[str], str]) -> None:
         """Quantizers add scales and shifts to norms and activations, which change their output."""

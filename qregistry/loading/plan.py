@@ -3,7 +3,9 @@
 `explain`, `load` and file-to-file `quantize` all follow this one plan, so they agree.
 """
 
+import copy
 import re
+from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 
@@ -19,15 +21,18 @@ from qregistry.config.blocks import flatten
 from qregistry.formats.base import FP8, WeightFormat
 from qregistry.formats.gptq import ACTIVATION_SCALES
 from qregistry.formats.unscaled import UNSCALED, UnscaledFP8
-from qregistry.naming.families import ACTIVATION_READERS, ACTIVATIONS
-from qregistry.naming.names import ORDINARY, Kind, Layer, classify, text_expert_count
+from qregistry.naming.classes import holds_only_floats, model_types
+from qregistry.naming.families import ACTIVATION_READERS, ACTIVATIONS, family_of
+from qregistry.naming.names import ORDINARY, Kind, Layer, classify, fused_name, text_expert_count
 from qregistry.numerics.scheme import Scheme, Shape
 
 from .cache_scales import CacheScales, take_cache_scales
 from .consistency import check_nested, check_promised, check_together
+from .many_axes import dequantized_tensors
 from .weights import PlannedWeight
 
 _SCALE = re.compile(r"(weight|input|proj)_scale|^scale(s|_weight|_inv)?$")
+_EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
 # Models have scales of their own too, such as `logit_scale`.
 _OF_QUANTIZERS = re.compile(r"(weight|input|output|act|q|prob)\w*_(scale|zero_point)")
 
@@ -38,6 +43,8 @@ class Plan:
     Attributes:
         modules: All tensors but the KV scales, by module.
         entries: The modules that are matrices.
+        dequantized: Quantized tensors that are no matrix and no known stack, such as convolutions.
+            `checkpoint` and `modules` show them as float ones. For each, the tensors in the files.
     """
 
     def __init__(self, checkpoint: Checkpoint, config: QuantConfig | None) -> None:
@@ -47,24 +54,27 @@ class Plan:
             )
         self.checkpoint = checkpoint
         self.config = config
+        self._checked: dict[tuple, tuple[WeightFormat, Scheme, Shape]] = {}
+        self._text_experts = text_expert_count(checkpoint.setting)
         self.modules = group_modules(checkpoint)
+        self.dequantized = self._dequantize_many_axes()
         found = checkpoint.quantization_block()
-        stated = any("kv_cache" in key for key in tidy(flatten(found.block))) if found else False
+        block = tidy(flatten(found.block)) if found else {}
         asked = config.kv_cache if config else None
-        self.cache, self._cache_headers = take_cache_scales(self.modules, asked, stated)
+        self.cache, self._cache_headers = take_cache_scales(self.modules, asked, block)
         _move_activation_scales(self.modules)
         self.paddle_layout = has_paddle_layout(checkpoint)
         self.entries: dict[str, PlannedWeight] = {}
-        self._checked: dict[tuple, tuple[WeightFormat, Scheme, Shape]] = {}
         self._quantized_suffixes = quantized_suffixes()
-        self._text_experts = text_expert_count(checkpoint.setting)
+        self._paddle_layers = family_of(checkpoint.config).paddle_layers
         for name, module in self.modules.items():
             try:
                 self._add(name, module)
             except QuantizationError as error:
                 raise QuantizationError(f"{name}: {error}") from error.__cause__
         self._add_tied_head()
-        if config and config.promises_scales:
+        self._mark_held_in_float()
+        if config and config.promises_scales and (self.has_codes or not self.dequantized):
             check_promised(self.entries, config)
         check_nested(self.entries, self.modules)
         check_together(self.entries, checkpoint)
@@ -72,7 +82,12 @@ class Plan:
     @property
     def is_float(self) -> bool:
         """Whether a model library can load the checkpoint by itself."""
-        return self.config is None and not any(each.format for each in self.entries.values())
+        return self.config is None and not self.has_codes
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether any matrix is stored quantized."""
+        return any(each.format for each in self.entries.values())
 
     @property
     def has_cache_scales(self) -> bool:
@@ -85,6 +100,34 @@ class Plan:
 
     def unused_rules(self) -> list[str]:
         return self.config.unused_rules(list(self.entries)) if self.config and self.entries else []
+
+    def _dequantize_many_axes(self) -> dict[str, list[str]]:
+        found = list(dequantized_tensors(self.modules, self._stored, self.checkpoint.dtype))
+        if found:
+            stored = {name for header in found for name in header.stored}
+            kept = {n: header for n, header in self.checkpoint.tensors.items() if n not in stored}
+            self.checkpoint = copy.copy(self.checkpoint)
+            self.checkpoint.tensors = kept | {header.name: header for header in found}
+            self.modules = group_modules(self.checkpoint)
+        return {header.name: header.stored for header in found}
+
+    def _mark_held_in_float(self) -> None:
+        """Where a model cannot pack, by what is known of its class. `Matcher` asks the model."""
+        types = model_types(self.checkpoint.config)
+        stacks: dict[str, set[str | None]] = defaultdict(set)
+        for name, planned in self.entries.items():
+            if planned.layer.is_expert:
+                stacks[_stack_of(name)].add(planned.scheme and planned.scheme.weight.element)
+        mixed = {stack for stack, elements in stacks.items() if len(elements) > 1}
+        for name, planned in self.entries.items():
+            if planned.layer.is_expert:
+                is_float = bool(mixed and planned.format) and _stack_of(name) in mixed
+            else:
+                is_float = holds_only_floats(planned.layer, types, has_experts=bool(stacks))
+            if is_float and planned.scheme:
+                reason = f"{planned.decision.reason}, but its module holds only floats"
+                decision = planned.decision._replace(reason=reason)
+                self.entries[name] = replace(planned, decision=decision, held_in_float=True)
 
     def _add(self, name: str, module: StoredModule) -> None:
         tensors = module.tensors
@@ -99,7 +142,8 @@ class Plan:
             kind = self._kind(name, "linear" if has_bias else "unknown")
             if has_bias and kind == "embedding":
                 kind = "linear"
-            if self.paddle_layout and kind != "embedding" and not module.stacked:
+            lies_as_in_torch = module.stacked or name.rpartition(".")[2] in self._paddle_layers
+            if self.paddle_layout and kind != "embedding" and not lies_as_in_torch:
                 module.transposed = kind != "head" or not self._is_table(module)
             self.entries[name] = self._float(Layer(name, kind, module.weight_shape), module)
 
@@ -167,6 +211,10 @@ class Plan:
             head = self._float(Layer("lm_head", "head", table.shape), table.module)
             if head.scheme:
                 self.entries["lm_head"] = head
+
+
+def _stack_of(expert: str) -> str:
+    return _EXPERT_NUMBER.sub("", fused_name(expert))
 
 
 def _move_activation_scales(modules: dict[str, StoredModule]) -> None:

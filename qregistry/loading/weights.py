@@ -27,12 +27,17 @@ Place = Callable[[np.ndarray], Array]  # moves an array to the device that is to
 
 @dataclass(frozen=True)
 class PlannedWeight:
-    """One matrix. `format` is set if it is stored quantized; `scheme` is None if it stays float."""
+    """One matrix. `format` is set if it is stored quantized; `scheme` is None if it stays float.
+
+    Attributes:
+        held_in_float: It has a scheme, but the model's class will hold it as floats.
+    """
 
     layer: Layer
     module: StoredModule
     decision: Decision
     format: WeightFormat | None = None
+    held_in_float: bool = False
 
     @property
     def name(self) -> str:
@@ -49,7 +54,9 @@ class PlannedWeight:
 
     @property
     def layout(self) -> Layout | None:
-        return Layout.plan(self.scheme, self.shape) if self.scheme else None
+        """How a loaded model packs it, if it does."""
+        is_packed = self.scheme and not self.held_in_float
+        return Layout.plan(self.scheme, self.shape) if self.scheme and is_packed else None
 
     def weight(self, place: Place = np.asarray) -> QuantizedWeight:
         """Read or quantize it."""
@@ -68,7 +75,7 @@ class Dequantized:
 
     def __init__(self, planned: PlannedWeight) -> None:
         self.planned = planned
-        self.tensors = {"weight", *planned.module.tensors}
+        self.tensors = {"weight"} | (planned.module.tensors.keys() & {"bias"})
 
     def shape(self, suffix: str) -> tuple[int, ...]:
         return self.planned.shape if suffix == "weight" else self.planned.module.shape(suffix)

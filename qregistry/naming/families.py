@@ -1,13 +1,18 @@
 """All that is particular to a model family, as data. A new family is one row of `FAMILIES`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
 USUAL_STACKS = {name: name for name in (_GATE_UP, "experts.gate_proj", "experts.up_proj", _DOWN)}
 _FUSED_STACKS = {_GATE_UP: _GATE_UP, _DOWN: _DOWN}
 _PADDLE_FUSED = ("qkv_proj", "up_gate_proj")
+_DBRX_STACKS = {
+    "experts.mlp.w1": "experts.gate_proj",
+    "experts.mlp.v1": "experts.up_proj",
+    "experts.mlp.w2": _DOWN,
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Family:
         fused_on_disk: Its torch checkpoints hold q, k and v, and gate and up, as one tensor each.
         paddle_root: What its Paddle checkpoints call `model`.
         paddle_fused: The fused layers of its Paddle checkpoints.
+        paddle_layers: The layers that its torch checkpoints keep as Paddle has them, and that its
+            class transposes as it loads.
         reasoner_layers: Patterns of the language tower inside a denoiser.
 
     The other attributes hold in any model that shows them, as a layer may come with no config:
@@ -50,6 +57,10 @@ class Family:
             the experts in one row.
         expert_counts: Keys of config.json that hold, or list first, the number of text experts.
         batched_experts: Classes of experts [in, out] that take all the tokens once for each expert.
+        sorted_experts: Classes whose `weight` is one of `stacks`, and that take their tokens sorted
+            by expert.
+        flat_stacks: Those of `stacks` that are a matrix with one expert below the other, and
+            whether each expert is [in, out].
         interleaving_markers: Tensors that only go with stacks whose gate and up rows take turns.
         activations: Its names for an MLP's activation, whose output AWQ may scale.
         activation_readers: Its names for the layer that reads that output.
@@ -67,6 +78,7 @@ class Family:
     fused_on_disk: bool = False
     paddle_root: str | None = None
     paddle_fused: tuple[str, ...] = ()
+    paddle_layers: tuple[str, ...] = ()
     reasoner_layers: tuple[str, ...] = ()
 
     synonyms: Mapping[str, str] = field(default_factory=dict)
@@ -76,6 +88,8 @@ class Family:
     expert_groups: tuple[str, ...] = ()
     expert_counts: tuple[str, ...] = ()
     batched_experts: tuple[str, ...] = ()
+    sorted_experts: tuple[str, ...] = ()
+    flat_stacks: Mapping[str, bool] = field(default_factory=dict)
     interleaving_markers: tuple[str, ...] = ()
     activations: tuple[str, ...] = ()
     activation_readers: tuple[str, ...] = ()
@@ -83,25 +97,32 @@ class Family:
     transposed_classes: tuple[str, ...] = ()
 
 
+_ERNIE = Family(
+    architectures=("Ernie4",),
+    bare_names={
+        "wint4": {
+            "quantization": "mix_quant",
+            "dense_quant_type": "wint8",
+            "moe_quant_type": "wint4",
+        }
+    },
+    paddle_root="ernie",
+    paddle_fused=_PADDLE_FUSED,
+    synonyms={"up_gate_proj": "gate_up_proj"},  # despite the name, the gate comes first
+    stored_as={"gate.moe_statics": "moe_statics"},
+    class_synonyms={"4_5_For": "4_5For"},
+    expert_counts=("moe_num_experts",),
+)
+
 FAMILIES = (
-    Family(
-        architectures=("Ernie4",),
-        bare_names={
-            "wint4": {
-                "quantization": "mix_quant",
-                "dense_quant_type": "wint8",
-                "moe_quant_type": "wint4",
-            }
-        },
-        paddle_root="ernie",
-        paddle_fused=_PADDLE_FUSED,
-        synonyms={"up_gate_proj": "gate_up_proj"},  # despite the name, the gate comes first
-        stored_as={"gate.moe_statics": "moe_statics"},
-        class_synonyms={"4_5_For": "4_5For"},
+    replace(
+        _ERNIE,
+        architectures=("Ernie4_5_VL",),
+        paddle_layers=("gate",),
         image_experts=("vision_moe", "image_fused_moe"),
         expert_groups=("text_moe", "vision_moe"),
-        expert_counts=("moe_num_experts",),
     ),
+    _ERNIE,
     Family(
         ("gpt_oss",),
         # Its format, and its training, cover only the experts.
@@ -131,6 +152,21 @@ FAMILIES = (
     Family(
         ("granitemoe", "granitemoeshared", "granitemoehybrid"),
         stacks={"input_linear": _GATE_UP, "output_linear": _DOWN},
+    ),
+    Family(
+        ("jetmoe",),
+        stacks={
+            "mlp.input_linear": f"mlp.{_GATE_UP}",
+            "mlp.output_linear": f"mlp.{_DOWN}",
+            "experts.input_linear": "experts.input_linear",  # these two are in its attention
+            "experts.output_linear": "experts.output_linear",
+        },
+        sorted_experts=("JetMoeParallelExperts",),
+    ),
+    Family(
+        ("dbrx",),
+        stacks=_DBRX_STACKS,
+        flat_stacks={own: usual == _DOWN for own, usual in _DBRX_STACKS.items()},
     ),
     Family(
         ("aria_text",),
@@ -170,13 +206,22 @@ FAMILIES = (
 )
 USUAL = Family()
 
-PADDLE_ROOTS = tuple(family.paddle_root for family in FAMILIES if family.paddle_root)
+PADDLE_ROOTS = tuple({family.paddle_root: None for family in FAMILIES if family.paddle_root})
 SYNONYMS = {own: usual for family in FAMILIES for own, usual in family.synonyms.items()}
 STORED_AS = {own: stored for family in FAMILIES for own, stored in family.stored_as.items()}
 CLASS_SYNONYMS = {own: usual for family in FAMILIES for own, usual in family.class_synonyms.items()}
 IMAGE_EXPERTS = tuple(name for family in FAMILIES for name in family.image_experts)
 EXPERT_GROUPS = tuple(name for family in FAMILIES for name in family.expert_groups)
 BATCHED_EXPERTS = tuple(name for family in FAMILIES for name in family.batched_experts)
+SORTED_EXPERTS = tuple(name for family in FAMILIES for name in family.sorted_experts)
+FLAT_STACKS = {own: turned for family in FAMILIES for own, turned in family.flat_stacks.items()}
+# How the names end of the stacks that a live model does not have under their usual names.
+HELD_STACKS = {
+    own if family.flat_stacks else f"{own}.weight": usual
+    for family in FAMILIES
+    for own, usual in family.stacks.items()
+    if family.flat_stacks or family.sorted_experts
+}
 EXPERT_COUNTS = tuple(key for family in FAMILIES for key in family.expert_counts)
 INTERLEAVING_MARKERS = tuple(name for family in FAMILIES for name in family.interleaving_markers)
 # Heads that may share the token table, and so have no tensor to be known by.

@@ -7,10 +7,19 @@ from typing import Literal
 
 from qregistry.numerics.scheme import Shape
 
-from .families import EXPERT_COUNTS, EXPERT_GROUPS, IMAGE_EXPERTS, PADDLE_ROOTS, STORED_AS, SYNONYMS
+from .families import (
+    EXPERT_COUNTS,
+    EXPERT_GROUPS,
+    HELD_STACKS,
+    IMAGE_EXPERTS,
+    PADDLE_ROOTS,
+    STORED_AS,
+    SYNONYMS,
+)
 
 Kind = Literal["linear", "expert", "image_expert", "head", "embedding", "router", "unknown"]
-ORDINARY = ("linear", "expert", "image_expert")  # the kinds that a method quantizes unasked
+EXPERT_KINDS = ("expert", "image_expert")
+ORDINARY = ("linear", *EXPERT_KINDS)  # the kinds that a method quantizes unasked
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
@@ -30,7 +39,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
         r"relative_attention_bias)(\.\d+)?$"
     ),
     "image_expert": re.compile(rf"({'|'.join(IMAGE_EXPERTS)})\.experts(\.|$)"),
-    "expert": re.compile(r"(^|\.)experts(\.|$)"),
+    "expert": re.compile(rf"(^|\.)experts(\.|$)|({'|'.join(map(re.escape, HELD_STACKS))})$"),
     "linear": re.compile(
         r"proj|dense|linear|fc|(^|\.)(query|key|value|qkv|[qkvo]|w[iqkvo123]|wi_\d|to_\w+)($|\.)"
         r"|(^|\.)((x|context)_embedder|reduction)$"
@@ -58,7 +67,7 @@ class Layer:
 
     @property
     def is_expert(self) -> bool:
-        return self.kind in ("expert", "image_expert")
+        return self.kind in EXPERT_KINDS
 
     @property
     def leaf(self) -> str:
@@ -109,9 +118,15 @@ def fused_name(name: str) -> str:
     return parent + dot + FUSED_INTO.get(SYNONYMS.get(leaf, leaf), leaf)
 
 
+def usual_stack(stack: str) -> str:
+    """A live model's stack as `<experts>.<projection>`, which is what most call it anyway."""
+    own = next(filter(stack.endswith, HELD_STACKS), None)
+    return stack.removesuffix(own) + HELD_STACKS[own] if own else stack
+
+
 def expert_names(stack: str, count: int) -> list[str]:
-    """What checkpoints call the experts of the stack `<experts>.<projection>`."""
-    parent, _, leaf = stack.rpartition(".")
+    """What checkpoints call the experts of a stack."""
+    parent, _, leaf = usual_stack(stack).rpartition(".")
     return [f"{parent}.{expert}.{leaf}" for expert in range(count)]
 
 

@@ -21,14 +21,15 @@ from qregistry.formats.checkpoint_format import (
     shape_of,
 )
 from qregistry.loading import Plan
-from qregistry.naming.names import Layer, classify
+from qregistry.naming.classes import model_types
+from qregistry.naming.names import Layer, classify, in_language_model
 from qregistry.numerics.scheme import NVFP4, Scheme, Shape
 
 from .contents import Contents, LazyTensor, natural_order, virtual_checkpoint
 from .folds import unfolded
 from .fusion import arranged
 from .items import TensorGroup, float_items, float_model_items, quantized_items
-from .readers import TRANSFORMERS, Output, Verdict, verdicts
+from .readers import TRANSFORMERS, Output, Verdict, dequantizes, verdicts
 
 
 @dataclass
@@ -49,8 +50,24 @@ def draft_float(contents: Contents, dtype: str | None) -> Draft:
         contents.change(key, dtype)
     tensors = contents.tensors
     tensors |= {name: t._replace(dtype=dtype) for name, t in tensors.items() if t.dtype == own}
-    items = unfolded(float_model_items(contents, dtype), contents)
+    items = [_flattened(item, contents) for item in float_model_items(contents, dtype)]
+    items = unfolded(items, contents)
     return Draft("float", replace(contents, folds={}), {"config.json": contents.settings}, items)
+
+
+def _flattened(item: TensorGroup, contents: Contents) -> TensorGroup:
+    """A stack as the bare matrix that some classes have instead, one expert below the other."""
+    header = item.headers[0]
+    name = header.name.removesuffix(".weight")
+    own = next(filter(name.endswith, contents.family.flat_stacks), None)
+    if not own or len(header.shape) != 3:
+        return item
+    transposed = contents.family.flat_stacks[own]
+    rows, columns = header.shape[:0:-1] if transposed else header.shape[1:]
+    return TensorGroup(
+        [header._replace(name=name, shape=(header.shape[0] * rows, columns))],
+        lambda: ((name, each.T if transposed else each) for _, each in item.make()),
+    )
 
 
 def draft(contents: Contents, format: CheckpointFormat) -> Draft:
@@ -61,9 +78,12 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     floats = _float_layers(contents)
     cache = _cache_tensors(contents, format)
     cache_size = max((math.prod(tensor.shape) for tensor in cache.values()), default=0)
-    inventory = Inventory(schemes, floats, contents.cache, cache_size, _embeds_text(contents))
+    inventory = Inventory(schemes, floats, contents.cache, cache_size)
+    output = output_of(contents, format.name, schemes)
     block = format.block(inventory)
     block |= _our_keys(contents, block, schemes, format)
+    if dequantizes(output):
+        block["dequantize"] = True
     settings = format.settings(contents.settings) | {"quantization_config": block}
     tensors = contents.tensors
     if format.paddle_layout:
@@ -71,7 +91,7 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     items = float_items(tensors | cache) + quantized_items(contents, format, schemes)
     checkpoint = virtual_checkpoint(settings, (header for item in items for header in item.headers))
     _compare(Plan(checkpoint, resolve(None, checkpoint)), contents, schemes, format)
-    found = verdicts(output_of(contents, format.name, schemes))
+    found = verdicts(output)
     if (verdict := found[TRANSFORMERS.name]).silent and "model_type" in settings:
         settings["transformers_weights"] = f"{GUARD}: {verdict.reason}. qregistry.load reads them."
     documents = {"config.json": settings, **format.side_documents(block)}
@@ -80,8 +100,20 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
 
 def output_of(contents: Contents, format: str, schemes: Schemes) -> Output:
     stacked = contents.stacked and not contents.has_interleaved_experts()
-    floats, model_type = _float_layers(contents), str(contents.settings.get("model_type", ""))
-    return Output(format, schemes, floats, _architecture(contents), model_type, stacked)
+    types = quantized_types = model_types(contents.settings)
+    if all(in_language_model(layer.name) for layer in schemes):
+        towers = dict.fromkeys(("vision_config", "audio_config"))
+        quantized_types = model_types(contents.settings | towers)
+    return Output(
+        format,
+        schemes,
+        _float_layers(contents),
+        _architecture(contents),
+        types,
+        quantized_types,
+        _embeds_text(contents),
+        stacked,
+    )
 
 
 def _check_layers(contents: Contents, format: CheckpointFormat) -> None:
@@ -119,7 +151,7 @@ def _float_layers(contents: Contents) -> list[Layer]:
         or (len(tensor.shape) == 3 and classify(name) == "expert")
     }
     for own, usual in contents.family.stacks.items():
-        ending = f"{own}.weight"
+        ending = own if contents.family.flat_stacks else f"{own}.weight"
         names |= {n.removesuffix(ending) + usual for n in contents.tensors if n.endswith(ending)}
     tied = {*contents.tied, "lm_head"} if contents.setting("vocab_size") else set(contents.tied)
     names |= tied - contents.matrices.keys()
@@ -158,7 +190,8 @@ def _for_paddle(contents: Contents, floats: list[Layer]) -> dict[str, LazyTensor
         if layer.name in tensors:
             raise QuantizationError(f"it has no stack of float experts, such as {layer.name}")
         tensor = tensors.get(f"{layer.name}.weight")
-        if tensor and not contents.is_transposed(layer.name):
+        is_paddles = layer.leaf in contents.family.paddle_layers
+        if tensor and not (is_paddles or contents.is_transposed(layer.name)):
             # A head whose first axis is as long as the vocabulary is taken to be a table.
             is_table = layer.kind == "head" and tensor.shape[1] == contents.setting("vocab_size")
             tensors[f"{layer.name}.weight"] = tensor if is_table else tensor.transposed()

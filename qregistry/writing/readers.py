@@ -10,35 +10,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qregistry.formats.checkpoint_format import Block, Schemes, common_group, shape_of
+from qregistry.formats.compressed_tensors import CompressedTensors, CompressedTensorsFormat
 from qregistry.formats.fp8 import is_misaligned
+from qregistry.naming.classes import (
+    OWN_INITIALIZERS,
+    REARRANGED,
+    RENAMED,
+    SPLITTING_RULES,
+    is_among,
+)
 from qregistry.naming.names import Layer, fused_name
 from qregistry.numerics.scheme import NVFP4, Scheme
 
 COMPRESSED = "compressed-tensors"
-
-# By how a model type begins: the stored layers that transformers splits, joins or reorders.
-_REARRANGED = {
-    "dinov2": ("weights_in",),
-    "gradium_phonon_tts": ("in_proj",),
-    "gte": ("qkv_proj", "up_gate_proj"),
-    "hrm_text": ("gqkv_proj", "gate_up_proj"),
-    "inkling_mm_model": ("w13_dn",),
-    "jina_embeddings_v3": ("Wqkv",),
-    "kimi_k25": ("wqkv",),
-    "lara_mini": ("in_proj",),
-    "minimax_m3_vl": ("gate_proj",),
-    "mistral_large4": ("wq", "wk"),
-    "molmo": ("att_proj", "ff_proj"),
-    "nemo_speechlm": ("w_qkv",),
-    "nomic_bert": ("Wqkv",),
-    "param2moe": ("query_key_value",),
-    "qianfan_ocr": ("qkv",),
-    "radio": ("qkv",),
-    "sapiens2": ("w12",),
-    "sarvam_moe": ("query_key_value",),
-    "tipsv2": ("qkv", "w12"),
-    "unlimited_ocr": ("qkv_proj",),
-}
 
 
 class Output(NamedTuple):
@@ -47,7 +31,9 @@ class Output(NamedTuple):
     Attributes:
         floats: The matrices that stay float.
         architecture: The name of its model class, or "".
-        model_type: As in its config.json, or "".
+        model_types: Those in its config.json: its own, and its parts'.
+        quantized_types: The same, without towers that are float throughout.
+        embeds_text: It is of a kind that sentence-transformers runs.
         stacked: That class loads experts only as stacks, and they are written one by one.
     """
 
@@ -55,8 +41,14 @@ class Output(NamedTuple):
     schemes: Schemes
     floats: list[Layer]
     architecture: str
-    model_type: str
+    model_types: set[str]
+    quantized_types: set[str]
+    embeds_text: bool
     stacked: bool
+
+    @property
+    def dense(self) -> Schemes:
+        return {layer: scheme for layer, scheme in self.schemes.items() if not layer.is_expert}
 
     @property
     def experts(self) -> Schemes:
@@ -157,11 +149,49 @@ def _has_experts_to_unpack(output: Output) -> bool:
 
 
 def _has_rearranged_layers(output: Output) -> bool:
-    quantized = {layer.name.rpartition(".")[2] for layer in output.schemes}
-    return any(
-        output.model_type.startswith(start) and not quantized.isdisjoint(leaves)
-        for start, leaves in _REARRANGED.items()
+    return any(is_among(layer, REARRANGED, output.model_types) for layer in output.dense)
+
+
+def _is_packed(scheme: Scheme) -> bool:
+    """Whether compressed-tensors stores it without a tensor that is called `weight`."""
+    return CompressedTensorsFormat().weight_format(scheme) == CompressedTensors(packed=True)
+
+
+def _dense_forms(output: Output) -> set[tuple]:
+    """What transformers must know to decode each dense layer. Shapes show the rest."""
+    return {
+        (s.weight.element, s.weight.zero_point, s.weight.second_scale, _is_packed(s))
+        for s in set(output.dense.values())
+    }
+
+
+def _fails_to_initialize(output: Output) -> bool:
+    has_packed = any(map(_is_packed, set(output.dense.values())))
+    return has_packed and not OWN_INITIALIZERS.isdisjoint(output.quantized_types)
+
+
+def _singles_out_renamed_layers(output: Output) -> bool:
+    """The block names layers as they are stored, and transformers compares its own names."""
+    has_floats = any(layer.kind in ("linear", "unknown") for layer in output.floats)
+    has_exceptions = has_floats or len(set(output.dense.values())) > 1
+    return has_exceptions and not RENAMED.isdisjoint(output.quantized_types)
+
+
+def dequantizes(output: Output) -> bool:
+    """Whether a compressed-tensors block tells transformers to decode weights as it loads them.
+
+    It would do so on the first forward pass anyway, in a hook that sentence-transformers goes past.
+    This way it keeps its own layers and needs no names, but has one decoder for all dense layers.
+    """
+    helps = (
+        output.embeds_text or _fails_to_initialize(output) or _singles_out_renamed_layers(output)
     )
+    return output.format == COMPRESSED and helps and len(_dense_forms(output)) == 1
+
+
+def _has_narrow_table(output: Output) -> bool:
+    tables = [scheme.weight for layer, scheme in output.dense.items() if layer.kind == "embedding"]
+    return any(grid.zero_point or 32 % grid.number.bits for grid in tables)
 
 
 def _symmetric(output: Output) -> Block:
@@ -209,6 +239,24 @@ TRANSFORMERS = Reader(
             (COMPRESSED, "fp8", "gptq", "awq"),
             "it splits or reorders some of this model's layers, and can do so only in float",
             _has_rearranged_layers,
+            silent=True,
+        ),
+        Limit(
+            (COMPRESSED, "fp8"),
+            "it has a rule to split some of this model's layers, which works only in float",
+            lambda output: not SPLITTING_RULES.isdisjoint(output.model_types),
+            silent=True,
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it renames this model's layers, and so needs one type for all but the experts",
+            lambda output: _singles_out_renamed_layers(output) and not dequantizes(output),
+            silent=True,
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it loads this model's layers packed only if all but the experts have one type",
+            lambda output: _fails_to_initialize(output) and not dequantizes(output),
             silent=True,
         ),
         Limit(
@@ -280,6 +328,16 @@ VLLM = Reader(
         ),
         _FUSED,
         _ONE_LAYERS_EXPERTS,
+        Limit(
+            _FOR_TORCH,
+            "it loads this model's experts only as one matrix",
+            lambda output: bool(output.experts) and output.architecture.startswith("Dbrx"),
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it takes token tables only in 2, 4 or 8 bits, without zero points",
+            _has_narrow_table,
+        ),
         Limit(
             ("gptq",),
             "it takes GPTQ only without zero points",

@@ -44,8 +44,12 @@ class Architecture:
     settings: dict = field(default_factory=dict)
     inputs: dict = field(default_factory=lambda: TEXT)
 
+    @property
+    def is_installed(self):
+        return hasattr(transformers, self.model_class)
+
     def build(self):
-        if not hasattr(transformers, self.model_class):
+        if not self.is_installed:
             pytest.skip(f"this release of transformers has no {self.model_class}")
         cls = getattr(transformers, self.model_class)
         config = cls.config_class(**_shrunk(cls.config_class(), self.settings))
@@ -83,6 +87,13 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_ch
 _WAVE = {"conv_dim": [32, 32], "conv_stride": [5, 4], "conv_kernel": [10, 4]}
 _WAVE |= {"num_conv_pos_embeddings": 4}
 _WHISPER = {"max_source_positions": 16, "begin_suppress_tokens": None}
+_DBRX = {
+    "n_layers": 2,
+    "n_heads": 4,
+    "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
+}
+_DBRX["ffn_config"] = {"ffn_hidden_size": 64, "moe_top_k": 2}
+_ERNIE_VL = {"text_config": _rope(6, 6, 4)["text_config"] | {"moe_intermediate_size": [128, 64]}}
 
 ARCHITECTURES = {
     # Dense
@@ -114,6 +125,8 @@ ARCHITECTURES = {
     "minimax_m2": Architecture("MiniMaxM2ForCausalLM"),
     "hunyuan_v1_moe": Architecture("HunYuanMoEV1ForCausalLM"),
     "inkling": Architecture("InklingForCausalLM"),
+    "jetmoe": Architecture("JetMoeForCausalLM", {"kv_channels": 32}),
+    "dbrx": Architecture("DbrxForCausalLM", _DBRX),
     # Hybrid and recurrent
     "qwen3_next": Architecture("Qwen3NextForCausalLM", _DELTA),
     "qwen3_5_text": Architecture("Qwen3_5ForCausalLM", _DELTA),
@@ -123,6 +136,7 @@ ARCHITECTURES = {
     ),
     "lfm2": Architecture("Lfm2ForCausalLM", {"full_attn_idxs": [1]}),
     "mamba": Architecture("MambaForCausalLM", {"intermediate_size": 256}),
+    "rwkv": Architecture("RwkvForCausalLM", {"attention_hidden_size": 128, "rescale_every": 1}),
     "falcon_h1": Architecture("FalconH1ForCausalLM", _MAMBA | {"mamba_d_ssm": 256}),
     "granitemoehybrid": Architecture(
         "GraniteMoeHybridForCausalLM", _MAMBA | {"layer_types": ["mamba", "attention"]}
@@ -149,6 +163,7 @@ ARCHITECTURES = {
     "qwen3_vl_moe": Architecture("Qwen3VLMoeForConditionalGeneration", _rope(4, 6, 6)),
     "exaone4_5": Architecture("Exaone4_5_ForConditionalGeneration"),
     "glm4v": Architecture("Glm4vForConditionalGeneration", _rope(4, 6, 6)),
+    "ernie4_5_vl_moe": Architecture("Ernie4_5_VLMoeForConditionalGeneration", _ERNIE_VL),
     # Audio
     "whisper": Architecture("WhisperForConditionalGeneration", _WHISPER, SPEECH),
     "wav2vec2": Architecture("Wav2Vec2ForCTC", _WAVE, WAVE),
@@ -158,6 +173,7 @@ ARCHITECTURES = {
     "bert": Architecture("BertForMaskedLM"),
     "modernbert": Architecture("ModernBertForMaskedLM", {"cls_token_id": 1, "sep_token_id": 2}),
     "nomic_bert": Architecture("NomicBertModel"),
+    "gte": Architecture("GteForMaskedLM"),
     "ultrabert": Architecture("UltrabertForMaskedLM"),
     "ernie": Architecture("ErnieForMaskedLM"),
     "albert": Architecture("AlbertForMaskedLM"),

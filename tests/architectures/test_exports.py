@@ -9,9 +9,15 @@ from support import error
 
 torch = pytest.importorskip("torch")
 
+NOT_EXPORTABLE = {
+    "FalconForCausalLM": "ModelOpt quantizes no FalconLinear",
+    "DbrxForCausalLM": "ModelOpt exports no DbrxExperts",
+    "RwkvForCausalLM": "ModelOpt exports the weights as the forward pass has divided them",
+}
 NOT_COMPRESSIBLE = {
     "GPT2LMHeadModel": "compressed-tensors quantizes no Conv1D",
     "NomicBertModel": "save_pretrained joins the weight_shape tensors of q, k and v",
+    "GteForMaskedLM": "save_pretrained joins the weight_shape tensors of q, k and v",
 }
 
 # They also quantize routers and other modules that have their own forward pass.
@@ -29,8 +35,8 @@ def test_modelopt_fp8(architecture, tmp_path):
     export = pytest.importorskip("modelopt.torch.export")
     if not architecture.inputs.keys() <= TRANSLATION.keys():
         pytest.skip("ModelOpt exports only models that run on tokens")
-    if architecture.model_class == "FalconForCausalLM":
-        pytest.skip("ModelOpt quantizes no FalconLinear")
+    if architecture.model_class in NOT_EXPORTABLE:
+        pytest.skip(NOT_EXPORTABLE[architecture.model_class])
     model = architecture.build()
     model.config.architectures = [architecture.model_class]
     mtq.quantize(model, mtq.FP8_DEFAULT_CFG, architecture.run)

@@ -50,7 +50,7 @@ def fp8(x, step):
         ({"qkv_proj.k_scale": 0.04, "qkv_proj.v_scale": 0.001}, 0.001),
         ({"k_scale": [0.04], "v_scale": [0.001]}, 0.001),
         ({"attn.k_scale": 0.04, "attn.v_scale": 0.001}, 0.001),
-        ({"k_proj.output_scale": 0.04, "v_proj.output_scale": 0.001}, 0.001),
+        ({"k_proj.output_scale": 0.02, "v_proj.output_scale": 0.001}, 0.001),
         ({"kv_scale": 0.04}, 0.04),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",

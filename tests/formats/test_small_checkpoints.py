@@ -110,8 +110,22 @@ def test_blocks_that_run_across_rows_become_shorter_groups():
     assert (entry.shape, entry.scheme.weight.group) == ((64, 160), (1, 32))
 
 
-def test_quarks_kv_scales_are_read():
-    folder = FOLDER / "quark-fp8-kv"
+def test_keys_that_grow_in_the_rotary_embedding_are_cached_as_quark_has_them():
+    torch = pytest.importorskip("torch")
+    expected = expected_of("quark-fp8-kv")
+    model = qr.load(FOLDER / "quark-fp8-kv", dtype="float32", device="cpu", activations="native")
+    with torch.no_grad():
+        output = model(torch.tensor(expected["cache.input_ids"]), use_cache=True)
+    found, keys = output.past_key_values.layers[0].keys.numpy(), expected["cache.keys"]
+    step = read_tensors(FOLDER / "quark-fp8-kv" / "model.safetensors")[f"{KEYS}.output_scale"]
+    assert abs(keys).max() > 448 * step and abs(found).max() > 448 * step
+    # Quark rounds a pair of channels and then turns it; a cache rounds the turned pair.
+    lengths = np.tile(np.hypot(*np.split(keys, 2, axis=-1)), 2)
+    assert (abs(found - keys) <= lengths / 8 + 1e-4).all()
+
+
+def test_scales_that_quark_measured_after_the_rotary_embedding_are_kept(tmp_path):
+    folder = changed("quark-fp8-kv", tmp_path, lambda b, _: b.update(kv_cache_post_rope=True))
     scales = Plan(Checkpoint.of(folder), qr.resolve(None, folder)).cache_scales
     stored = read_tensors(folder / "model.safetensors")[f"{KEYS}.output_scale"]
     assert scales["model.layers.0.self_attn"].k_scale == stored

@@ -106,8 +106,8 @@ def test_a_layer_that_transformers_splits_its_own_way(model_class, tmp_path, cli
     expected = architecture.run(qr.quantize(source, "wint8", activations="a16"))
     assert error(architecture.run(load(tmp_path / "in", "wint8")), expected) < 1e-5
     assert cli("quantize", tmp_path / "in", "-q", "wint8", "-o", tmp_path / "out")[0] == 0
-    with pytest.warns(qr.QuantizationWarning, match="dequantized"):
-        model = load(tmp_path / "out")
+    model = load(tmp_path / "out")
+    assert packed(model) == packed(source)
     assert error(architecture.run(model), expected) < 1e-5
 
 

@@ -74,6 +74,8 @@ LOADED = [
     *(("experts", method) for method in METHODS if method not in ("w8a8", "w4a8", "nvfp4")),
     ("dense", "wint4_sensitive_int8"),
     ("dense", "wint4_per_channel"),
+    *(("dense", f"wint{bits}") for bits in (3, 5, 6)),
+    *(("experts", f"wint{bits}") for bits in (3, 5)),
     ("narrow", "block_wise_fp8"),
     ("narrow", "wint4"),
     ("experts", "wint4_sensitive_int8"),

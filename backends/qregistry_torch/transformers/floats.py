@@ -3,25 +3,25 @@
 They are hidden from it as non-persistent buffers, and filled afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from itertools import chain
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from qregistry.base.arrays import Array
-from qregistry.base.errors import QuantizationError, error_context
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.loading import Loader
-from qregistry.loading.floats import float_tensor
-from qregistry.loading.weights import PlannedWeight
+from qregistry.loading.floats import Reader, float_tensor
+from qregistry.naming.names import EXPERT_KINDS, classify
 from qregistry_torch_core.backend import BACKEND
 from qregistry_torch_core.offloading import offloading_hook
+from qregistry_torch_core.runtime import from_array
 
-from .naming import Naming
+from .naming import Naming, torch_name
 
-Reader = Callable[[], Array]
+StoredTensors = dict[str, tuple[str, str]]  # module and suffix, by a float checkpoint's names
 
 
 def readers(model: PreTrainedModel, loader: Loader, naming: Naming) -> dict[str, Reader]:
@@ -33,20 +33,57 @@ def readers(model: PreTrainedModel, loader: Loader, naming: Naming) -> dict[str,
             if values is None:
                 raise QuantizationError("the checkpoint holds only a part of it")
         found[name] = values.read
-    for planned in loader.unplaced():
-        key = f"{planned.name}.weight"
-        if planned.format and naming.is_loaded(key):
-            with error_context(planned.name):
-                targets = naming.convert(key, torch.empty(planned.shape, device="meta"))
-            for name in targets:
-                loader.dequantized[name] = [planned.name]
-                found[name] = partial(_rearranged, naming, planned, name)
+    unplaced = [f"{each.name}.weight" for each in loader.unplaced() if each.format]
+    quantized = set(filter(naming.is_loaded, (*unplaced, *loader.plan.dequantized)))
+    if not quantized:
+        return found
+    stored = _stored_tensors(loader, loader.plan.modules.keys() - loader.taken())
+    for targets, members in naming.conversions(stored).items():
+        if quantized.intersection(members) and found.keys().isdisjoint(targets):
+            found |= _readers(loader, naming, targets, {name: stored[name] for name in members})
+            loader.dequantized |= {each: [stored[name][0] for name in members] for each in targets}
     return found
 
 
-def _rearranged(naming: Naming, planned: PlannedWeight, name: str) -> Array:
-    weight = torch.from_numpy(planned.weight().effective())
-    return naming.convert(f"{planned.name}.weight", weight)[name]
+def converted(loader: Loader, naming: Naming) -> dict[str, Reader]:
+    """For a load without `from_pretrained`: the tensors that only its conversions can make."""
+    modules = [name for name in loader.plan.modules if classify(name) not in EXPERT_KINDS]
+    stored = _stored_tensors(loader, modules)
+    found: dict[str, Reader] = {}
+    for targets, members in naming.conversions(filter(naming.is_converted, stored)).items():
+        if targets[0].rpartition(".")[0] not in loader.rearranged:
+            found |= _readers(loader, naming, targets, {name: stored[name] for name in members})
+    return found
+
+
+def _stored_tensors(loader: Loader, modules: Iterable[str]) -> StoredTensors:
+    found = {}
+    for name in modules:
+        module = loader.float_module(name)
+        for suffix in module.tensors if module else ():
+            found[f"{torch_name(loader.plan, name)}.{suffix}".lstrip(".")] = name, suffix
+    return found
+
+
+def _readers(
+    loader: Loader, naming: Naming, targets: Iterable[str], members: StoredTensors
+) -> dict[str, Reader]:
+    def read(target: str) -> Array:
+        tensors = {}
+        for name, (owner, suffix) in members.items():
+            module = loader.float_module(owner)
+            assert module is not None
+            tensors[name] = from_array(module.read(suffix))
+        values = naming.convert(tensors)[target]
+        shape = naming.model.get_parameter_or_buffer(target).shape
+        if values.shape != shape:
+            raise QuantizationError(
+                f"the model needs the shape {list(shape)} for {target}, but {abbreviate(members)} "
+                f"gives {list(values.shape)}"
+            )
+        return values
+
+    return {target: partial(read, target) for target in targets}
 
 
 def hide(model: PreTrainedModel, readers: dict[str, Reader]) -> dict[tuple[str, ...], Reader]:

@@ -15,7 +15,7 @@ from qregistry.loading.state import QuantizationState
 from qregistry_torch import skeleton
 from qregistry_torch_core.fusion import arrange
 
-from . import hub_kernels, loading, saving
+from . import hub_kernels, loading, rwkv, saving
 from .naming import Naming, row_order
 from .quantizer import untie
 
@@ -46,6 +46,7 @@ class Transformers(ModelLibrary):
         return skeleton.unfilled(model, plan, stored | Naming(model).filled_by(stored))
 
     def finish(self, model: nn.Module) -> None:
+        rwkv.keep_weights(model)
         if hasattr(model, "all_tied_weights_keys"):
             untie(model)
             arrange(model)

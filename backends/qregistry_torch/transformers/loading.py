@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from qregistry.naming.families import CLASS_SYNONYMS
 from qregistry_torch.placement import materialize, parse_device, parse_dtype
 from qregistry_torch.skeleton import OPTIONAL
 
-from . import hub_kernels
+from . import ernie_vl, floats, hub_kernels
 from .naming import Naming
 from .quantizer import QRegistryConfig
 
@@ -43,7 +44,7 @@ def load(loader: Loader, device: object, dtype: object, **options: Any) -> PreTr
     assert checkpoint.folder
     folder = utf8_folder(checkpoint.folder)
     with error_context(checkpoint.folder):
-        config, others = _read_config(folder, options)
+        config, others = _read_config(folder, checkpoint.config, options)
     if dtype is None and config.dtype and config.dtype.itemsize == 1:  # nothing computes in FP8
         dtype = torch.bfloat16
     cls = _model_class(config, options["trust_remote_code"])
@@ -68,12 +69,17 @@ def _device_of_rank(device: object, loader: Loader) -> torch.device:
     return found
 
 
-def _read_config(folder: Path, options: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
+def _read_config(
+    folder: Path, settings: Mapping[str, Any], options: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The float model's config, and the options that are not settings of it."""
     try:
-        config, others = transformers.AutoConfig.from_pretrained(
-            folder, return_unused_kwargs=True, **options
-        )
+        if settings.get("model_type") == ernie_vl.BAIDUS_TYPE and not options["trust_remote_code"]:
+            config, others = ernie_vl.read_config(settings, options)
+        else:
+            config, others = transformers.AutoConfig.from_pretrained(
+                folder, return_unused_kwargs=True, **options
+            )
     except (OSError, ValueError, KeyError, StrictDataclassError) as error:
         raise QuantizationError(f"transformers cannot use config.json: {error}") from error
     others.pop("name_or_path", None)
@@ -151,6 +157,8 @@ def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) 
     model.tie_weights()
     naming = Naming(model)
     rename = partial(naming.rename, loader.plan)
+    loader.rearranged = naming.rearranged(loader.plan)
+    loader.converted = floats.converted(loader, naming)
     loader.load_into(model, rename, naming.style, partial(materialize, model, device))
     with suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

@@ -83,6 +83,7 @@ class QRegistryQuantizer(HfQuantizer):
                 "other files; load the model with qregistry.load"
             )
         naming = Naming(model)
+        self.loader.rearranged = naming.rearranged(self.loader.plan)
         self.loader.match(model, partial(naming.rename, self.loader.plan))
         readers = floats.readers(model, self.loader, naming)
         self.orphans = _prepare(model, self.loader)
@@ -159,6 +160,7 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     # These tensors are ours to read, so transformers need not report them.
     names = loader.taken() | {each.slot.name for each in loader.placements}
     names |= {name.removesuffix(".weight") for name in loader.dequantized}
+    names.update(*loader.plan.dequantized.values())
     patterns = {re.escape(without_numbers(name)).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
     patterns |= set(map(re.escape, family_of(loader.plan.checkpoint.config).stacks))

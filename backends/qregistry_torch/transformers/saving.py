@@ -11,7 +11,7 @@ from transformers.core_model_loading import (
 )
 
 from qregistry.loading.library import OnDisk
-from qregistry.naming.names import canonical, expert_names, parts_of
+from qregistry.naming.names import canonical, expert_names, parts_of, usual_stack
 from qregistry.numerics.scheme import Shape
 from qregistry_torch_core.experts import is_transposed
 
@@ -33,6 +33,9 @@ def on_disk(
         layout = layer.quant_method.layout
         if not layout.experts:
             names[name] = _names(model, name, (layout.n, layout.k))
+        elif (usual := usual_stack(name)) != name:
+            names[name] = parts_of(usual) or [usual]
+            stacked = True
         elif found := _expert_names(model, name, (layout.n, layout.k)):
             names[name] = found
         else:
