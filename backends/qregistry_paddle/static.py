@@ -26,6 +26,7 @@ _ON_TENSORS: dict[str, Callable[..., Tensor]] = {
     "Pow": paddle.pow,
     "ReduceMax": paddle.max,
     "Shape": lambda x: paddle.shape(x).astype("int64"),
+    "Sign": paddle.sign,
     "Sub": paddle.subtract,
     "Transpose": paddle.transpose,
 }

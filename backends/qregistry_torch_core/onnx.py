@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 import onnx
 import torch
 from onnxscript import ir, values
+from onnxscript.onnx_types import TensorType
 from torch import Value
 from torch.onnx import ONNXProgram, symbolic_helper
 
@@ -57,7 +58,7 @@ def _save(program: ONNXProgram, f: Destination, **options: object) -> None:
         onnx.save(program.model_proto, f)
 
 
-def _operands(spec: str, buffers: list, **others: object) -> dict[str, object]:
+def _operands(spec: str, buffers: Sequence, **others: object) -> dict[str, object]:
     named = dict(zip(layout_of(spec).buffers, buffers[:-1], strict=True))  # the last is the tag
     return named | {name: value for name, value in others.items() if value is not None}
 
@@ -89,14 +90,19 @@ def _by_dynamo(export: Callable, options: dict) -> ONNXProgram:
 
 
 def _translate_linear(
-    x: ir.Value, buffers: list, bias: object, experts: object, spec: str, mode: str
-) -> ir.Value:
+    x: TensorType,
+    buffers: Sequence[TensorType],
+    bias: TensorType | None,
+    experts: TensorType | None,
+    spec: str,
+    mode: str,
+) -> TensorType:
     operands = _operands(spec, buffers, x=x, bias=bias, experts=experts)
     call = placeholders.describe(spec, operands, x.dtype.numpy().name, mode)
     return _PLACEHOLDER(*operands.values(), call=call)
 
 
-def _translate_rows(ids: ir.Value, buffers: list, spec: str) -> ir.Value:
+def _translate_rows(ids: TensorType, buffers: Sequence[TensorType], spec: str) -> TensorType:
     operands = _operands(spec, buffers, ids=ids)
     call = placeholders.describe(spec, operands, buffers[-1].dtype.numpy().name)
     return _PLACEHOLDER(*operands.values(), call=call)
@@ -134,9 +140,8 @@ def _trace_linear(
 @symbolic_helper.parse_args("v", "v", "s")
 def _trace_rows(g: torch.Graph, ids: Value, packed: Value, spec: str) -> Value:
     buffers = list(packed.node().inputs())
-    return _traced(
-        g, _operands(spec, buffers, ids=ids), buffers[-1], layout_of(spec).k, spec, "a16"
-    )
+    operands = _operands(spec, buffers, ids=ids)
+    return _traced(g, operands, buffers[-1], layout_of(spec).k, spec, "a16")
 
 
 def _traced(g: torch.Graph, operands: dict, like: Value, width: int, spec: str, mode: str) -> Value:

@@ -38,7 +38,9 @@ def expand(model: ir.Model, allow_qdq: bool) -> None:
         # Q/DQ nodes would store the table of a tied head a second time.
         weight = call.qdq_weight() if allow_qdq and call.operands["codes"] not in tables else None
         if weight:
-            name = f"{call.operands['codes'].name.removesuffix('codes')}{len(names)}"
+            name = call.operands["codes"].name.removesuffix(".codes")
+            if name in names.values():  # equal codes are stored once, whatever their scales
+                name += f"_{len(names)}"
             name = names.setdefault((call.dtype, *call.buffers.values()), name)
             call.replace(*call.as_qdq(model.graph, name, weight))
         else:

@@ -29,10 +29,12 @@ def values(layout: Layout, buffers: Buffers, ids: Symbol | None = None) -> Symbo
     if ids is not None:
         rows = rows.take(ids.cast("int64"), 0)  # so an id in the padding is out of range too
     numbers = _numbers(layout, buffers, rows).reshape(-1, layout.chunks, layout.chunk)
+    chunks = _in_tiles(rows, layout.chunks, layout.scale_rows)
     if grid.zero_point:
-        numbers -= _per_chunk(layout, buffers["zeros"], rows).cast("float32")
-    scales = _floats(_per_chunk(layout, buffers["scales"], rows), grid.scale)
-    scales = scales.reshape(-1, layout.chunks, 1)
+        zeros = buffers["zeros"].reshape(layout.experts or 1, -1).take(chunks, 1)
+        numbers -= zeros.cast("float32").reshape(-1, layout.chunks, 1)
+    bits = buffers["scales"].reshape(layout.experts or 1, -1).take(chunks, 1)
+    scales = _floats(bits, grid.scale).reshape(-1, layout.chunks, 1)
     if grid.second_scale:
         scales *= _floats(_per_row(layout, buffers["second_scale"], rows)).reshape(-1, 1, 1)
     stored = by_expert(layout, numbers * scales, -1, layout.width)
@@ -85,14 +87,13 @@ def _numbers(layout: Layout, buffers: Buffers, rows: Symbol) -> Symbol:
 
 def _join_planes(layout: Layout, codes: Symbol, rows: Symbol) -> Symbol:
     """The unsigned codes, as int32 [rows * strips, STRIP]."""
-    strips = layout.width // STRIP
+    index = _in_tiles(rows, layout.width // STRIP, TILE)
     parts, lowest = [], 0
     for width in layout.planes:
         plane = codes
         if width < layout.bits:
             plane = codes.slice(16 * lowest, 16 * (lowest + width), -2)
-        words = _from_tiles(layout, plane, rows, strips, TILE).cast("int32")
-        words = words.reshape(-1, 1, 8 * width)
+        words = plane.reshape(layout.experts or 1, -1, 1, 8 * width).take(index, 1).cast("int32")
         fields = _field(words, np.arange(0, 16, width)[:, None], width).reshape(-1, STRIP)
         parts.append(fields * (1 << lowest) if lowest else fields)
         lowest += width
@@ -103,21 +104,13 @@ def _per_row(layout: Layout, buffer: Symbol, rows: Symbol) -> Symbol:
     return buffer.reshape(layout.experts or 1, layout.tiles * TILE, -1).take(rows, 1)
 
 
-def _per_chunk(layout: Layout, buffer: Symbol, rows: Symbol) -> Symbol:
-    """[rows, chunks, 1], with the rows of all experts."""
-    found = _from_tiles(layout, buffer, rows, layout.chunks, layout.scale_rows)
-    return found.reshape(-1, layout.chunks, 1)
-
-
-def _from_tiles(layout: Layout, buffer: Symbol, rows: Symbol, across: int, height: int) -> Symbol:
-    """The entries of some rows in a buffer [tiles, across, height, ...], row by row.
+def _in_tiles(rows: Symbol, across: int, height: int) -> Symbol:
+    """Where some rows' entries lie in a buffer [tiles, across, height], row by row.
 
     A transpose would be simpler, but Paddle Inference fails on those of small integer types.
     """
     rows = rows.reshape(-1, 1)
-    index = (rows // TILE * across + rows.arange(across)) * height + rows % height
-    entries = buffer.reshape(layout.experts or 1, layout.tiles * across * height, -1)
-    return entries.take(index.reshape(-1), 1)
+    return ((rows // TILE * across + rows.arange(across)) * height + rows % height).reshape(-1)
 
 
 def _in_input_order(layout: Layout, stored: Symbol, columns: Symbol) -> Symbol:
@@ -136,15 +129,15 @@ def _floats(bits: Symbol, kind: str = "float32") -> Symbol:
         return _look_up(table, bits.cast("int32"))
     exponent_bits, mantissa_bits = _FLOAT_BITS[kind]
     bits = bits.cast("int64")
-    fraction = _field(bits, 0, mantissa_bits).cast("float32") * 2.0**-mantissa_bits
-    exponent = _field(bits, mantissa_bits, exponent_bits).cast("float32")
-    sign = _field(bits, mantissa_bits + exponent_bits, 1).cast("float32") * -2 + 1
-    power = exponent.apply("Max", 1) - ((1 << exponent_bits - 1) - 1)
-    two = bits.constant(np.array(2, np.float32))
-    return sign * (fraction + exponent.apply("Min", 1)) * two.apply("Pow", power)
+    unit = 1 << mantissa_bits
+    magnitude = bits % (unit << exponent_bits)
+    binade = (magnitude // unit).apply("Max", 1) - 1  # subnormal numbers share the lowest
+    significand = (magnitude - binade * unit).cast("float32") * bits.cast("float32").apply("Sign")
+    power = binade.cast("float32") + (2 - (1 << exponent_bits - 1) - mantissa_bits)
+    return significand * bits.constant(np.array(2, np.float32)).apply("Pow", power)
 
 
-def _field(words: Symbol, lowest: np.ndarray | int, bits: int) -> Symbol:
+def _field(words: Symbol, lowest: np.ndarray, bits: int) -> Symbol:
     """`(words >> lowest) & mask`. A remainder is never negative, even of a negative word."""
     return words % 2 ** (lowest + bits) // 2**lowest
 

@@ -120,6 +120,7 @@ class Logits(nn.Module):
 
 @pytest.mark.slow
 @both_exporters
+@pytest.mark.usefixtures("reference_kernel")
 def test_a_language_model_with_experts_agrees(tmp_path, rng, dynamo):
     settings = MOE_MODELS["qwen3_moe"] | {"mlp_only_layers": [0], "tie_word_embeddings": True}
     flag = {"quantization": "wint4", "rules": {"embed_tokens": "wint6", "lm_head": "wint6"}}
