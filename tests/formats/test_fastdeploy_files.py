@@ -169,6 +169,18 @@ def test_four_bit_experts_with_stated_conventions(method, top, layout, normalize
     np.testing.assert_allclose(weight.input_scale, 3 / top / (1 if normalized else 8), rtol=1e-6)
 
 
+def test_the_bare_flag_never_gives_stored_experts_its_own_rotation(tmp_path):
+    """Its block is chosen for float weights, and may not be the one that a file was made with."""
+    tensors = {"quant_weight": np.zeros((64, 32), np.int8), "weight_scale": np.ones(32, np.float32)}
+    named = {f"{EXPERT}.{suffix}": array for suffix, array in tensors.items()}
+    write_checkpoint(tmp_path, {"moe_intermediate_size": 128}, named)
+    with pytest.raises(qr.QuantizationError, match="do not record expert_layout"):
+        qr.WeightReader(tmp_path, "w4afp8").read(EXPERT)
+    stated = {"quantization": "w4afp8", "expert_layout": "plain", "hadamard_normalized": True}
+    weight = qr.WeightReader(tmp_path, stated | {"hadamard_block_size": 64}).read(EXPERT)
+    assert weight.scheme.hadamard == 64
+
+
 def ernie_in_paddle_form(model):
     """FastDeploy's names and fused [in, out] weights; q, k and v stay bfloat16."""
     paddle = Framework("paddle").lib
