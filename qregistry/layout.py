@@ -246,11 +246,11 @@ class Layout:
         codes = pad(codes, rows, self.width) + self.code_offset
         planes, lowest = [], 0
         for width in self.planes:
-            fields = (codes >> lowest) & (1 << width) - 1
-            words = _join_fields(fields.reshape(self.tiles, TILE, strips, -1, 8 * width), width)
+            fields = (codes >> lowest) & (1 << width) - 1 if len(self.planes) > 1 else codes
+            words = _join_fields(fields.reshape(self.tiles, TILE, strips, STRIP), width)
             planes.append(xp.permute_dims(words, (0, 2, 1, 3)).reshape(self.tiles, strips, -1, 32))
             lowest += width
-        return xp.concat(planes, axis=2)
+        return xp.concat(planes, axis=2) if len(planes) > 1 else planes[0]
 
     def unpack_codes(self, codes: Array, rows: Array) -> Array:
         """Some rows' stored columns, one code per byte."""
@@ -267,14 +267,14 @@ class Layout:
 
 
 def _join_fields(fields: Array, width: int) -> Array:
-    """Bytes [..., 16 / width, words] as int16 [..., words], the first field lowest."""
-    words = cast(fields[..., 0, :], "int16")
-    for j in range(1, 16 // width):
-        words |= cast(fields[..., j, :], "int16") << j * width
+    """A strip's bytes [..., 128] as int16 [..., 8 * width], by folding it in half until it fits."""
+    words = cast(fields, "int16")
+    while (half := words.shape[-1] // 2) >= 8 * width:
+        words = words[..., :half] | words[..., half:] << half // 8
     return words
 
 
 def _split_fields(words: Array, width: int) -> Array:
-    """The inverse of `_join_fields`."""
+    """int16 [..., words] as bytes [..., 16 / width, words], which is the strip in order."""
     fields = [cast((words >> at) & (1 << width) - 1, "uint8") for at in range(0, 16, width)]
     return namespace(words).stack(fields, axis=-2)

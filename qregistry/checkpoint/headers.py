@@ -6,6 +6,7 @@ Tensors are read, not mapped, so memory is returned as soon as a layer has been 
 import json
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+MIN_MAPPED_BYTES = 1 << 20
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 ITEM_SIZES = {name: int(re.findall(r"\d+", f"{code} 8")[0]) // 8 for code, name in DTYPES.items()}
 
@@ -63,6 +65,16 @@ class Header(NamedTuple):
 
     def read_wide(self) -> np.ndarray:
         return self.read().astype(numpy_dtype(self.wide_dtype), copy=False)
+
+    def map_wide(self) -> np.ndarray:
+        """`read_wide` for one pass over the values. A large tensor is mapped rather than copied."""
+        as_stored = type(self).read is Header.read and self.dtype == self.wide_dtype
+        is_mappable = self.nbytes >= MIN_MAPPED_BYTES and self.offset % ITEM_SIZES[self.dtype] == 0
+        if isinstance(self.source, Path) and as_stored and is_mappable:
+            with suppress(OSError, ValueError):  # the file system cannot, or the file is too short
+                raw = np.memmap(self.source, np.uint8, "c", self.offset, self.nbytes)
+                return np.asarray(raw).view(numpy_dtype(self.dtype)).reshape(self.shape)
+        return self.read_wide()
 
     def item(self, index: int) -> "Header":
         """One slice along the first axis."""

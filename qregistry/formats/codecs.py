@@ -83,14 +83,25 @@ def fields(bits: int, word: type, count: int) -> Codec:
     def encode(values: np.ndarray) -> np.ndarray:
         values = _with_length(values, runs * run_fields)
         octets = np.zeros((*values.shape[:-1], runs * run_bytes), np.uint8)
-        for i, (byte, shift) in enumerate(starts):
-            octets[..., byte::run_bytes] |= values[..., i::run_fields] << shift
-            if shift + bits > 8:
-                octets[..., byte + 1 :: run_bytes] |= values[..., i::run_fields] >> 8 - shift
+        if bits == 4:
+            _join_nibbles(np.ascontiguousarray(values).reshape(-1), octets.reshape(-1))
+        else:
+            for i, (byte, shift) in enumerate(starts):
+                octets[..., byte::run_bytes] |= values[..., i::run_fields] << shift
+                if shift + bits > 8:
+                    octets[..., byte + 1 :: run_bytes] |= values[..., i::run_fields] >> 8 - shift
         size = ceil_div(count * bits, 8 * word_size) * word_size
         return np.ascontiguousarray(_with_length(octets, size)).view(word)
 
     return Codec(decode, encode)
+
+
+def _join_nibbles(values: np.ndarray, octets: np.ndarray) -> None:
+    """The usual width, several times as fast: without strides, in pieces that a cache holds."""
+    pairs, step = values.view(np.uint16), 1 << 17
+    for start in range(0, len(pairs), step):
+        piece = pairs[start : start + step]
+        octets[start : start + step] = piece | piece >> 4
 
 
 def _with_length(array: np.ndarray, length: int) -> np.ndarray:
