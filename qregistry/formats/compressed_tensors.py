@@ -106,17 +106,23 @@ class CompressedTensors(WeightFormat):
 
     def check(self, headers: Headers, scheme: Scheme, shape: Shape) -> None:
         idle = _idle_zero_points(headers, scheme)
-        super().check({k: v for k, v in headers.items() if k not in idle}, scheme, shape)
+        kept = {k: v for k, v in headers.items() if k not in idle}
+        if (said := kept.get("weight_shape")) and said.shape in ((4,), (6,)):
+            kept["weight_shape"] = said._replace(shape=(2,))  # `read` adds its pairs up
+        super().check(kept, scheme, shape)
 
     def read(self, headers: Headers, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         for name in _idle_zero_points(headers, scheme):
             if headers[name].read().view(np.uint8).any():
                 raise QuantizationError(f"its config says symmetric, but {name} is not zero")
-        if "weight_shape" in headers and (said := tuple(headers["weight_shape"].read())) != shape:
-            raise QuantizationError(
-                f"weight_shape is {np.array(said)}, but weight_packed holds {list(shape)}; "
-                "words with unused bits are not supported"
-            )
+        if "weight_shape" in headers:
+            said = headers["weight_shape"].read()
+            rows, columns = said.reshape(-1, 2).T  # transformers joins q, k and v with their shapes
+            if rows.sum() != shape[0] or (columns != shape[1]).any():
+                raise QuantizationError(
+                    f"weight_shape is {said}, but weight_packed holds {list(shape)}; "
+                    "words with unused bits are not supported"
+                )
         return super().read(headers, scheme, shape)
 
 
@@ -181,7 +187,7 @@ class CompressedTensorsFormat(CheckpointFormat):
             grid = Grid(inventory.cache.number.name, TENSOR, static=True)
             cache = _arguments(grid, for_input=True)
             cache["strategy"] = "attn_head" if inventory.cache_size > 1 else "tensor"
-        block: Block = {
+        return {
             "quant_method": self.name,
             "quantization_status": "compressed",
             "format": "mixed-precision" if len(storage) > 1 else storage.pop(),
@@ -189,8 +195,6 @@ class CompressedTensorsFormat(CheckpointFormat):
             "ignore": inventory.ignored + _renamed(inventory),
             "kv_cache_scheme": cache,
         }
-        # transformers would decompress in a hook, which sentence-transformers' calls go past.
-        return block | {"dequantize": True} if inventory.embeds_text else block
 
     def cache_tensors(self, arrays: CacheArrays, cache: CacheScheme, heads: int) -> CacheArrays:
         if cache.type not in ("int8", "float8_e4m3fn") or cache.per_channel:

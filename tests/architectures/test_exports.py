@@ -16,8 +16,6 @@ NOT_EXPORTABLE = {
 }
 NOT_COMPRESSIBLE = {
     "GPT2LMHeadModel": "compressed-tensors quantizes no Conv1D",
-    "NomicBertModel": "save_pretrained joins the weight_shape tensors of q, k and v",
-    "GteForMaskedLM": "save_pretrained joins the weight_shape tensors of q, k and v",
 }
 
 # They also quantize routers and other modules that have their own forward pass.
