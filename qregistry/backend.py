@@ -29,6 +29,7 @@ class Slot:
         open: Gives the layer. For a stack this rebuilds the model, so call it only to quantize.
         experts: The number of weights in a stack, or 0.
         obstacle: Why the layer cannot be quantized, if so.
+        tied: The slots that are to share one quantized weight, itself included. The first makes it.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Slot:
     open: Callable[[], Module]
     experts: int = 0
     obstacle: str | None = None
+    tied: tuple["Slot", ...] = ()
 
     @classmethod
     def dense(
@@ -192,6 +194,10 @@ class Backend(Runtime):
 
     def bias(self, layer: Module) -> Tensor | None:
         return getattr(layer, "bias", None)
+
+    def share_buffers(self, layer: Module, source: Module) -> None:
+        """Make the buffers of `source` the layer's too, and keep them so in moves and copies."""
+        raise self._lacks("tied quantized layers")
 
     def buffers_for(self, layer: Module, x: Tensor) -> Buffers:
         """A layer's buffers for one call. An offloaded layer's are uploaded to x's device."""

@@ -22,6 +22,7 @@ from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .memory import has_memory, settle
 from .offloading import keep_offloaded, offloading_hook, upload
 from .runtime import TorchRuntime, from_array
+from .scaled_embedding import QuantScaledEmbedding, is_scaled_embedding, keep_scale
 
 
 def _is_transposed_linear(layer: nn.Module) -> bool:
@@ -33,7 +34,8 @@ def _is_plain(layer: nn.Module) -> bool:
     if "weight" not in layer._parameters or getattr(layer, "max_norm", None):
         return False
     inherited = type(layer).forward in (nn.Linear.forward, nn.Embedding.forward)
-    return inherited or type(layer).__name__ in (*PLAIN_CLASSES, *TRANSPOSED_CLASSES)
+    is_known = type(layer).__name__ in (*PLAIN_CLASSES, *TRANSPOSED_CLASSES)
+    return inherited or is_known or is_scaled_embedding(layer)
 
 
 class TorchBackend(TorchRuntime, Distributed, Backend):
@@ -104,6 +106,13 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             layer._buffers[name] = like.new_zeros(shape, dtype=dtype and getattr(torch, dtype))
         keep_offloaded(layer)
 
+    def share_buffers(self, layer: nn.Module, source: nn.Module) -> None:
+        if not hasattr(layer, "_hf_hook"):
+            layer._buffers = source._buffers
+            return
+        device = layer.weight.device  # accelerate has placed each by itself
+        layer._buffers = {name: tensor.to(device) for name, tensor in source._buffers.items()}
+
     def write(self, tensor: Tensor, array: Array) -> None:
         if tensor.is_meta:
             raise QuantizationError(
@@ -124,6 +133,9 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
 
     def adopt(self, layer: nn.Module, method: object) -> None:
         kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding}
+        if is_scaled_embedding(layer):
+            kinds[nn.Embedding] = QuantScaledEmbedding
+            keep_scale(layer)
         layer.quant_method = method
         matching = (new for old, new in kinds.items() if isinstance(layer, old))
         layer.__class__ = next(matching, QuantLinear)

@@ -27,6 +27,7 @@ def offloading_hook(layer: nn.Module) -> AlignDevicesHook | None:
 
 def take_over_buffers(layer: nn.Module, names: Collection[str]) -> None:
     """Call this when accelerate has attached a hook. The bias stays accelerate's to move."""
+    layer._buffers = dict(layer._buffers)  # a layer that is tied to it may be placed elsewhere
     hook = offloading_hook(layer)
     if hook is None or isinstance(hook.weights_map, ChainMap):
         return

@@ -1,12 +1,15 @@
 """What would happen to a model and why, from its config files and tensor headers."""
 
+import math
+import re
 from collections import defaultdict
 from functools import cache
 from typing import Any
 
 from qregistry import parallel
-from qregistry.base.arrays import float_name
-from qregistry.checkpoint import Checkpoint
+from qregistry.base.arrays import FLOATS, float_name
+from qregistry.checkpoint import Checkpoint, Header
+from qregistry.checkpoint.headers import ITEM_SIZES
 from qregistry.config.base import QuantConfig
 from qregistry.kernels import candidates, problem_for
 from qregistry.kernels.runtime import Device
@@ -15,6 +18,9 @@ from qregistry.loading import Plan
 from qregistry.loading.weights import PlannedWeight
 from qregistry.naming.names import without_numbers
 from qregistry.numerics.scheme import Scheme, Shape
+
+# Older checkpoints hold these, and models now compute them instead.
+_COMPUTED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.(inv_freq|position_ids)$")
 
 
 def explain(
@@ -31,15 +37,17 @@ def explain(
     alike: dict[tuple, list[PlannedWeight]] = defaultdict(list)
     for entry in plan.entries.values():
         alike[without_numbers(entry.name), entry.shape, *entry.decision[:2]].append(entry)
-    groups = [_group(entries, device, dtype, activations) for entries in alike.values()]
+    groups = [_group(plan, entries, device, dtype, activations) for entries in alike.values()]
     matrices = {header.name for e in plan.entries.values() for header in _own(e)}
-    rest = [header for name, header in checkpoint.tensors.items() if name not in matrices]
+    matrices |= {f"{entry.name}.weight" for entry in plan.entries.values() if entry.tied_to}
+    rest = [h for n, h in checkpoint.tensors.items() if not (n in matrices or _COMPUTED.search(n))]
     odd = [h for h in rest if sum(size > 1 for size in h.shape) > 1 and not h.name.endswith("bias")]
-    total = sum(group["bytes"] for group in groups) + sum(header.nbytes for header in rest)
+    total = sum(group["bytes"] for group in groups) + sum(_loaded(h, dtype) for h in rest)
     for group in groups:
         group["share"] = group["bytes"] / total
     quantized = [group for group in groups if group["scheme"]]
     packed, weights = (sum(group[key] for group in quantized) for key in ("bytes", "weights"))
+    is_divided = ranks > 1 and plan.entries
     return {
         "method": config and config.name(),
         "source": config and config.source,
@@ -48,10 +56,10 @@ def explain(
         "defaults": _defaults(config) if config else {},
         "rules": dict(config.all_rules()) if config else {},
         "layers": groups,
-        "other_matrices": _bytes_by_name(odd),
+        "other_matrices": _bytes_by_name(odd, dtype),
         "unmatched_rules": plan.unused_rules(),
         "kv_cache": _cache(plan),
-        "tensor_parallel": _per_rank(plan, ranks, total) if ranks > 1 and plan.entries else None,
+        "tensor_parallel": _per_rank(plan, ranks, total, dtype) if is_divided else None,
         "totals": {
             "bytes": total,
             "checkpoint_bytes": sum(header.nbytes for header in checkpoint.tensors.values()),
@@ -69,8 +77,18 @@ def _own(entry: PlannedWeight) -> list:
     return [h for s, h in tensors.items() if s == "weight" or (entry.format and s != "bias")]
 
 
+def _loaded(header: Header, dtype: str) -> int:
+    """The bytes of a tensor that is not quantized, in a model of this type."""
+    is_float = header.wide_dtype in FLOATS
+    return math.prod(header.shape) * ITEM_SIZES[dtype] if is_float else header.nbytes
+
+
+def _float_bytes(entry: PlannedWeight, dtype: str) -> int:
+    return math.prod(entry.shape) * ITEM_SIZES[dtype]
+
+
 def _group(
-    entries: list[PlannedWeight], device: Device, dtype: str, activations: str
+    plan: Plan, entries: list[PlannedWeight], device: Device, dtype: str, activations: str
 ) -> dict[str, Any]:
     first, count = entries[0], len(entries)
     layout, kernel, inputs = first.layout, None, None
@@ -78,31 +96,33 @@ def _group(
         problem = problem_for(layout.stacked(first.layer.is_expert), device, dtype, activations)
         kernel = candidates(problem)[0].name
         inputs = "quantized" if problem.quantize_inputs else "float"
+    is_shared = first.tied_to and plan.entries[first.tied_to].layout == layout
+    copies = 0 if is_shared else count
     return {
         "name": without_numbers(first.name) if count > 1 else first.name,
         "count": count,
         "kind": first.layer.kind,
         "shape": list(first.shape),
-        "scheme": first.scheme and str(first.scheme),
-        "rule": first.decision.reason,
+        "scheme": str(first.scheme) if layout else None,
+        "rule": f"tied to {first.tied_to}" if first.tied_to else first.decision.reason,
         "kernel": kernel,
         "inputs": inputs,
-        "weights": count * first.shape[0] * first.shape[1],
-        "bytes": count * (layout.nbytes if layout else first.module.tensors["weight"].nbytes),
+        "weights": copies * first.shape[0] * first.shape[1],
+        "bytes": copies * (layout.nbytes if layout else _float_bytes(first, dtype)),
     }
 
 
-def _per_rank(plan: Plan, ranks: int, total: int) -> dict[str, int]:
+def _per_rank(plan: Plan, ranks: int, total: int, dtype: str) -> dict[str, int]:
     """By the usual plan: a model's own lies in its class, which needs a framework."""
-    layers = [(entry.layer, entry.scheme) for entry in plan.entries.values()]
+    layers = [(each.layer, each.scheme) for each in plan.entries.values() if not each.tied_to]
     shards = parallel.divide(layers, parallel.usual_style, plan.checkpoint, ranks)
     for name, shard in shards.items():
         entry = plan.entries[name]
-        if entry.scheme:
+        if entry.scheme and not entry.held_in_float:
             total -= _packed_bytes(entry.scheme, entry.shape)
             total += _packed_bytes(entry.scheme, shard.shape(entry.shape))
         else:
-            total -= entry.module.tensors["weight"].nbytes * (ranks - 1) // ranks
+            total -= _float_bytes(entry, dtype) * (ranks - 1) // ranks
     return {"size": ranks, "bytes_per_rank": total}
 
 
@@ -111,10 +131,10 @@ def _packed_bytes(scheme: Scheme, shape: Shape) -> int:
     return Layout.plan(scheme, shape).nbytes
 
 
-def _bytes_by_name(headers: list) -> dict[str, int]:
+def _bytes_by_name(headers: list[Header], dtype: str) -> dict[str, int]:
     sizes: dict[str, int] = defaultdict(int)
     for header in headers:
-        sizes[without_numbers(header.name)] += header.nbytes
+        sizes[without_numbers(header.name)] += _loaded(header, dtype)
     return dict(sizes)
 
 

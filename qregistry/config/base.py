@@ -1,7 +1,7 @@
 """The base of every method: its options, and the decision that it makes for each layer."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
@@ -53,6 +53,10 @@ class Decision(NamedTuple):
     scheme: Scheme | None
     reason: str
     owner: "QuantConfig | None" = None
+
+    @property
+    def is_skip(self) -> bool:
+        return self.reason.startswith("skip ")
 
     @property
     def by_own_layers(self) -> bool:
@@ -257,6 +261,31 @@ class QuantConfig(Options):
         if self.promises_scales:
             return Decision(None, "stored in float")
         return self._by_rule(layer) or self._by_default(layer)
+
+    def decide_tied(self, layers: Sequence[Layer]) -> Decision:
+        """What happens to a weight that these layers share. A rule on any is for all."""
+        decisions = {layer.name: self.decide(layer) for layer in layers}
+        asked = {
+            name: each
+            for name, each in decisions.items()
+            if each.scheme or each.by_own_layers or (each.is_skip and self.names(name))
+        }
+        if len({each.scheme for each in asked.values()}) > 1:
+            found = "; ".join(
+                f"{n}: {d.scheme or 'float'}, by {d.reason}" for n, d in asked.items()
+            )
+            raise QuantizationError(
+                f"{' and '.join(asked)} share one weight, but rules treat them differently "
+                f"({found}). Keep one of the rules, which then holds for both"
+            )
+        return next(iter((asked or decisions).values()))
+
+    def names(self, name: str) -> bool:
+        """Whether the first pattern of some list that matches a layer singles it out."""
+        lists = [rules for each in self.nested() for rules in (each._skips, each._rules)]
+        if any((pattern := rules.match(name)) and rules.names(pattern, name) for rules in lists):
+            return True
+        return self._additions is not None and self._additions.names(name)
 
     def expects(self, layer: Layer) -> bool:
         """Whether the block, read without the tensors, says that a layer is quantized."""

@@ -30,14 +30,12 @@ class Inventory:
     Attributes:
         floats: The matrices that stay float, embeddings aside.
         cache_size: The length of the longest stored KV scale; 0 if there are none.
-        embeds_text: The model is of a kind that sentence-transformers runs.
     """
 
     schemes: Schemes
     floats: list[Layer]
     cache: CacheScheme | None = None
     cache_size: int = 0
-    embeds_text: bool = False
 
     @property
     def ignored(self) -> list[str]:
@@ -58,6 +56,7 @@ class CheckpointFormat(Signature):
         cache_alone: It can describe a KV cache over float weights.
         transposed_layers: Its readers know layers whose float weight is [in, out].
         interleaved_experts: It is for experts whose gate and up rows take turns, kept stacked.
+        shared_tables: Its readers tie a head to a quantized table.
         paddle_layout: All float weights are [in, out].
     """
 
@@ -65,7 +64,7 @@ class CheckpointFormat(Signature):
     default_for: tuple[str, ...] = ()
     kinds: tuple[str, ...] = (*ORDINARY, "head", "unknown")
     for_engines = True
-    cache_alone = transposed_layers = interleaved_experts = paddle_layout = False
+    cache_alone = transposed_layers = interleaved_experts = shared_tables = paddle_layout = False
 
     @property
     def name(self) -> str:

@@ -67,7 +67,7 @@ class NativeFormat(CheckpointFormat):
     markers = (PACKED, BYTES, "weight_scale")
     kinds = get_args(Kind)
     for_engines = False
-    cache_alone = transposed_layers = True
+    cache_alone = transposed_layers = shared_tables = True
 
     def block(self, inventory: Inventory) -> Block:
         groups: dict[Scheme, list[str]] = {}

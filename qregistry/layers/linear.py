@@ -48,7 +48,7 @@ class UnshardedWeight(NamedTuple):
 
 
 class PackedLinearMethod(Packing, LinearMethod):
-    """Runs any `Scheme` on any backend. Each layer has its own instance.
+    """Runs any `Scheme` on any backend. Each layer has its own instance; tied ones share it.
 
     Attributes:
         activations: `auto`, `native` or `a16`.
@@ -125,6 +125,11 @@ class PackedLinearMethod(Packing, LinearMethod):
     def adopt(self, layer: Module) -> None:
         self.backend.drop_weight(layer)
         self.backend.adopt(layer, self)
+
+    def share(self, layer: Module, source: Module) -> None:
+        """Make a float layer a second holder of the weight that this method has in `source`."""
+        self.backend.share_buffers(layer, source)
+        self.adopt(layer)
 
     def install_empty(self, slot: Slot) -> Module:
         """Turn a slot's layer into a quantized one whose weight `store` will bring."""

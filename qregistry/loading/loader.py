@@ -41,6 +41,10 @@ class Loader(Matcher):
 
     def prepare(self) -> None:
         for each in self.placements:
+            if holder := each.tied_to:
+                each.method, each.layer = holder.method, each.slot.open()
+                each.method.share(each.layer, holder.layer)
+                continue
             shard = self.shards.get(each.slot.layers()[0].name)
             each.method = PackedLinearMethod(each.scheme, self.backend, self.activations, shard)
             each.layer = each.method.install_empty(each.slot)
@@ -48,6 +52,9 @@ class Loader(Matcher):
     def fill(self) -> None:
         with self.backend.full_precision():
             for each in self.placements:
+                if each.tied_to:
+                    self._fill_tied(each, each.tied_to)
+                    continue
                 for batch in each.method.batches(each.layer, each.slot.shape):
                     self._fill(each, batch)
                 trim_heap()
@@ -94,6 +101,13 @@ class Loader(Matcher):
         """A checkpoint may hold blocks past the model's last, for drafting tokens."""
         count = self.plan.checkpoint.setting("num_hidden_layers")
         return (isinstance(count, int) and (layer.block or 0) >= count) or "mtp" in layer.name
+
+    def _fill_tied(self, placement: Placement, holder: Placement) -> None:
+        """A model library may have put the two on different devices, each with its own buffers."""
+        own, shared = (self.backend.buffers(each.layer) for each in (placement, holder))
+        if own["codes"] is not shared["codes"]:
+            placement.method.allocate(placement.layer, holder.method.layout)
+            self._fill(placement, range(1))
 
     def _fill(self, placement: Placement, batch: range) -> None:
         """Some experts of a stack, or a dense layer."""

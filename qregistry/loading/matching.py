@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from qregistry.backend import Backend, Slot
 from qregistry.base.arrays import Array, Module
@@ -19,6 +20,7 @@ from qregistry.numerics.scheme import Scheme
 from .library import language_library
 from .mapping import Source, Sources
 from .plan import Plan
+from .ties import find_ties
 from .weights import Dequantized, PlannedWeight
 
 _ADDED_BY_QUANTIZERS = re.compile(r"scale|smooth|shift|^bias$")
@@ -26,11 +28,15 @@ _ADDED_BY_QUANTIZERS = re.compile(r"scale|smooth|shift|^bias$")
 
 @dataclass
 class Placement:
-    """A slot to quantize, the source of its weight or of each expert's, and later its layer."""
+    """A slot to quantize, the source of its weight or of each expert's, and later its layer.
+
+    `tied_to` is an earlier placement whose weight it shares.
+    """
 
     slot: Slot
     scheme: Scheme
     sources: list[Source]
+    tied_to: "Placement | None" = None
     layer: Module = field(init=False, repr=False)
     method: PackedLinearMethod = field(init=False, repr=False)
 
@@ -50,6 +56,7 @@ class Matcher:
         self.empty = empty
         self.modules: dict[str, Module] = {}
         self.slots: dict[str, Slot] = {}
+        self.ties: dict[str, tuple[Slot, ...]] = {}
         self.placements: list[Placement] = []
         self.dequantized: dict[str, list[str]] = {}
         self.rearranged: Mapping[str, Source] = {}
@@ -57,11 +64,20 @@ class Matcher:
         self.shards: dict[str, Shard] = {}
         self.sources = Sources(plan.entries)
 
-    def match(self, model: Module, rename: Callable[[str], str] = str) -> None:
-        """Find the layers to quantize and check them. The model is not changed."""
+    def match(
+        self,
+        model: Module,
+        rename: Callable[[str], str] = str,
+        ties: Mapping[str, str] | None = None,
+    ) -> None:
+        """Find the layers to quantize and check them. The model is not changed.
+
+        `ties` are those that the model has declared, but not yet made.
+        """
         self.model = model
         self.modules = dict(self.backend.modules(model))
         self.slots = {slot.name: slot for slot in self.backend.slots(model)}
+        self.ties = find_ties(self.slots.values(), ties)
         self.row_order = partial(language_library(model).row_order, model)
         self.sources = Sources(
             self.plan.modules.keys() | self.plan.entries,
@@ -74,6 +90,7 @@ class Matcher:
         for slot in self.slots.values():
             with error_context(slot.name):
                 if placement := self._place_empty(slot) if self.empty else self._place(slot):
+                    placement.tied_to = self._holder(placement)
                     self.placements.append(placement)
         if self.plan.has_codes or self.plan.dequantized:
             self._find_dequantized()
@@ -93,8 +110,8 @@ class Matcher:
 
     def unplaced(self) -> list[PlannedWeight]:
         """What the plan quantizes, but no layer of the model has taken."""
-        taken = self.taken()
-        return [e for name, e in self.plan.entries.items() if e.scheme and name not in taken]
+        taken, entries = self.taken(), self.plan.entries.values()
+        return [e for e in entries if e.scheme and not e.tied_to and e.name not in taken]
 
     def planned(self, name: str) -> list[PlannedWeight]:
         """The stored matrices that a model's layer is made of."""
@@ -105,8 +122,9 @@ class Matcher:
         """Whether the plan has looked at a layer and leaves it in float."""
         if not self.dequantized.keys().isdisjoint((slot.name, f"{slot.name}.weight")):
             return True
-        parts = self.planned(slot.layers()[0].name)
-        return bool(parts) and not any(part.scheme or part.decision.by_own_layers for part in parts)
+        planned = [self.planned(each.layers()[0].name) for each in self.ties.get(slot.name, [slot])]
+        parts = chain.from_iterable(planned)
+        return all(planned) and not any(p.scheme or p.decision.by_own_layers for p in parts)
 
     def unclassified(self) -> list[str]:
         """Linear layers that stay float only because their names give no hint of their kind."""
@@ -114,9 +132,28 @@ class Matcher:
         parts = [part for slot in slots for part in self.planned(slot.layers()[0].name)]
         return [part.name for part in parts if part.decision.reason == UNCLASSIFIED]
 
+    def _source(self, name: str) -> Source | None:
+        """A tied weight may be stored under any of its layers' names; a table's comes first."""
+        for each in (name, *(slot.name for slot in reversed(self.ties.get(name, ())))):
+            source = self.sources.find(each)
+            if source and (name not in self.ties or self.planned(each)):  # not just a bias
+                return source
+        return None
+
+    def _holder(self, placement: Placement) -> Placement | None:
+        """The earlier placement that is tied to it in the model, and not stored apart from it."""
+
+        def stored_as(each: Placement) -> list[str]:
+            names = (name for source in each.sources for name in source.names)
+            return [self.plan.entries[name].tied_to or name for name in names]
+
+        tied = {slot.name for slot in self.ties.get(placement.slot.name, ())}
+        earlier = (each for each in self.placements if tied and each.slot.name in tied)
+        return next((each for each in earlier if stored_as(each) == stored_as(placement)), None)
+
     def _place(self, slot: Slot) -> Placement | None:
         entries, layers = self.plan.entries, slot.layers()
-        sources = [source for layer in layers if (source := self.sources.find(layer.name))]
+        sources = [source for layer in layers if (source := self._source(layer.name))]
         names = [name for source in sources for name in source.names]
         parts = [entries[name] for name in names if name in entries and entries[name].scheme]
         is_stored = any(part.format for part in parts)
@@ -142,7 +179,8 @@ class Matcher:
 
     def _place_empty(self, slot: Slot) -> Placement | None:
         config = self.plan.config
-        scheme = config.decide(slot.layers()[0]).scheme if config and not slot.obstacle else None
+        layers = [each.layers()[0] for each in self.ties.get(slot.name, [slot])]
+        scheme = config.decide_tied(layers).scheme if config and not slot.obstacle else None
         if scheme is None:
             return None
         return Placement(slot, scheme.for_dtype(self.plan.checkpoint.dtype).dynamic(), [])

@@ -29,6 +29,7 @@ from qregistry.numerics.scheme import Scheme, Shape
 from .cache_scales import CacheScales, take_cache_scales
 from .consistency import check_nested, check_promised, check_together
 from .many_axes import dequantized_tensors
+from .ties import find_tied_head, hold_the_same
 from .weights import PlannedWeight
 
 _SCALE = re.compile(r"(weight|input|proj)_scale|^scale(s|_weight|_inv)?$")
@@ -72,7 +73,7 @@ class Plan:
                 self._add(name, module)
             except QuantizationError as error:
                 raise QuantizationError(f"{name}: {error}") from error.__cause__
-        self._add_tied_head()
+        self._tie_head()
         self._mark_held_in_float()
         if config and config.promises_scales and (self.has_codes or not self.dequantized):
             check_promised(self.entries, config)
@@ -164,10 +165,7 @@ class Plan:
         if dtype == FP8 and not self.config and layer.kind in ORDINARY and not module.transposed:
             decision = Decision(UNSCALED, "stored as FP8 without scales")
             return PlannedWeight(replace(layer, stored=True), module, decision, UnscaledFP8())
-        if decision.scheme:
-            scheme = decision.scheme.for_dtype(dtype if dtype in FLOATS else "float32").dynamic()
-            decision = decision._replace(scheme=scheme)
-        return PlannedWeight(layer, module, decision)
+        return PlannedWeight(layer, module, _settled(decision, module))
 
     def _stored(self, name: str, module: StoredModule) -> PlannedWeight:
         layer = Layer(name, self._kind(name, "linear"), stored=True)
@@ -201,16 +199,39 @@ class Plan:
         """paddleformers keeps its head as [vocabulary, hidden]; other Paddle heads are Linear."""
         return module.tensors["weight"].shape[0] == self.checkpoint.setting("vocab_size")
 
-    def _add_tied_head(self) -> None:
-        """A tied head is not in the file. A rule that names it gives it a quantized copy."""
-        setting, matrices = self.checkpoint.setting, self.entries.values()
-        if setting("tie_word_embeddings") is False or any(m.layer.kind == "head" for m in matrices):
+    def _tie_head(self) -> None:
+        """Give a tied head and its table one decision, and the head the table's tensors."""
+        found = find_tied_head(self.entries, self.checkpoint, self.config)
+        if found is None:
             return
-        tables = [each for each in matrices if each.layer.kind == "embedding" and not each.format]
-        if table := next((each for each in tables if each.shape[0] == setting("vocab_size")), None):
-            head = self._float(Layer("lm_head", "head", table.shape), table.module)
-            if head.scheme:
-                self.entries["lm_head"] = head
+        table, head = found
+        duplicate = self.entries.get(head.name)
+        if self.config and not table.format:
+            is_asked = table.scheme or self.config.decide(head).scheme
+            if is_asked and duplicate and not hold_the_same(table, duplicate):
+                return
+            decision = self.config.decide_tied([table.layer, head])
+            if decision.by_own_layers:
+                return
+            table = replace(table, decision=_settled(decision, table.module))
+        if table.scheme:
+            own = self.modules.get(head.name, StoredModule()).tensors
+            bias = {"bias": own["bias"]} if "bias" in own else {}
+            module = replace(table.module, tensors=table.module.tensors | bias)
+            layer = replace(head, stored=table.layer.stored)
+            self.entries[table.name] = table
+            self.entries[head.name] = replace(table, layer=layer, module=module, tied_to=table.name)
+        elif duplicate:
+            self.entries[head.name] = replace(duplicate, tied_to=table.name)
+
+
+def _settled(decision: Decision, module: StoredModule) -> Decision:
+    """With the scheme that this float weight gets without calibration."""
+    if decision.scheme is None:
+        return decision
+    dtype = module.tensors["weight"].dtype
+    scheme = decision.scheme.for_dtype(dtype if dtype in FLOATS else "float32").dynamic()
+    return decision._replace(scheme=scheme)
 
 
 def _stack_of(expert: str) -> str:

@@ -31,6 +31,7 @@ class PlannedWeight:
 
     Attributes:
         held_in_float: It has a scheme, but the model's class will hold it as floats.
+        tied_to: For a head that shares the token table, that table's name.
     """
 
     layer: Layer
@@ -38,6 +39,7 @@ class PlannedWeight:
     decision: Decision
     format: WeightFormat | None = None
     held_in_float: bool = False
+    tied_to: str | None = None
 
     @property
     def name(self) -> str:
@@ -63,7 +65,8 @@ class PlannedWeight:
         assert self.scheme is not None
         with error_context(self.name):
             if self.format is None:
-                floats = place(self.module.read_weight())
+                stored = self.module.tensors["weight"].map_wide()
+                floats = place(stored.T if self.module.transposed else stored)
                 return quantize_weight(floats, self.scheme, loops=loops_for(floats))
             weight = self.format.read(self.module.tensors, self.scheme, self.shape)
             check_scales(weight, self.layer)

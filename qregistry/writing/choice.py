@@ -73,6 +73,15 @@ def candidates(contents: Contents) -> list[str]:
 
 def _by_default(contents: Contents) -> Draft:
     """The first format that holds the model and has a reader, or else the first that holds it."""
+    if shared := contents.shared_tables():
+        message = (
+            f"this is saved in the format qregistry, which only qregistry reads. No other stores "
+            f"{shared[0]} once for the layers that share it."
+        )
+        if able := _able(contents, NATIVE):
+            message += f" You may ask for {' or '.join(able)}, with a float copy of the table."
+        warn(message)
+        return draft_or_raise(contents, NATIVE)
     reasons, unread = {}, []
     for name in candidates(contents):
         try:

@@ -37,11 +37,12 @@ class LazyTensor(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A quantized weight. `read` gives it in arrays of any library."""
+    """A quantized weight. `read` gives it in arrays of any library. The layers `tied` share it."""
 
     layer: Layer
     scheme: Scheme
     read: Callable[[], QuantizedWeight]
+    tied: tuple[Layer, ...] = ()
 
     def blank(self) -> QuantizedWeight:
         """One column of it with no values, to learn the scheme of a slice or of a join."""
@@ -105,6 +106,10 @@ class Contents:
 
     def schemes(self) -> dict[Layer, Scheme]:
         return {matrix.layer: matrix.scheme for matrix in self.matrices.values()}
+
+    def shared_tables(self) -> list[str]:
+        """The quantized weights that several layers hold."""
+        return [name for name, matrix in self.matrices.items() if matrix.tied]
 
     def dtype(self) -> str:
         """The type of most of the float tensors."""

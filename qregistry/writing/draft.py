@@ -30,6 +30,7 @@ from .folds import unfolded
 from .fusion import arranged
 from .items import TensorGroup, float_items, float_model_items, quantized_items
 from .readers import TRANSFORMERS, Output, Verdict, dequantizes, verdicts
+from .ties import untied
 
 
 @dataclass
@@ -73,6 +74,8 @@ def _flattened(item: TensorGroup, contents: Contents) -> TensorGroup:
 def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     """Raises the reason why the format cannot hold the model, if there is one."""
     contents = arranged(contents, format.paddle_layout)
+    if not format.shared_tables:
+        contents = untied(contents)
     _check_layers(contents, format)
     schemes = format.adapt(contents.schemes())
     floats = _float_layers(contents)
@@ -120,7 +123,8 @@ def _check_layers(contents: Contents, format: CheckpointFormat) -> None:
     if not (contents.matrices or format.cache_alone):
         raise QuantizationError("it describes weights, and only the KV cache is quantized")
     interleaved = contents.has_interleaved_experts()
-    for name, (layer, _, _) in contents.matrices.items():
+    for name, matrix in contents.matrices.items():
+        layer = matrix.layer
         if layer.kind not in format.kinds:
             raise QuantizationError(f"it has no quantized {layer.kind}, such as {name}")
         if not format.transposed_layers and contents.is_transposed(name):
@@ -215,7 +219,7 @@ def _compare(plan: Plan, contents: Contents, schemes: Schemes, format: Checkpoin
             read_as = "another rounding of it" if str(found) == str(scheme) else found
             raise QuantizationError(f"{layer.name} is {scheme}, and would be read as {read_as}")
     for name, planned in plan.entries.items():
-        if planned.scheme and name not in contents.matrices:
+        if planned.scheme and (planned.tied_to or name) not in contents.matrices:
             raise QuantizationError(f"{name} is float, and would be quantized when it is read")
     if plan.cache != contents.cache:
         raise QuantizationError(f"the KV cache is {contents.cache}, and would be {plan.cache}")

@@ -61,13 +61,17 @@ def read_plan(plan: Plan, place: Place = np.asarray) -> Contents:
         stored_adapter=True,
         stamp=_stamp(plan),
     )
+    heads = [entry for entry in entries.values() if entry.tied_to]
     for name, entry in entries.items():
         assert entry.scheme is not None
-        contents.matrices[name] = Matrix(entry.layer, entry.scheme, partial(entry.weight, place))
+        if not entry.tied_to:
+            tied = tuple(head.layer for head in heads if head.tied_to == name)
+            read = partial(entry.weight, place)
+            contents.matrices[name] = Matrix(entry.layer, entry.scheme, read, tied)
     _settle_stacks(contents, plan)
     _add_floats(contents, plan, entries)
     _share_amax(contents, entries, place)
-    _untie(contents, plan, entries)
+    _untie(contents, plan)
     if contents.family.interleaving_markers:
         interleave_experts(contents)
     if not contents.has_interleaved_experts():
@@ -106,7 +110,7 @@ def _identity(path: Path) -> tuple:
 
 
 def _lazy(header: Header) -> LazyTensor:
-    return LazyTensor(header.wide_dtype, header.shape, header.read_wide)
+    return LazyTensor(header.wide_dtype, header.shape, header.map_wide)
 
 
 def _add_floats(contents: Contents, plan: Plan, entries: dict[str, PlannedWeight]) -> None:
@@ -129,13 +133,12 @@ def _add_floats(contents: Contents, plan: Plan, entries: dict[str, PlannedWeight
         raise QuantizationError(f"{partly[0]}: rules must treat a layer's experts alike")
 
 
-def _untie(contents: Contents, plan: Plan, entries: dict[str, PlannedWeight]) -> None:
-    """Once the head or the token table is quantized, each is stored by itself."""
-    size, kinds = contents.setting("vocab_size"), {e.layer.kind for e in plan.entries.values()}
-    ends = [e for e in entries.values() if e.layer.kind in ("head", "embedding") and not e.format]
-    if table := next((entry for entry in ends if entry.shape[0] == size), None):
-        if "head" not in kinds and contents.setting("tie_word_embeddings") is not False:
-            contents.tensors["lm_head.weight"] = _lazy(table.module.tensors["weight"])
+def _untie(contents: Contents, plan: Plan) -> None:
+    """A head and a token table that are stored apart stay so, once either is quantized."""
+    size = contents.setting("vocab_size")
+    ends = [each for each in plan.entries.values() if each.shape[0] == size and not each.tied_to]
+    is_apart = {"head", "embedding"} <= {each.layer.kind for each in ends}
+    if is_apart and any(each.scheme for each in ends if each.layer.kind in ("head", "embedding")):
         contents.change("tie_word_embeddings", False)
 
 
@@ -146,7 +149,7 @@ def _share_amax(contents: Contents, entries: dict[str, PlannedWeight], place: Pl
     for entry in entries.values():
         scheme = entry.scheme
         is_fp4 = scheme and scheme.weight.element == "e2m1" and scheme.weight.second_scale
-        if scheme and is_fp4 and scheme.algorithm == "rtn" and not entry.format:
+        if scheme and is_fp4 and scheme.algorithm == "rtn" and not (entry.format or entry.tied_to):
             key = fused_name(entry.name), scheme, entry.shape[1]
             sets.setdefault(key, []).append(entry)
 

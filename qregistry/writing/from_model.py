@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -90,6 +91,7 @@ def _read_model(model: Module, state: State | None) -> Contents:
     _check_modules(model, modules)
     floats = _floats(model, backend, layers, state)
     live = [*floats, *(f"{name}.weight" for name in layers)]
+    tied = _take_tied(layers)
     for name, snapshot in snapshots(model).items():  # layers that train under a recipe
         del floats[f"{name}.weight".lstrip(".")]
         layers[name] = snapshot  # type: ignore[assignment]  # it is never called
@@ -110,6 +112,9 @@ def _read_model(model: Module, state: State | None) -> Contents:
         contents.tensors[name] = lazy.transposed() if flip and not stored.keeps_transposed else lazy
     for name, layer in layers.items():
         _add(contents, layer, stored.names[name])
+    for name, others in tied.items():
+        [key] = stored.names[name]
+        contents.matrices[key] = contents.matrices[key]._replace(tied=others)
     if stored.from_paddle:
         _to_torch_layout(contents, partial(library.row_order, model))
     if library.has_language_models:
@@ -119,6 +124,26 @@ def _read_model(model: Module, state: State | None) -> Contents:
         contents.matrices[name] = _coarsest(matrix)
     source.add_unbuilt(contents, record, live, stored.is_loaded)
     return contents
+
+
+def _take_tied(layers: dict[str, Module]) -> dict[str, tuple[Layer, ...]]:
+    """Leave a shared table under its first embedding's name. Gives the layers that share each."""
+    holders = defaultdict(list)
+    for name in sorted(layers, key=lambda name: not _is_embedding(layers[name])):
+        holders[packed_method(layers[name])].append(name)
+    tied = {}
+    for method, (first, *others) in holders.items():
+        if method and others:
+            shape = method.layout.n, method.layout.k
+            tied[first] = tuple(
+                Layer(name, "embedding" if _is_embedding(layers.pop(name)) else "head", shape)
+                for name in others
+            )
+    return tied
+
+
+def _is_embedding(module: Module) -> bool:
+    return any(cls.__name__ == "Embedding" for cls in type(module).__mro__)  # any backend's
 
 
 def _first_record(modules: Mapping[str, Module]) -> QuantizationState:
@@ -208,12 +233,11 @@ def _add(contents: Contents, module: Any, names: list[str]) -> None:
     """`names` are the layer's on disk: two for a stack that fuses gate and up, else one."""
     method = module.quant_method
     layout = method.layout
-    is_embedding = any(cls.__name__ == "Embedding" for cls in type(module).__mro__)  # any backend's
     for expert in range(layout.experts) or [None]:
         each = names
         if expert is not None:
             each = [f".{expert}.".join(name.rsplit(".", 1)).lstrip(".") for name in names]
-        kind = "embedding" if is_embedding else classify(each[0], "linear")
+        kind = "embedding" if _is_embedding(module) else classify(each[0], "linear")
         layer = Layer(each[0], kind, (layout.n, layout.k))
         contents.matrices[each[0]] = Matrix(
             layer, layout.scheme, partial(method.weight, module, expert)
@@ -247,4 +271,4 @@ def _coarsest(matrix: Matrix) -> Matrix:
         weight = matrix.read()
         return replace(weight, scheme=scheme, scales=weight.scales[::height])
 
-    return Matrix(matrix.layer, scheme, read)
+    return matrix._replace(scheme=scheme, read=read)

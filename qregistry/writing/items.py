@@ -84,7 +84,7 @@ def float_model_items(contents: Contents, dtype: str) -> list[TensorGroup]:
     """Every tensor as the model's class loads it in float. Quantized weights become `dtype`."""
     tensors = dict(contents.tensors)
     for name, matrix in contents.matrices.items():
-        tensor = LazyTensor(dtype, shape_of(matrix.layer), partial(_dequantized, matrix))
+        tensor = LazyTensor(dtype, shape_of(matrix.layer), partial(dequantized, matrix))
         flip = contents.is_transposed(name)
         tensors[f"{_prefix(matrix)}weight"] = tensor.transposed() if flip else tensor
     # A class that loads experts either way may have had a few in float one by one; they stay so.
@@ -94,7 +94,7 @@ def float_model_items(contents: Contents, dtype: str) -> list[TensorGroup]:
     return items + float_items(tensors)
 
 
-def _dequantized(matrix: Matrix) -> np.ndarray:
+def dequantized(matrix: Matrix) -> np.ndarray:
     """With its rotation and its column scale taken into it."""
     return to_numpy(matrix.read().effective())
 

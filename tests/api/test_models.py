@@ -82,22 +82,6 @@ def test_pickled_float_weights_are_quantized_after_loading(tmp_path):
     )
 
 
-@pytest.mark.parametrize("named", ["lm_head", "embed_tokens"])
-@pytest.mark.parametrize("built", [False, True])
-def test_one_side_of_a_tie_is_quantized_while_loading(named, built, tmp_path):
-    torch, model = pytest.importorskip("torch"), tiny_model(tie_word_embeddings=True)
-    model.save_pretrained(tmp_path)
-    flag, blank = {"rules": {named: "wint8"}}, type(model)(copy.deepcopy(model.config)).eval()
-    loaded = (
-        qr.load_weights(blank, tmp_path, flag) if built else qr.load(tmp_path, flag, device="cpu")
-    )
-    loaded.tie_weights()
-    other = loaded.model.embed_tokens if named == "lm_head" else loaded.lm_head
-    assert torch.equal(other.weight, model.lm_head.weight)
-    assert len(dict(quantized_layers(loaded))) == 1
-    assert 0 < error(output(loaded), output(model)) < 0.02
-
-
 def test_a_multimodal_model_with_a_nested_block_and_renamed_layers(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     source = DATA / "checkpoints" / "ct-w4a16"

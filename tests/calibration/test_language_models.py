@@ -69,13 +69,11 @@ def test_scaling_folds_wherever_the_architecture_allows(kind, dtype, unfolded, i
 
 def test_a_head_that_is_tied_is_never_scaled_in_place(ids):
     model = uneven(tiny_model(tie_word_embeddings=True))
-    embedding, expected = model.model.embed_tokens.weight.clone(), model(ids).logits
+    embedding = model.model.embed_tokens.weight.detach().clone()
     spec = {"quantization": "wint8", "rules": {"lm_head": "wint8"}}
-    plain = qr.quantize(copy.deepcopy(model), spec)
     qr.quantize(model, spec, ids)
-    assert torch.equal(model.model.embed_tokens.weight, embedding)
-    assert hasattr(model.lm_head, "quant_method")
-    assert error(model(ids).logits, expected) < error(plain(ids).logits, expected)
+    assert model.model.embed_tokens.codes is model.lm_head.codes
+    assert error(model.model.embed_tokens(ids), embedding[ids]) < 0.03
 
 
 def test_self_samples_the_models_own_distribution():

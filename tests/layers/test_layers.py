@@ -9,7 +9,7 @@ import pytest
 
 import qregistry as qr
 from qregistry.testing.methods import check_method
-from support import Framework, child, error, run_python, to_numpy
+from support import Framework, error, run_python, to_numpy
 
 METHODS = [
     *("wint4", "wint8", "block_wise_fp8", "wfp8afp8", "tensor_wise_fp8", "w8a8", "w4a8"),
@@ -139,20 +139,6 @@ def test_nothing_is_quantized_twice(framework, rng):
     with pytest.warns(qr.QuantizationWarning, match="already quantized"):
         qr.quantize(layer, "wint4")
     assert layer.quant_method.scheme.weight.element == "int8"
-
-
-def test_a_tied_head_and_its_embedding_are_quantized_apart(framework, rng):
-    table = gaussian(rng, 64, 64)
-    for named, other in (("lm_head", "embed_tokens"), ("embed_tokens", "lm_head")):
-        head, embedding = framework.linear(table), framework.nn.Embedding(64, 64)
-        embedding.weight = head.weight
-        before = to_numpy(head.weight)
-        model = framework.tree({"embed_tokens": embedding, "lm_head": head})
-        qr.quantize(model, {"quantization": "wint4", "rules": {named: "wint8"}})
-        np.testing.assert_array_equal(to_numpy(child(model, other).weight), before)
-        assert 0 < error(child(model, named).weight, before) < 0.01
-    ids = np.array([[5, 63, 5]])
-    assert error(embedding(framework.tensor(ids, "int64")), before[ids]) < 0.01
 
 
 def test_float16_does_not_overflow_before_the_last_scale(framework):

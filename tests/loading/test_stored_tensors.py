@@ -80,11 +80,10 @@ def test_a_quantized_router_is_dequantized_and_saved(block, store, tmp_path):
     assert error(logits(load(tmp_path / "out")), expected) < 1e-5
 
 
-def test_a_dequantized_embedding_stays_tied_to_the_head(tmp_path):
+def test_a_stored_embedding_is_shared_with_the_head(tmp_path):
     expected = export(tiny_model("gemma3_text"), tmp_path, FP8_BLOCK, as_fp8, "embed", "mlp")
-    with pytest.warns(qr.QuantizationWarning, match="dequantized: model.embed_tokens.weight"):
-        model = load(tmp_path)
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model = load(tmp_path)
+    assert model.lm_head.codes is model.model.embed_tokens.codes
     assert error(logits(model), expected) < 1e-5
 
 

@@ -110,17 +110,13 @@ def test_names_on_disk_are_those_of_transformers(kind, tmp_path):
     assert error(logits(reloaded(tmp_path / "ours")), logits(model)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    "quantized", [[], ["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]]
-)
-def test_tied_weights(quantized, run, tmp_path):
-    spec = {"quantization": "wint4", "rules": dict.fromkeys(quantized, "wint8")}
+def test_tied_float_weights_are_stored_once(run, tmp_path):
     model = tiny_model(tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "float")
-    run("quantize", tmp_path / "float", "-q", spec, "-o", tmp_path / "files")
-    qr.quantize(model, spec, activations="a16").save_pretrained(tmp_path / "live")
+    run("quantize", tmp_path / "float", "-q", "wint4", "-o", tmp_path / "files")
+    qr.quantize(model, "wint4", activations="a16").save_pretrained(tmp_path / "live")
     for folder in (tmp_path / "live", tmp_path / "files"):
-        assert any("lm_head" in name for name in tensors_of(folder)) == bool(quantized)
+        assert not any("lm_head" in name for name in tensors_of(folder))
         assert error(logits(reloaded(folder)), logits(model)) < 1e-5
 
 

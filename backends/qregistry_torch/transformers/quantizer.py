@@ -84,7 +84,8 @@ class QRegistryQuantizer(HfQuantizer):
             )
         naming = Naming(model)
         self.loader.rearranged = naming.rearranged(self.loader.plan)
-        self.loader.match(model, partial(naming.rename, self.loader.plan))
+        rename = partial(naming.rename, self.loader.plan)
+        self.loader.match(model, rename, model.all_tied_weights_keys)
         readers = floats.readers(model, self.loader, naming)
         self.orphans = _prepare(model, self.loader)
         self.hidden = floats.hide(model, readers)
@@ -150,7 +151,7 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     orphans = {
         name: source.removesuffix(".weight")
         for name, source in model.all_tied_weights_keys.items()
-        if source in quantized and name not in quantized
+        if source in quantized and name not in quantized and not _has_own_weight(loader, name)
     }
     model._keys_to_ignore_on_load_missing = {
         *(model._keys_to_ignore_on_load_missing or ()),
@@ -171,11 +172,31 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     return orphans
 
 
+def _has_own_weight(loader: Loader, name: str) -> bool:
+    """A head may be stored with values of its own, whatever the model's class declares."""
+    return any(not part.tied_to for part in loader.planned(name.removesuffix(".weight")))
+
+
 def untie(model: PreTrainedModel) -> None:
-    """Forget the ties of weights that are now quantized; the other side keeps its values."""
+    """Take quantized weights out of transformers' ties, which it would look for as parameters.
+
+    The config says untied only if the two sides no longer share their weight.
+    """
     left = dict(model.named_parameters(remove_duplicate=False))
     ties = model.all_tied_weights_keys
-    for target, source in list(ties.items()):
-        if target not in left or source not in left:
-            del ties[target]
+    gone = {
+        target: source for target, source in ties.items() if not {target, source} <= left.keys()
+    }
+    if not gone:
+        return
+    for target, source in gone.items():
+        del ties[target]
+        if _method_of(model, target) is not _method_of(model, source):
             model.config.tie_word_embeddings = False
+    for module in model.modules():  # `tie_weights` starts again from these
+        if isinstance(module, PreTrainedModel):
+            module._tied_weights_keys = dict(ties) if module is model else None
+
+
+def _method_of(model: PreTrainedModel, weight: str) -> object:
+    return getattr(model.get_submodule(weight.rpartition(".")[0]), "quant_method", None)
