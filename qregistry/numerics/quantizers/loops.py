@@ -1,4 +1,4 @@
-"""The two inner loops of the quantizers, which a device may replace with kernels of its own."""
+"""The inner loops of the quantizers, which a device may replace with kernels of its own."""
 
 from typing import NamedTuple
 
@@ -24,6 +24,12 @@ class Panel(NamedTuple):
 
 class Loops:
     """The loops in plain array operations: the path of a CPU, and the reference of the kernels."""
+
+    rounds_rows = False  # whether it has `round_rows`
+
+    def round_rows(self, rows: Array, grid: Grid) -> tuple[Array, Fit]:
+        """The codes and the fit of plain rounding to integers, from floats of any type."""
+        raise NotImplementedError
 
     def search(
         self, groups: Array, grid: Grid, second: Array | None, importance: Array | None

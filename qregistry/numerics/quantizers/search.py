@@ -13,8 +13,11 @@ DOUBLING_POINT = 16.0
 
 def factors(grid: Grid) -> tuple[float, ...]:
     """What to multiply the width of a group's range by, besides 1."""
-    if grid.number.bits > 4:  # clipping buys nothing at this resolution
+    if grid.number.bits > 6:  # clipping buys nothing at this resolution
         return ()
+    if grid.number.bits > 4:
+        step = 0.03 / (grid.number.bits - 4)
+        return tuple(1 + step * count for count in (1, 0.5, -0.5, -1, -1.5, -2, -2.7))
     if grid.scale == "e8m0":
         return (0.5,)
     if grid.number.is_float:  # E2M1 is sparse at the top, so a larger scale often fits better
@@ -25,6 +28,16 @@ def factors(grid: Grid) -> tuple[float, ...]:
     crowded = not 0 < grid.group[1] <= 8 << grid.number.bits or not grid.zero_point
     near = (1.05, 1.025, 0.975, 0.95, 0.925, 0.9, 0.87)
     return (*near, 0.83, 0.78, 0.72, 0.65, 0.55) if crowded else near
+
+
+def gains_without_data(grid: Grid) -> bool:
+    """Whether a search that knows nothing of the inputs beats plain rounding on every text.
+
+    Fine grids gain so little that clipping one weight which meets large inputs can undo it.
+    """
+    if grid.number.bits > 4:
+        return False
+    return not (grid.zero_point and grid.number.bits == 4 and grid.group[1] > 0)
 
 
 def search(

@@ -26,6 +26,7 @@ from qregistry.numerics.weight import QuantizedWeight, concatenate
 from .ccq import encode_ccq
 from .grid import Fit, extremes, fit_range, from_groups, second_scale, snap, to_groups
 from .loops import PLAIN_LOOPS, Loops
+from .search import factors, gains_without_data
 
 T = TypeVar("T")
 
@@ -41,6 +42,9 @@ def quantize_weight(
     `energy` [K], the mean square of each input, tells a search which columns matter.
     """
     scheme = settle(scheme, weight)
+    if loops.rounds_rows and _is_plain(scheme, energy is not None):
+        codes, fit = loops.round_rows(weight, scheme.weight)
+        return assemble(scheme, codes, [fit])
     xp, grid, (n, k) = namespace(weight), scheme.weight, weight.shape
     whole = grid.group[0] == -1
     height = 1 if whole else grid.group[0]
@@ -93,9 +97,26 @@ def settle(scheme: Scheme, weight: Array) -> Scheme:
 def prepare(rows: Array, scheme: Scheme) -> Array:
     """Rows of a weight as they are rounded: in float32, and rotated."""
     rows = cast(rows, "float32")
-    if not all_finite(rows):
-        raise QuantizationError("its weight holds NaN or infinity; the model is damaged")
+    require_finite(rows)
     return rotate(rows, scheme.hadamard)
+
+
+def require_finite(values: Array) -> None:
+    if not all_finite(values):
+        raise QuantizationError("its weight holds NaN or infinity; the model is damaged")
+
+
+def _is_searched(scheme: Scheme, has_data: bool) -> bool:
+    gains = has_data or gains_without_data(scheme.weight)
+    return scheme.algorithm == "search" and gains and bool(factors(scheme.weight))
+
+
+def _is_plain(scheme: Scheme, has_data: bool) -> bool:
+    """Whether each row by itself is snapped to integers over the whole range of its groups."""
+    grid = scheme.weight
+    by_row = grid.group[0] == 1 and not (grid.second_scale or scheme.hadamard)
+    is_special = _is_searched(scheme, has_data) or _follows_paddle(grid, scheme.algorithm)
+    return grid.number.is_integer and by_row and not is_special
 
 
 def choose_fit(
@@ -105,7 +126,7 @@ def choose_fit(
     importance: Array | None = None,
     loops: Loops = PLAIN_LOOPS,
 ) -> Fit:
-    if scheme.algorithm == "rtn":
+    if not _is_searched(scheme, importance is not None):
         return fit_range(*extremes(groups), scheme.weight, second)
     return loops.search(groups, scheme.weight, second, importance)
 
@@ -138,8 +159,13 @@ def encode(groups: Array, fit: Fit, grid: Grid, algorithm: Algorithm, shape: Sha
     return from_groups(grid.number.encode(_round(groups, fit, grid, algorithm)), grid, shape)
 
 
+def _follows_paddle(grid: Grid, algorithm: Algorithm) -> bool:
+    is_symmetric_integer = grid.number.is_integer and not grid.zero_point
+    return algorithm == "rtn" and is_symmetric_integer and grid.fit == "amax"
+
+
 def _round(groups: Array, fit: Fit, grid: Grid, algorithm: Algorithm) -> Array:
-    if algorithm != "rtn" or grid.zero_point or not grid.number.is_integer or grid.fit != "amax":
+    if not _follows_paddle(grid, algorithm):
         return snap(groups, fit, grid)
     # Paddle's rule, which FastDeploy's checkpoints follow: ties away from zero, a symmetric range.
     xp, scaled = namespace(groups), groups / fit.step
