@@ -1,49 +1,53 @@
-"""The texts of a data set in JSON Lines or Parquet, with a `text` or a `messages` column."""
+"""The texts of a data set in JSON Lines or Parquet, with a `text` or a `messages` column.
+
+Of a large one, only evenly spaced rows are decoded.
+"""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
-from os import PathLike
-from pathlib import Path
-from typing import Any
+from itertools import chain, islice
+from typing import IO, Any
 
+from qregistry.base.arrays import ceil_div
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, require
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 COLUMNS = ("text", "messages")
+MOST_BYTES = 16_000_000  # about four million tokens
 
 Row = tuple[str, object]  # its place in the file, such as "line 7", and its cells
 
 
-def json_rows(content: str) -> Iterator[Row]:
+def json_rows(file: IO[str]) -> Iterator[Row]:
     """One to a line, or all in one array. Unlike Arrow's reader, this lets rows differ in type."""
-    try:
-        if content.lstrip().startswith("["):
-            yield from _numbered(json.loads(content))
-            return
-    except json.JSONDecodeError as error:
-        raise QuantizationError(f"line {error.lineno} is not JSON: {error.msg}") from error
-    for number, line in enumerate(content.split("\n"), 1):  # splitlines also cuts within strings
-        if line.strip():
-            try:
-                yield f"line {number}", json.loads(line)
-            except json.JSONDecodeError as error:
-                raise QuantizationError(f"line {number} is not JSON: {error.msg}") from error
+    stride = _stride(os.fstat(file.fileno()).st_size)
+    lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+    for number, line in islice(lines, 0, None, stride):
+        is_array = line.lstrip().startswith("[")
+        try:
+            value = json.loads(line + file.read() if is_array else line.rstrip())
+        except json.JSONDecodeError as error:
+            place = number + error.lineno - 1
+            raise QuantizationError(f"line {place} is not JSON: {error.msg}") from error
+        yield from _numbered(value[::stride], stride) if is_array else [(f"line {number}", value)]
 
 
-def parquet_rows(path: str | PathLike) -> Iterator[Row]:
-    arrow = require("pyarrow", "torch")
-    parquet = require("pyarrow.parquet", "torch")
+def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
+    arrow = require("pyarrow", "parquet")
     try:
-        with Path(path).expanduser().open("rb") as stream:
-            file = parquet.ParquetFile(stream)
-            names = file.schema_arrow.names
-            if not (columns := [name for name in COLUMNS if name in names]):
-                raise _no_column(names)
-            table = file.read(columns)
+        table = require("pyarrow.parquet", "parquet").ParquetFile(file, buffer_size=1 << 20)
+        names = table.schema_arrow.names
+        if not (columns := [name for name in COLUMNS if name in names]):
+            raise _no_column(names)
+        # Only decoding tells the size, since a value that repeats is stored once.
+        sample = next(table.iter_batches(256, columns=columns), None)
+        stride = _stride(sample.nbytes * table.metadata.num_rows // len(sample)) if sample else 1
+        batches = table.iter_batches(16 * stride, columns=columns, use_threads=False)
+        rows = chain.from_iterable(batch[::stride].to_pylist() for batch in batches)
+        yield from _numbered(rows, stride)
     except (OSError, arrow.ArrowException) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise QuantizationError(f"cannot be read as Parquet: {reason}") from error
-    yield from _numbered(table.to_pylist())
+        raise QuantizationError(f"cannot be read as Parquet: {error}") from error
 
 
 def texts_in(rows: Iterable[Row], tokenizer: Any) -> list[str]:
@@ -93,8 +97,12 @@ def _is_message(message: object) -> bool:
     return isinstance(message, dict) and isinstance(message.get("role"), str)
 
 
-def _numbered(rows: Iterable[object]) -> Iterator[Row]:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+def _stride(size: int) -> int:
+    return max(1, ceil_div(size, MOST_BYTES))
+
+
+def _numbered(rows: Iterable[object], stride: int) -> Iterator[Row]:
+    return ((f"row {1 + index * stride}", row) for index, row in enumerate(rows))
 
 
 def _no_column(found: Iterable[str]) -> QuantizationError:

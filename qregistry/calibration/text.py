@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,19 +21,18 @@ _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{0,6}|.{1,200}\.(txt|jsonl|parquet)")
 def read_text(path: str | PathLike, tokenizer: Any = None) -> str:
     """A text file, or the rows of a data set. Messages need a `tokenizer` with a chat template."""
     suffix = Path(path).suffix.lower()
-    if suffix == ".parquet":
-        rows = parquet_rows(path)
-    elif suffix in JSON_SUFFIXES:
-        rows = json_rows(_read_utf8(path))
-    else:
-        return _read_utf8(path)
-    with error_context(path):
-        return "\n\n".join(texts_in(rows, tokenizer))
-
-
-def _read_utf8(path: str | PathLike) -> str:
+    is_parquet = suffix == ".parquet"
+    file: IO[Any]
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        place = Path(path).expanduser()
+        with place.open("rb") if is_parquet else place.open(encoding="utf-8-sig") as file:
+            if is_parquet or suffix in JSON_SUFFIXES:
+                with error_context(path):
+                    rows = parquet_rows(file) if is_parquet else json_rows(file)
+                    return "\n\n".join(texts_in(rows, tokenizer))
+            text = file.read()
+    except QuantizationError:
+        raise
     except (OSError, RuntimeError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
         raise QuantizationError(f"{path!s:.200} cannot be read: {reason}") from error

@@ -6,6 +6,7 @@ import pytest
 
 import qregistry as qr
 from chatting import word_tokenizer
+from qregistry.calibration import datasets
 from qregistry.calibration.text import read_text, read_texts, tokenize
 
 CHAT = [{"role": "user", "content": "w5"}, {"role": "assistant", "content": "w6", "name": "bot"}]
@@ -45,6 +46,17 @@ def test_parquet(tmp_path):
     assert read_text(path, tokenizer) == EXPECTED
     tokenizer.chat_template = "{% for m in messages %}{{ m.name is defined }} {% endfor %}"
     assert "False True" in read_text(path, tokenizer)
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.json", "data.parquet"])
+def test_a_large_data_set_gives_rows_from_all_over_it(name, tmp_path, monkeypatch):
+    rows = [{"text": f"{number:0100}"} for number in range(1000)]
+    (tmp_path / "data.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    (tmp_path / "data.json").write_text(json.dumps(rows, indent=0))
+    write_parquet(tmp_path / "data.parquet", rows)
+    monkeypatch.setattr(datasets, "MOST_BYTES", 12_000)
+    numbers = list(map(int, read_text(tmp_path / name).split()))
+    assert 80 <= len(numbers) <= 120 and numbers == list(range(0, 1000, numbers[1]))
 
 
 def test_half_an_emoji_can_be_tokenized(tmp_path):
