@@ -6,7 +6,7 @@ from qregistry.base.errors import abbreviate, warn
 from qregistry.config.base import build_config
 from qregistry.loading import Loader
 from qregistry.loading.folds import restore_folds
-from qregistry.loading.library import language_library, libraries_in
+from qregistry.loading.library import language_library, libraries_in, without_adapters
 from qregistry.loading.quantizing import convert, select, warn_of_idle_options
 from qregistry.loading.state import QuantizationState
 
@@ -24,9 +24,10 @@ def finish_loading(model: Module, loader: Loader, kv_cache: str | None = "auto")
         )
     if config:
         # transformers rearranges some weights as it loads; a plugin may make its own layers.
-        left = [slot for slot in backend.slots(model) if not loader.keeps_float(slot)]
-        for slot, _ in select(left, config):
-            convert(slot, config, backend, loader.activations)
+        with without_adapters(model) as base:
+            left = [slot for slot in backend.slots(base) if not loader.keeps_float(slot)]
+            for slot, _ in select(left, config):
+                convert(slot, config, backend, loader.activations)
         if unknown_layers := loader.unclassified():
             warn(
                 f"these layers are of no known kind and stay float: {abbreviate(unknown_layers)}. "

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qregistry.base.documents import read_document
-from qregistry.base.errors import QuantizationError, abbreviate
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.base.options import tidy
 
-from . import hub
+from . import adapters, hub
 from .headers import Header
 from .signatures import markers, side_files
 from .staging import recover
@@ -58,7 +58,8 @@ class Checkpoint:
         """From a folder, a hub id, config.json as a dict, or None.
 
         With `weights`, a hub model's tensors are downloaded too. `options` are those in
-        `HUB_OPTIONS` and `FILE_OPTIONS`.
+        `HUB_OPTIONS` and `FILE_OPTIONS`. An adapter's folder gives its base model, with the
+        adapter beside the weights.
         """
         if isinstance(model, Checkpoint):
             return model
@@ -78,6 +79,8 @@ class Checkpoint:
         else:
             folder = hub.download(model, weights, **options)
             remote = None if weights else (model, options)
+        if adapters.is_adapter_folder(folder):
+            return cls._with_adapter(folder, weights, options)
         config = folder / "config.json"
         settings = read_document(config) if config.exists() else {}
         variant, use_safetensors = options.get("variant"), options.get("use_safetensors")
@@ -87,13 +90,18 @@ class Checkpoint:
             read_document(generation)  # model libraries pass over a damaged one in silence
         known = config.exists() or checkpoint.is_pipeline
         if not (known or checkpoint.tensors or checkpoint.quantization_block()):
-            if checkpoint.adapter_files:
-                raise QuantizationError(
-                    f"{folder} holds only an adapter; load its base model, and add the adapter "
-                    "with peft's PeftModel.from_pretrained"
-                )
             raise QuantizationError(f"{folder} has no config.json and no weights; is it the model?")
         return checkpoint
+
+    @classmethod
+    def _with_adapter(cls, adapter: Path, weights: bool, options: dict[str, Any]) -> "Checkpoint":
+        name = adapters.base_model_of(adapter)
+        shared = {key: options[key] for key in options.keys() - {"revision", "subfolder"}}
+        with error_context(f"the base model of {adapter}"):
+            base = cls.of(name, weights, **shared)
+        assert base.folder is not None
+        view = adapters.overlay(adapter, base.folder)
+        return cls(base.config, view, base.remote, base.variant, base.use_safetensors)
 
     def _refuse_quoted_numbers(self) -> None:
         for key, value in (*self.config.items(), *self._text_config.items()):

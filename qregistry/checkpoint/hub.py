@@ -7,9 +7,10 @@ from typing import Any
 from qregistry.base.documents import read_document
 from qregistry.base.errors import QuantizationError
 
+from .adapters import is_adapter_folder
 from .headers import DTYPES, Header
 from .signatures import side_files
-from .weights import ADAPTER_FILES, find_weights, shard_names, weight_names
+from .weights import ADAPTER_CONFIG, ADAPTER_FILES, find_weights, shard_names, weight_names
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 COMPANIONS = [
@@ -54,8 +55,12 @@ def download(
 
     code = ["*.py"] if trust_remote_code else []
     if not weights:
-        return fetch(["config.json", "model_index.json", *side_files(), *code])
+        folder = fetch(["config.json", "model_index.json", ADAPTER_CONFIG, *side_files(), *code])
+        if not is_adapter_folder(folder):
+            return folder
     folder = fetch([*COMPANIONS, *code])
+    if is_adapter_folder(folder):
+        return folder
     config = read_document(folder / "config.json") if (folder / "config.json").exists() else {}
     for name in weight_names(config, variant, use_safetensors):
         if not name.endswith(".json"):  # indexes came with the companions

@@ -16,7 +16,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from qregistry.base.documents import utf8_folder
 from qregistry.base.errors import QuantizationError, abbreviate, error_context, require
 from qregistry.checkpoint.folder import FILE_OPTIONS
+from qregistry.checkpoint.origin import name_or_path
 from qregistry.loading import Loader
+from qregistry.loading.completeness import check_complete
 from qregistry.naming.families import CLASS_SYNONYMS
 from qregistry_torch.placement import materialize, parse_device, parse_dtype
 from qregistry_torch.skeleton import OPTIONAL
@@ -52,7 +54,7 @@ def load(loader: Loader, device: object, dtype: object, **options: Any) -> PreTr
     build = _build_and_fill if by_hand else _from_pretrained
     with hub_kernels.only_as_requested(options):
         model = build(loader, _Request(folder, cls, config, device, dtype), others)
-    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    model.name_or_path = model.config.name_or_path = name_or_path(checkpoint.folder)
     return model
 
 
@@ -98,6 +100,7 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
         options["quantization_config"].loader = loader
     if checkpoint.adapter_files:
         require("peft", "torch")  # without it, transformers would leave the adapter out
+        check_complete(loader.plan)  # its report will be of the adapter alone
     weights = checkpoint.weights.name if checkpoint.weights else ""
     if weights.endswith((".safetensors", ".safetensors.index.json")):
         config.transformers_weights = weights
@@ -111,6 +114,12 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
         )
     except OSError as error:
         raise QuantizationError(f"{checkpoint.folder}: {error}") from error
+    except ValueError as error:
+        if isinstance(error, QuantizationError) or not checkpoint.adapter_files:
+            raise
+        raise QuantizationError(f"the adapter does not fit its base model: {error}") from error
+    if checkpoint.adapter_files and (stray := sorted(report["unexpected_keys"])):
+        raise QuantizationError(f"the model has no place for its adapter's {abbreviate(stray)}")
     vars(model.config).pop("transformers_weights", None)
     if report["mismatched_keys"] and not may_differ:
         name, stored, expected = min(report["mismatched_keys"])
