@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from . import formats
 from .api.generation import generate
 from .api.loading import load, load_weights, read_weight
+from .api.merging import merge_adapters
 from .api.quantizing import quantize
 from .api.serving import PendingWeight, WeightStream
 from .api.updating import update_weights
@@ -55,6 +56,7 @@ __all__ = [
     "get_quantization_config",
     "load",
     "load_weights",
+    "merge_adapters",
     "multiply",
     "pack_weight",
     "parallel",

@@ -137,6 +137,7 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
             kinds[nn.Embedding] = QuantScaledEmbedding
             keep_scale(layer)
         layer.quant_method = method
+        vars(layer).setdefault("float_class", type(layer))
         matching = (new for old, new in kinds.items() if isinstance(layer, old))
         layer.__class__ = next(matching, QuantLinear)
         if hasattr(layer, "_old_forward"):  # accelerate's hooks hold the method that they wrap

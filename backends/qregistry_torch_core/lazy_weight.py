@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qregistry.base.errors import QuantizationError
 
 READ_ONLY = (
-    "a quantized layer's weight cannot be changed in place; use qregistry.update_weights, or merge "
-    "adapters into the float model"
+    "a quantized layer's weight cannot be changed in place; use qregistry.update_weights, or "
+    "qregistry.merge_adapters"
 )
 _COPIES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__)
 _MEMORY = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)

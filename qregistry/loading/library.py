@@ -23,6 +23,8 @@ from .state import QuantizationState
 if TYPE_CHECKING:
     from .loader import Loader
 
+Saver = Callable[[str | PathLike, str | None, bool, int], None]  # takes the arguments of `save`
+
 
 @dataclass
 class OnDisk:
@@ -84,6 +86,10 @@ class ModelLibrary:
         """For a while, take the library's adapters out of a model. Gives the base model."""
         return nullcontext(model)
 
+    def merge_adapters(self, model: Module) -> Module | None:
+        """The model with the library's adapters in its weights; None if the library has none."""
+        return None
+
     def row_order(self, model: Module, name: str) -> np.ndarray | None:
         """How a fused layer's rows are arranged, if not as its parts one after the other."""
         return None
@@ -126,6 +132,10 @@ class ModelLibrary:
         firsts = {id(tensor): name for name, tensor in reversed(floats.items())}  # of tied ones
         untied = {name: tensor for name, tensor in floats.items() if firsts[id(tensor)] == name}
         return OnDisk(untied, {name: [name] for name in layers}, live.__contains__)
+
+    def saver(self, model: Module) -> Saver | None:
+        """What `qregistry.save` calls for a wrapper that has files of its own."""
+        return None
 
     def adapter_saver(self, model: Module) -> Callable[..., None] | None:
         """What writes a model's adapters into a folder, if the library can load them from there."""
@@ -200,6 +210,10 @@ def library_of(model: object) -> ModelLibrary:
     """The library that saves and loads a model of this class."""
     owners = (each for each in _authors(type(model)) if isinstance(model, each.model_class))
     return next(owners, NO_LIBRARY)
+
+
+def saver_of(model: Module) -> Saver | None:
+    return next(filter(None, (each.saver(model) for each in _authors(type(model)))), None)
 
 
 def pipeline_library(model: object) -> PipelineLibrary | None:

@@ -147,8 +147,8 @@ def test_a_later_adapter_is_fitted_too(adapter):
     model.load_adapter(adapter[0], "second")
     model.set_adapter("second")
     assert error(logits(model), adapter[1]) < CLOSE
-    with pytest.raises(qr.QuantizationError, match="merge adapters into the float model"):
-        model.merge_and_unload()
+    with pytest.raises(qr.QuantizationError, match="use merge_and_unload"):
+        model.merge_adapter()
 
 
 @pytest.mark.parametrize(

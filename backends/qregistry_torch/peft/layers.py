@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from qregistry.backend import backend_of
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.loading.state import AdapterNeeds, QuantizationState
-from qregistry.numerics.folds import Fold, fold_of, set_fold
+from qregistry.numerics.folds import Fold, fold_of
 from qregistry.parallel import Shard
+from qregistry_torch_core.dequantizing import unfold
 from qregistry_torch_core.layers import Quantized
 
 # These act on inputs and outputs through modules that can be hooked, or leave the layers alone.
@@ -70,6 +71,16 @@ def fit(model: nn.Module) -> None:
                 _fit_layer(module, shards.get(name))
             elif isinstance(module, ModulesToSaveWrapper):
                 _fit_copies(module, shards.get(name))
+
+
+def release(model: nn.Module) -> None:
+    """Undo `fit`."""
+    for module in model.modules():
+        vars(module).pop("get_weight_norm", None)
+        if vars(module).pop(Hooks.NAME, None):
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                for key in [key for key, f in hooks.items() if f in (Hooks._before, Hooks._after)]:
+                    del hooks[key]
 
 
 def _inner(module: nn.Module) -> nn.Module:
@@ -129,9 +140,9 @@ def _has_scaled_bias(module: nn.Module) -> bool:
 def _fit_layer(layer: BaseTunerLayer, shard: Shard | None) -> None:
     base = _inner(layer)
     dora = getattr(layer, "lora_magnitude_vector", {}).values()
-    if isinstance(base, Quantized) and getattr(layer, "fan_in_fan_out", False):
-        for module in (layer, *dora):  # a Conv1D's weight is [out, in] once it is quantized
-            module.fan_in_fan_out = False
+    if hasattr(base, "nf") and hasattr(layer, "fan_in_fan_out"):
+        for module in (layer, *dora):  # a Conv1D's weight is [out, in] while it is quantized
+            module.fan_in_fan_out = not isinstance(base, Quantized)
     fold = fold_of(base)
     shard = None if shard is None or shard.style.whole else shard
     is_lora = isinstance(layer, lora.Linear)
@@ -140,10 +151,12 @@ def _fit_layer(layer: BaseTunerLayer, shard: Shard | None) -> None:
     )
     if shard and (variants or not is_lora):
         raise QuantizationError(f"this adapter {_DIVIDED}")
-    if not (fold or shard) or isinstance(layer, ia3.Linear):  # IA3's own factors commute with ours
-        return
-    if not is_lora or not set(variants) <= set(_VARIANTS):
+    needs_hooks = (fold or shard) and not isinstance(layer, ia3.Linear)  # its factors commute
+    if needs_hooks and not (is_lora and set(variants) <= set(_VARIANTS)):
         raise QuantizationError(f"this adapter {_FOLDED}")
+    release(layer)
+    if not needs_hooks:
+        return
     rows, columns = fold or Fold()
     by_columns, by_rows = (shard, None) if shard and shard.style.axis else (None, shard)
     for module in layer.lora_A.values():
@@ -164,21 +177,12 @@ def _fit_copies(wrapper: ModulesToSaveWrapper, shard: Shard | None) -> None:
                 "it is quantized, so modules_to_save cannot train or load it; keep it float with "
                 "a rule that skips it"
             )
+        release(copy)
         for name, original in wrapper.original_module.named_modules():
             if fold := fold_of(original):
                 module = copy.get_submodule(name)
-                _unfold(module)
+                unfold(module)
                 Hooks(fold).attach(module)
-
-
-def _unfold(module: nn.Module) -> None:
-    if fold := fold_of(module):
-        backend = backend_of(module)
-        for name, tensor in module.named_parameters(recurse=False):
-            if name in ("weight", "bias") and not tensor.is_meta:
-                values = fold.inverse().apply(backend.array(tensor), backend.is_transposed(module))
-                backend.write(tensor, values)
-        set_fold(module, None)
 
 
 @torch.no_grad()
@@ -218,9 +222,8 @@ class Hooks:
     def attach(self, module: nn.Module) -> None:
         if self.shard is None and all(len(factors) == 1 for factors in self.fold):
             return
-        if self.NAME not in vars(module):
-            module.register_forward_pre_hook(Hooks._before)
-            module.register_forward_hook(Hooks._after)
+        module.register_forward_pre_hook(Hooks._before)
+        module.register_forward_hook(Hooks._after)
         vars(module)[self.NAME] = self
 
     @staticmethod

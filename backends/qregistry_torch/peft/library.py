@@ -8,7 +8,7 @@ from torch import nn
 
 from qregistry.loading.library import ModelLibrary
 
-from . import layers
+from . import layers, merging
 
 
 class Peft(ModelLibrary):
@@ -18,6 +18,7 @@ class Peft(ModelLibrary):
 
     finish = staticmethod(layers.fit)
     without_adapters = staticmethod(layers.detached)
+    merge_adapters = staticmethod(merging.merge_and_unload)
 
     def adapter_saver(self, model: PeftModel) -> Callable[..., None]:
         return model.save_pretrained

@@ -2,7 +2,10 @@
 
 - `BaseTuner.inject_adapter` fits new adapters to layers that are scaled or divided among ranks.
 - It, and `add_adapter` of `PeftModel` and `AdaptionPromptModel`, first refuse those that cannot be.
-- `BaseTuner.merge_adapter` and `merge_and_unload` refuse fitted adapters, whose sum would be off.
+- `BaseTuner.merge_and_unload` requantizes each layer. `merge_adapter`, which `unmerge_adapter` is
+  to undo, refuses quantized layers.
+- `PeftModel.get_nb_trainable_parameters` counts packed weights in its total.
+- transformers' Trainer reads back the checkpoints of a model with `add_adapter` (see `trainer`).
 """
 
 from collections.abc import Callable
@@ -14,17 +17,23 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
 from qregistry.base.errors import QuantizationError, error_context
+from qregistry.writing.pretrained import intercept
+from qregistry_torch_core.dequantizing import count_packed_weights
 from qregistry_torch_core.layers import Quantized
 
-from .layers import Hooks, begin, check, fit, shards_of
+from . import trainer
+from .layers import begin, check, fit, shards_of
+from .merging import needs_requantizing, requantizing
 
 
 def apply() -> None:
     BaseTuner.inject_adapter = _injecting(BaseTuner.inject_adapter)
     for cls in (PeftModel, AdaptionPromptModel):
         cls.add_adapter = _adding(cls.add_adapter)
-    for method in ("merge_adapter", "merge_and_unload"):
-        setattr(BaseTuner, method, _merging(getattr(BaseTuner, method)))
+    BaseTuner.merge_and_unload = _merging_for_good(BaseTuner.merge_and_unload)
+    BaseTuner.merge_adapter = _merging_for_now(BaseTuner.merge_adapter)
+    intercept(PeftModel, "get_nb_trainable_parameters", _count)
+    trainer.apply()
 
 
 def _injecting(inject: Callable) -> Callable:
@@ -54,14 +63,28 @@ def _adding(add: Callable) -> Callable:
     return wrapped
 
 
-def _merging(merge: Callable) -> Callable:
+def _merging_for_good(merge: Callable) -> Callable:
     @wraps(merge)
     def wrapped(tuner: nn.Module, *args: Any, **kwargs: Any) -> object:
-        if any(Hooks.NAME in vars(module) for module in tuner.modules()):
+        with requantizing(tuner):
+            return merge(tuner, *args, **kwargs)
+
+    return wrapped
+
+
+def _merging_for_now(merge: Callable) -> Callable:
+    @wraps(merge)
+    def wrapped(tuner: nn.Module, *args: Any, **kwargs: Any) -> object:
+        if shards_of(tuner) or any(map(needs_requantizing, tuner.modules())):
             raise QuantizationError(
-                "this model's layers are calibrated or divided among ranks; merge adapters into "
-                "the float model"
+                "merge_adapter could not be undone on quantized layers; use merge_and_unload, or "
+                "leave the adapter unmerged"
             )
         return merge(tuner, *args, **kwargs)
 
     return wrapped
+
+
+def _count(original: Callable, model: PeftModel) -> tuple[int, int]:
+    trainable, total = original(model)
+    return trainable, total + count_packed_weights(model)

@@ -51,8 +51,8 @@ def check_round_trip(load, targets, folder, **options):
     trained = model.eval()(IDS).logits
     assert torch.equal(peft.PeftModel.from_pretrained(load(), folder)(IDS).logits, trained)
     if wrapped & set(layers.values()):  # in gpt-oss only the experts are quantized
-        with pytest.raises(qr.QuantizationError, match="merge adapters into the float model"):
-            model.merge_and_unload()
+        with pytest.raises(qr.QuantizationError, match="use merge_and_unload"):
+            model.merge_adapter()
     assert torch.equal(model(IDS).logits, trained)
     assert torch.equal(model.unload()(IDS).logits, before)
 
@@ -87,12 +87,6 @@ def test_training_follows_the_dequantized_model(name, dtype, options, folders):
 def test_initializations_that_rewrite_the_weight_are_refused(options, folders):
     with pytest.raises(qr.QuantizationError, match="cannot be changed in place"):
         adapted(qr.load(folders / "llama", "wint4", **OPTIONS), **options)
-
-
-def test_a_checked_merge_is_refused_too(folders):
-    model = adapted(qr.load(folders / "llama", "wint4", **OPTIONS))
-    with pytest.raises(qr.QuantizationError, match="merge adapters into the float model"):
-        model.merge_and_unload(safe_merge=True)
 
 
 def test_trainer_with_checkpointing_and_autocast(folders, tmp_path):
