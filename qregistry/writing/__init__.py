@@ -3,7 +3,7 @@
 from os import PathLike
 
 from qregistry.base.arrays import Module
-from qregistry.loading.library import pipeline_library
+from qregistry.loading.library import pipeline_library, saver_of
 
 from .destination import SHARD_BYTES, Destination
 from .from_model import write_model
@@ -28,6 +28,8 @@ def save(
     """
     if library := pipeline_library(model):
         library.save_pipeline(model, folder, format, overwrite, shard_bytes)
+    elif saver := saver_of(model):
+        saver(folder, format, overwrite, shard_bytes)
     else:
         to = Destination.at(folder, overwrite, shard_bytes)
         write_model(getattr(model, "_orig_mod", model), to, format)

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from qregistry.base.errors import QuantizationError
 from qregistry.checkpoint.headers import DTYPES, ITEM_SIZES
 from qregistry.checkpoint.weights import ADAPTER_CONFIG, with_variant
 
+from .card import README, with_card
 from .contents import natural_order
 from .destination import Destination
 from .draft import Draft
@@ -37,8 +38,17 @@ def write(
     to: Destination,
     progress: Progress | None = None,
     notify: Callable[[str], None] = lambda message: None,
+    *,
+    files: Mapping[str, Path] = {},
+    command: str | None = None,
+    has_card: bool = True,
 ) -> list[str]:
-    """Returns the names of the files that this process put in the folder."""
+    """Returns the names of the files that this process put in the folder.
+
+    Args:
+        files: These come along, by name, besides the source's.
+        command: The command line that is writing it, for the model card.
+    """
     contents = draft.contents
     shards = _shards(draft.items, to.shard_bytes)
     job = Job(to, _digest(draft, shards))
@@ -66,6 +76,9 @@ def write(
                 return []
             _assemble(draft, staging.new, dict(zip(paths, shards, strict=True)), to.variant)
             others = companions(contents.folder, to.folder, contents.stored_adapter)
+            others.update(files)
+            if has_card:
+                others = with_card(others, contents.folder, [draft], staging.scratch, command)
             return to.publish(staging, others)
         except BaseException as error:
             staging.keep_scratch = contents.stamp is not None and any(map(Path.exists, paths))
@@ -151,7 +164,7 @@ def _assemble(
 ) -> None:
     if draft.contents.save_adapter:
         draft.contents.save_adapter(str(folder))
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card would hide the source's
+        (folder / README).unlink(missing_ok=True)  # PEFT's blank card would hide the source's
         if not (folder / ADAPTER_CONFIG).exists():
             raise QuantizationError(
                 "only an adapter named default is loaded with a checkpoint; save this one by "

@@ -75,7 +75,7 @@ def assert_old_or_new(folder, old, new, entry="config.json"):
 
 
 @pytest.fixture
-def replacement(llama, run, tmp_path):
+def replacement(llama, tmp_path):
     """Two models of one shape, whose shards have the same names, and the user's own file."""
     first, second = llama("first", num_hidden_layers=1), llama("second", 1, num_hidden_layers=1)
     (first / "chat_template.jinja").write_text("the first model's")
@@ -84,11 +84,11 @@ def replacement(llama, run, tmp_path):
     trees = []
     for source in (first, second):
         out = tmp_path / f"{source.name}-out"
-        run("quantize", source, "-q", "wint8", "--shard-size", "150kB", "-o", out)
+        to = Destination.at(out, shard_size="150kB")
+        draft = conversion.quantized(source, to, None, "wint8", "cpu")
+        write(draft, to)
         (out / "notes.txt").write_text("mine")
         trees.append(tree_of(out))
-
-    draft = conversion.quantized(second, Destination.at(tmp_path / "unused"), None, "wint8", "cpu")
 
     def replace(folder):
         write(draft, Destination.at(folder, True, "150kB"))

@@ -19,7 +19,7 @@ EXTRAS = {
     "2_Dense/model.safetensors": "a part of the model",
     "normalizer.json": "{}",
     "chat_template.jinja": "template",
-    "README.md": "the model's card",
+    "LICENSE": "the model's licence",
     "anything.dat": "data",
 }
 

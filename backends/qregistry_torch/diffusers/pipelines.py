@@ -13,9 +13,11 @@ from torch import nn
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.calibration import Calibration
 from qregistry.checkpoint.staging import Staging
-from qregistry.writing.choice import FLOAT, format_named
+from qregistry.writing.card import with_card
+from qregistry.writing.choice import FLOAT, choose, format_named
 from qregistry.writing.destination import Destination
-from qregistry.writing.from_model import protect_original, source_folder, write_model
+from qregistry.writing.from_model import protect_original, read_model, source_folder
+from qregistry.writing.output import write
 from qregistry.writing.pretrained import is_quantized
 from qregistry.writing.source import companions
 
@@ -68,9 +70,11 @@ def save(
 ) -> None:
     """diffusers writes the index and the float parts; each quantized part is saved as usual."""
     to = Destination.at(folder, overwrite, shard_bytes)
+    drafts = []
 
     def save_part(part: nn.Module, folder: str) -> None:
-        write_model(part, Destination.at(folder, shard_size=to.shard_bytes), format)
+        drafts.append(choose(read_model(part), format))
+        write(drafts[-1], Destination.at(folder, shard_size=to.shard_bytes), has_card=False)
 
     twin = copy.copy(pipeline)
     source = source_folder(pipeline)
@@ -94,7 +98,7 @@ def save(
     }
     with to.reporting(), Staging(to.folder) as staging:
         twin.save_pretrained(staging.new, max_shard_size=to.shard_bytes)
-        to.publish(staging, others)
+        to.publish(staging, with_card(others, source, drafts, staging.scratch))
 
 
 def _uncompiled(model: nn.Module) -> nn.Module:

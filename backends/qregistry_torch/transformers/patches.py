@@ -6,10 +6,14 @@ On `import qregistry_torch`:
   side file or lacks `quant_method`. No hook sees those, and their scales would be left out.
 - It also lifts the guard from a checkpoint that transformers alone would misread, and
   `AutoQuantizationConfig.from_dict` then picks our quantizer for it.
+- `AutoHfQuantizer.merge_quantization_configs` lets a `QRegistryConfig` that the caller passes read
+  a checkpoint of any format. transformers would refuse it, or drop its options.
 
 Once something is quantized:
 - `PreTrainedModel.save_pretrained` gives a quantized model to our writer. Its own would store
   packed buffers with nothing to name them.
+- Its `num_parameters` counts packed weights, and its `dequantize` unpacks them.
+- Its `push_to_hub` gives a new repository our model card.
 
 Once a model has a quantized KV cache (see `cache`):
 - The attention function `sdpa` reads packed keys and values directly.
@@ -29,6 +33,7 @@ import transformers
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.quantizers import (
+    AutoHfQuantizer,
     AutoQuantizationConfig,
     register_quantization_config,
     register_quantizer,
@@ -39,7 +44,9 @@ from qregistry.base.documents import read_document
 from qregistry.checkpoint.weights import is_guarded
 from qregistry.config.blocks import flatten, producer
 from qregistry.writing.pretrained import intercept, save_pretrained
+from qregistry_torch.float_methods import teach_float_methods
 
+from .pushing import push_to_hub
 from .quantizer import QRegistryConfig, QRegistryQuantizer
 
 _HUB_OPTIONS = ("cache_dir", "token", "revision", "local_files_only", "subfolder")
@@ -53,10 +60,14 @@ def teach_formats() -> None:
     original = PreTrainedConfig.get_config_dict.__func__
     PreTrainedConfig.get_config_dict = classmethod(_with_our_blocks(original))
     AutoQuantizationConfig.from_dict = _with_guarded_blocks(AutoQuantizationConfig.from_dict)
+    merge = AutoHfQuantizer.merge_quantization_configs
+    AutoHfQuantizer.merge_quantization_configs = _preferring_ours(merge)
 
 
 def apply() -> None:
     intercept(transformers.PreTrainedModel, "save_pretrained", save_pretrained)
+    intercept(transformers.PreTrainedModel, "push_to_hub", push_to_hub)
+    teach_float_methods(transformers.PreTrainedModel)
 
 
 def _with_our_blocks(get_config_dict: Callable) -> Callable:
@@ -88,6 +99,13 @@ def _with_our_blocks(get_config_dict: Callable) -> Callable:
 def _with_guarded_blocks(from_dict: Callable) -> staticmethod:
     def wrapped(block: dict[str, Any]) -> object:
         return QRegistryConfig() if block.get(_GUARDED) else from_dict(block)
+
+    return staticmethod(wrapped)
+
+
+def _preferring_ours(merge: Callable) -> staticmethod:
+    def wrapped(stored: object, passed: object) -> object:
+        return passed if isinstance(passed, QRegistryConfig) else merge(stored, passed)
 
     return staticmethod(wrapped)
 

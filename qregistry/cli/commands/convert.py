@@ -9,6 +9,7 @@ from qregistry.cli import options, writing
 
 
 def convert(
+    context: typer.Context,
     checkpoint: options.Model,
     format: Annotated[str, typer.Option(help=writing.FORMAT_HELP)],
     output: writing.Output,
@@ -36,4 +37,4 @@ def convert(
         raise unknown_choice("dtype", dtype, FLOATS)
     to = Destination.at(output, overwrite, shard_size, place_among_ranks())
     draft = conversion.converted(checkpoint, to, format, quantization, dtype, device)
-    writing.write_and_report(draft, to, json)
+    writing.write_and_report(context, draft, to, json)

@@ -10,6 +10,7 @@ from qregistry.cli.progress import progress
 
 
 def quantize(
+    context: typer.Context,
     model: options.Model,
     output: writing.Output,
     quantization: options.Quantization = None,
@@ -62,4 +63,4 @@ def quantize(
             draft = conversion.calibrated(
                 model, to, format, flag, settings, trust_remote_code=trust_remote_code, **given
             )
-    writing.write_and_report(draft, to, json)
+    writing.write_and_report(context, draft, to, json)

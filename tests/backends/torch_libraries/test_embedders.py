@@ -1,0 +1,94 @@
+"""sentence-transformers' embedders and rerankers."""
+
+import numpy as np
+import pytest
+
+import qregistry as qr
+from chatting import word_tokenizer
+from qregistry.loading.state import quantized_layers
+from support import error, tiny_model
+
+pytest.importorskip("torch")
+library = pytest.importorskip("sentence_transformers")
+from qregistry_torch import QRegistryConfig  # noqa: E402
+
+SENTENCES = [
+    "Paris is the capital of France.",
+    "The Seine flows through the French capital on its way to the sea.",
+    "Berlin has about 3.7 million inhabitants.",
+    "Preheat the oven, then bake the loaf for forty minutes.",
+    "how to reverse a list in python",
+]
+
+
+def packed(cls, folder, method=None):
+    keywords = {"quantization_config": QRegistryConfig(method)}
+    return cls(str(folder), device="cpu", model_kwargs=keywords)
+
+
+def embeddings(model):
+    return model.encode(SENTENCES, normalize_embeddings=True)
+
+
+def scores(model):
+    found = model.predict([("What is the capital of France?", each) for each in SENTENCES])
+    return (found / np.linalg.norm(found))[None]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("cls", "name", "run"),
+    [
+        (library.SentenceTransformer, "sentence-transformers/all-MiniLM-L6-v2", embeddings),
+        (library.CrossEncoder, "cross-encoder/ms-marco-MiniLM-L6-v2", scores),
+    ],
+    ids=["embedder", "reranker"],
+)
+def test_minilm_at_wint8(cls, name, run, cli, tmp_path):
+    model = cls(name, device="cpu")
+    expected = run(model)
+    qr.quantize(model, "wint8").save(str(tmp_path / "saved"))
+    assert cli("quantize", name, "-q", "wint8", "-o", tmp_path / "written")[0] == 0
+    models = [model]
+    for folder in (tmp_path / "saved", tmp_path / "written"):
+        models += [packed(cls, folder), cls(str(folder), device="cpu")]
+        card = (folder / "README.md").read_text("utf-8")
+        assert f"base_model: {name}" in card and "license: apache-2.0" in card
+        assert "Method: `wint8`" in card
+    assert [len(list(quantized_layers(each))) for each in models] == [37, 37, 0, 37, 0]
+    for each in models:
+        assert (run(each) * expected).sum(axis=1).min() > 0.999
+        assert error(run(each), expected) < 0.045  # the same bound, which also holds scores' order
+
+
+@pytest.fixture
+def embedder(tmp_path):
+    parts = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
+    tokenizer = word_tokenizer()
+    tokenizer.pad_token, tokenizer.chat_template = "w3", None
+    for each in (tiny_model(), tokenizer):
+        each.save_pretrained(tmp_path / "float")
+    modules = [parts.Transformer(str(tmp_path / "float")), parts.Pooling(128), parts.Dense(128, 64)]
+    return library.SentenceTransformer(modules=modules, device="cpu")
+
+
+def test_save_writes_what_the_library_loads(embedder, tmp_path):
+    out, texts = tmp_path / "out", ["w4 w5 w6", "w9 w8"]
+    qr.quantize(embedder, "wint4")
+    for format in ("awq", "qregistry"):
+        qr.save(embedder, out, format, overwrite=True)
+        assert qr.resolve(None, out).name() == format
+        back = packed(library.SentenceTransformer, out)
+        assert len(list(quantized_layers(back))) == 14
+        assert error(back.encode(texts), embedder.encode(texts)) < 0.01
+    with pytest.raises(qr.QuantizationError, match="is the source"):
+        qr.save(embedder, tmp_path / "float", overwrite=True)
+
+
+def test_the_card_of_a_trained_model_gets_our_section_once(embedder, tmp_path):
+    embedder.model_card_data.add_tags("generated_from_trainer")
+    qr.quantize(embedder, "wint8")
+    for _ in range(2):
+        embedder.save(str(tmp_path / "out"))
+    card = (tmp_path / "out" / "README.md").read_text("utf-8")
+    assert card.count("Method: `wint8`") == 1 and "SentenceTransformer" in card
