@@ -8,7 +8,8 @@ import tempfile
 import time
 
 import qregistry as qr
-from qregistry.api.evaluation import Reference, first_windows
+from qregistry.api.evaluation import Reference
+from qregistry.api.samples import first_windows
 from qregistry.calibration.text import read_text, tokenize
 from qregistry.loading.tokenizer import load_tokenizer
 

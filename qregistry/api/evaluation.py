@@ -1,10 +1,12 @@
-"""What a quantization costs: a language model's predictions beside those of its float self."""
+"""What a quantization costs: a model's outputs beside those of its float self."""
 
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,53 +15,71 @@ from typing import IO, Any
 import numpy as np
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Module, Tensor, to_numpy
-from qregistry.base.errors import QuantizationError, error_context
+from qregistry.base.arrays import FLOATS, Module, Tensor, to_numpy
+from qregistry.base.errors import QuantizationError, QuantizationWarning, error_context
 from qregistry.calibration import Calibration
 from qregistry.calibration.harness import Harness
 from qregistry.calibration.options import Progress
-from qregistry.calibration.text import is_text, read_text, read_texts, tokenize
+from qregistry.calibration.text import is_text, read_text, read_texts
 from qregistry.checkpoint import Checkpoint
 from qregistry.config.flags import Spec
 from qregistry.config.resolution import resolve
 from qregistry.kernels import check_activations
 from qregistry.layers.linear import packed_method
 from qregistry.layout import Layout
+from qregistry.loading.library import without_adapters
 from qregistry.loading.state import QuantizationState
 from qregistry.loading.tokenizer import load_tokenizer
 from qregistry.numerics.elements import SCALE_CARRIERS
+from qregistry.writing.choice import choose
+from qregistry.writing.from_model import read_model
 
+from .agreement import Agreement, outputs_of
 from .loading import load
 from .quantizing import quantize
+from .samples import Sample, Samples, add_answer, from_arrays, from_text, invented
 
 TOKENS_PER_LAYER = 64  # on which each layer's own error is measured
 
 
 @dataclass(frozen=True)
 class Score:
-    """One quantization's result. Losses are means over tokens, in nats.
+    """One quantization's result. What does not apply to a model is None.
 
     Attributes:
-        kl: The divergence of its next-token distribution from the float model's.
-        top1_agreement: The share of tokens where both find the same one likeliest.
+        kl: The mean divergence of its predictions from the float model's, in nats.
+        perplexity: Of a causal language model.
+        top1_agreement: The share of predictions in which both find the same one likeliest.
         bits_per_weight: Of the quantized layers, with their scales and zero points.
         layers: Each one's relative output error on the float model's inputs, the worst first.
+        cosine: Of any other model, the mean cosine of its output vectors with the float model's.
+        output_error: Their distance from the float model's, relative to its length.
+        bytes: The size of all its tensors, as saved.
+        inputs: What it was measured on, in words.
+        synthetic: Whether those were made up, so that real inputs may give other figures.
     """
 
     quantization: str
-    kl: float
-    perplexity: float
-    float_perplexity: float
-    top1_agreement: float
+    kl: float | None
+    perplexity: float | None
+    float_perplexity: float | None
+    top1_agreement: float | None
     bits_per_weight: float | None
     layers: dict[str, float]
+    cosine: float | None = None
+    output_error: float | None = None
+    bytes: int | None = None
+    float_bytes: int | None = None
+    inputs: str | None = None
+    synthetic: bool = False
 
 
 def evaluate(
     model: str | PathLike,
     specs: Sequence[Spec],
-    text: str | PathLike,
+    text: str | PathLike | None = None,
     *,
+    inputs: str | PathLike | Mapping[str, np.ndarray] | None = None,
     reference: str | PathLike | None = None,
     calibration: object = None,
     activations: str = "native",
@@ -68,30 +88,54 @@ def evaluate(
     progress: Progress = lambda stage, done, total: None,
     **load_options: Any,
 ) -> list[Score]:
-    """Score each spec on the first windows of a text file. None stands for the stored one.
+    """Score each spec against the float model. None stands for the stored one.
 
     Args:
         model: A folder or hub id.
+        text: A file of text, JSON Lines or Parquet. Without it or `inputs`, a language model writes
+            its own text, and any other gets synthetic inputs.
+        inputs: Arrays by the names of the model's arguments, a row for each sample; or an .npz.
         reference: The float model, if `model` is a quantized checkpoint.
         calibration: As for `quantize`; never the same text.
+        windows: The number of samples; those of a text have `length` tokens.
         load_options: As for `load`, but the dtype is float32 by default.
     """
     check_activations(activations)
-    content = read_text(text)
+    if text is not None and inputs is not None:
+        raise QuantizationError("give --text or --inputs, not both")
+    if windows < 1 or length < 2:
+        raise QuantizationError("at least one window of two tokens is needed")
+    if text is not None and not Path(text).expanduser().exists():
+        raise QuantizationError(f"{text} cannot be read: there is no such file")
     specs = list(specs) or [None]
     reference = model if reference is None else reference
     options = None if calibration is None else Calibration.of(calibration)
-    _check(model, specs, reference, options, content)
+    _check(model, specs, reference, options)
+    given = None if inputs is None else from_arrays(inputs, windows)
     load_options.setdefault("dtype", "float32")
     load_model: Callable[..., Module] = partial(load, **load_options)
     original = load_model(reference)
+    float_bytes = _stored_bytes(_source(original))
+    harness = Harness(original)
+    with harness.backend.evaluating(original):
+        if given:
+            samples = Samples(given, "the given inputs")
+        elif text is not None:
+            remote = load_options.get("trust_remote_code", False)
+            tokenizer = load_tokenizer(original, trust_remote_code=remote)
+            content = read_text(text, tokenizer)
+            _refuse_calibrating_on(content, options, tokenizer)
+            with error_context(text):
+                items = from_text(harness, content, tokenizer, windows, length)
+            samples = Samples(items, Path(text).name)
+        else:  # never the text that calibration samples
+            own = Calibration(seed=1 + (options.seed if options else 0), progress=progress)
+            samples = invented(harness, windows, length, own)
+        for item in samples.items:
+            add_answer(harness, item)
     scores = []
-    remote = load_options.get("trust_remote_code", False)
-    tokenizer = load_tokenizer(original, trust_remote_code=remote)
-    with error_context(text):
-        ids = first_windows(original, tokenize(content, tokenizer), windows, length)
     with tempfile.TemporaryFile() as spool:
-        truth = Reference(original, ids, spool, progress)
+        truth = Reference(original, samples.items, spool, progress)
         for spec in specs:
             if options is None:
                 quantized = load_model(model, spec, activations=activations)
@@ -101,95 +145,120 @@ def evaluate(
             assert config is not None
             label = json.dumps(spec) if isinstance(spec, dict) else str(spec or config.name())
             with error_context(label):
-                scores.append(truth.score(label, quantized))
+                score = truth.score(label, quantized)
+            is_stored = spec is None and config.is_quantized
+            size = _stored_bytes(_source(quantized)) if is_stored else _saved_bytes(quantized)
+            score = replace(score, bytes=size, float_bytes=float_bytes)
+            scores.append(
+                replace(score, inputs=samples.description, synthetic=samples.is_synthetic)
+            )
             del quantized
     return scores
 
 
 def _check(
-    model: str | PathLike,
-    specs: list[Spec],
-    reference: str | PathLike,
-    options: Calibration | None,
-    content: str,
+    model: str | PathLike, specs: list[Spec], reference: str | PathLike, options: Calibration | None
 ) -> None:
     """Refuse what can be refused before any model is loaded."""
+    checkpoint = Checkpoint.of(model)
+    if checkpoint.is_diffusers:
+        raise QuantizationError(
+            "eval takes no diffusion models; compare the pictures that they make"
+        )
     if Checkpoint.of(reference).quantization_block():
         raise QuantizationError(f"{reference} is quantized; name its float model with --reference")
-    if Checkpoint.of(model).quantization_block() and options is not None:
+    if checkpoint.quantization_block() and options is not None:
         raise QuantizationError(f"calibration starts from a float model, and {model} is not one")
     if any(resolve(spec, model) is None for spec in specs):
         raise QuantizationError(f"{model} is a float model; say how to quantize it with -q")
+
+
+def _refuse_calibrating_on(content: str, options: Calibration | None, tokenizer: Any) -> None:
     data = options and options.data
     if isinstance(data, str | PathLike):
-        data = [] if data == "self" else [Path(data)]
-    if isinstance(data, list | tuple) and is_text(data) and content in read_texts(data):
+        data = [] if data in ("self", "quick") else [Path(data)]
+    if isinstance(data, list | tuple) and is_text(data) and content in read_texts(data, tokenizer):
         raise QuantizationError(
             "calibrating on the evaluation text would flatter the result; use self or another file"
         )
 
 
-def first_windows(model: Module, ids: np.ndarray, count: int, length: int) -> np.ndarray:
-    """[count, length] tokens, or as many as the text and the model allow."""
-    length = min(length, len(ids), Harness(model).setting("max_position_embeddings") or length)
-    if length < 2 or count < 1:
-        raise QuantizationError("at least one window of two tokens is needed")
-    count = min(count, len(ids) // length)
-    return ids[: count * length].reshape(count, length)
+def _source(model: Module) -> Checkpoint:
+    state = QuantizationState.of(model)
+    return Checkpoint.of(state.folder, variant=state.variant)
+
+
+def _stored_bytes(checkpoint: Checkpoint) -> int:
+    return sum(header.nbytes for header in checkpoint.tensors.values())
+
+
+def _saved_bytes(model: Module) -> int | None:
+    """In the default format, with what stays float in the source's types; None if none holds it."""
+    source = _source(model)
+    with (
+        suppress(QuantizationError),
+        warnings.catch_warnings(action="ignore", category=QuantizationWarning),
+    ):
+        contents = read_model(model)
+        for name, tensor in contents.tensors.items():
+            if tensor.dtype in FLOATS:
+                stored = source.tensors.get(name)
+                dtype = stored.wide_dtype if stored else source.dtype
+                contents.tensors[name] = tensor._replace(dtype=dtype)
+        draft = choose(contents, None)
+        return sum(header.nbytes for item in draft.items for header in item.headers)
+    return None
 
 
 class Reference:
-    """A float model's predictions, and its layers' weights and inputs. It uses the model up.
+    """A float model's outputs, and its layers' weights and inputs. It uses the model up.
 
-    The predictions wait in the file `spool`: one window's can take hundreds of megabytes.
+    The outputs wait in the file `spool`: one window's can take hundreds of megabytes.
     """
 
     def __init__(
-        self, model: Module, ids: np.ndarray, spool: IO[bytes], progress: Progress
+        self, model: Module, samples: Sequence[Sample], spool: IO[bytes], progress: Progress
     ) -> None:
-        harness = Harness(model)
-        if harness.setting("is_encoder_decoder") or not hasattr(harness.model, "generate"):
-            raise QuantizationError(
-                f"eval needs a causal language model, not a {type(harness.model).__name__}"
-            )
-        self.harness = harness
-        self.ids = ids
+        self.harness = harness = Harness(model)
+        self.samples = samples
         self.spool = spool
         self.progress = progress
         self.inputs: dict[str, dict[int, np.ndarray]] = {}
-        found = harness.backend.slots(model)
-        slots = [slot for slot in found if slot.kind != "embedding" and not slot.obstacle]
-        taps = [tap for slot in slots for tap in harness.taps(slot, partial(self._keep, slot))]
-        losses = []
-        for number, window in enumerate(ids):
-            with harness.wrapped(taps if number == 0 else []):
-                expected = _predict(harness, window)
-            np.save(spool, expected)
-            losses.append(_loss(expected, window))
-            progress("float", number + 1, len(ids))
-        self.perplexity = float(np.exp(np.mean(losses)))
+        with without_adapters(model) as base:  # the names are then those of the weights
+            bare = Harness(base)
+            found = harness.backend.slots(base)
+            slots = [slot for slot in found if slot.kind != "embedding" and not slot.obstacle]
+            taps = [tap for slot in slots for tap in bare.taps(slot, partial(self._keep, slot))]
+        for number, item in enumerate(samples):
+            with bare.wrapped(taps if number == 0 else []):
+                np.save(spool, outputs_of(harness, item).values)
+            progress("float", number + 1, len(samples))
         self.layers = {slot.name: slot.open() for slot in slots}
         harness.backend.move(harness.model, harness.backend.on_device("cpu"))
 
     def score(self, label: str, model: Module) -> Score:
         self.spool.seek(0)
         harness = Harness(model)
-        rows = []
-        for number, window in enumerate(self.ids):
-            expected = np.load(self.spool)
-            found = _predict(harness, window)
-            if found.shape != expected.shape:
-                raise QuantizationError("its vocabulary differs from the reference model's")
-            agreement = np.mean(found.argmax(1) == expected.argmax(1))
-            kl = np.einsum("tv,tv->t", np.exp(expected), expected - found).mean()
-            rows.append((kl, _loss(found, window), agreement))
-            self.progress(label, number + 1, len(self.ids))
-        kl, loss, agreement = np.array(rows, np.float64).mean(axis=0).tolist()
-        layouts = [m.layout for m in map(packed_method, harness.modules.values()) if m]
+        agreement = Agreement()
+        for number, item in enumerate(self.samples):
+            agreement.add(outputs_of(harness, item), np.load(self.spool))
+            self.progress(label, number + 1, len(self.samples))
+        with without_adapters(model) as base:
+            harness = Harness(base)
+            layouts = [m.layout for m in map(packed_method, harness.modules.values()) if m]
+            errors = dict(sorted(self._layer_errors(harness), key=lambda item: -item[1]))
         weights = sum(each.n * each.k * (each.experts or 1) for each in layouts)
-        bits = sum(map(_stored_bits, layouts)) / weights if layouts else None
-        errors = dict(sorted(self._layer_errors(harness), key=lambda item: -item[1]))
-        return Score(label, kl, float(np.exp(loss)), self.perplexity, agreement, bits, errors)
+        return Score(
+            label,
+            kl=agreement.mean("kl"),
+            perplexity=agreement.perplexity("loss"),
+            float_perplexity=agreement.perplexity("float_loss"),
+            top1_agreement=agreement.mean("top1"),
+            bits_per_weight=sum(map(_stored_bits, layouts)) / weights if layouts else None,
+            layers=errors,
+            cosine=agreement.cosine(),
+            output_error=agreement.error(),
+        )
 
     def _keep(self, slot: Slot, expert: int, x: Tensor) -> None:
         rows = self.harness.array(x).reshape(-1, slot.shape[1])
@@ -220,22 +289,6 @@ class Reference:
                 total += np.sum((x @ weight.T) ** 2)
             if total:
                 yield name, float(np.sqrt(missed / total))
-
-
-def _predict(harness: Harness, window: np.ndarray) -> np.ndarray:
-    """Log probabilities [tokens, vocabulary]. A quantized cache is used, so its error counts."""
-    with harness.backend.evaluating(harness.model):
-        cached = bool(QuantizationState.of(harness.model).cache)
-        logits = to_numpy(harness.logits(window[None], use_cache=cached)[0][0])
-    if not np.isfinite(logits).all():
-        raise QuantizationError("the model's logits hold NaN or infinity; try --dtype float32")
-    logits = logits - logits.max(axis=1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    return logits
-
-
-def _loss(predictions: np.ndarray, window: np.ndarray) -> float:
-    return -float(predictions[np.arange(len(window) - 1), window[1:]].mean())
 
 
 def _stored_bits(layout: Layout) -> int:

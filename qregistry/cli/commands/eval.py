@@ -1,21 +1,45 @@
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from qregistry.cli import options
-from qregistry.cli.output import print_json, print_table, say
+from qregistry.cli.output import print_json, print_table, say, size
 from qregistry.cli.progress import progress
 
+if TYPE_CHECKING:
+    from qregistry.api.evaluation import Score
+
 WORST_LAYERS = 5
+
+# Each column's heading, its field of a score, and how that is written.
+COLUMNS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
+    ("size", "bytes", size),
+    ("bits/weight", "bits_per_weight", "{:.2f}".format),
+    ("KL", "kl", "{:.4f}".format),
+    ("perplexity", "perplexity", "{:.2f}".format),
+    ("top-1 agreement", "top1_agreement", "{:.1%}".format),
+    ("cosine", "cosine", "{:.5f}".format),
+    ("output error", "output_error", "{:.2%}".format),
+)
 
 
 def eval(
     model: options.Model,
-    text: Annotated[Path, typer.Option(metavar="FILE", help="The text to measure on.")],
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Text, JSON Lines or Parquet to measure on. [default: made up]"
+        ),
+    ] = None,
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.npz", help="Or arrays, named as the model's arguments."),
+    ] = None,
     quantization: Annotated[
         list[str] | None,
         typer.Option("--quantization", "-q", metavar="SPEC", help="Repeatable. [default: stored]"),
@@ -26,7 +50,7 @@ def eval(
     calibration: Annotated[
         str | None, typer.Option(metavar="self|FILE", help="Other text, to calibrate on.")
     ] = None,
-    windows: Annotated[int, typer.Option(min=1, help="Windows from the text's start.")] = 8,
+    windows: Annotated[int, typer.Option(min=1, help="Samples, or windows of the text.")] = 8,
     length: Annotated[int, typer.Option(min=2, help="Tokens per window.")] = 512,
     backend: options.Backend = None,
     device: options.Device = None,
@@ -38,7 +62,7 @@ def eval(
     config: options.Config = None,
     json: options.Json = False,
 ) -> None:
-    """Measure quantized models against the float one: KL, perplexity, agreement and size."""
+    """Measure quantized models against the float one: their size, and how far outputs agree."""
     from qregistry.api.evaluation import evaluate
 
     given = options.settle(
@@ -54,7 +78,8 @@ def eval(
         scores = evaluate(
             model,
             specs if isinstance(specs, list) else [specs],
-            text.expanduser(),
+            text,
+            inputs=inputs,
             reference=reference,
             calibration=None if calibration is None else {"data": calibration, "progress": report},
             windows=windows,
@@ -66,12 +91,24 @@ def eval(
     if json:
         print_json([asdict(score) for score in scores])
         return
-    rows: list[tuple] = [("float", None, None, f"{scores[0].float_perplexity:.2f}", None)]
-    for score in scores:
-        bits = f"{score.bits_per_weight:.2f}" if score.bits_per_weight else None
-        losses = f"{score.kl:.4f}", f"{score.perplexity:.2f}"
-        rows.append((score.quantization, bits, *losses, f"{score.top1_agreement:.1%}"))
-    print_table(("quantization", "bits/weight", "KL", "perplexity", "top-1 agreement"), rows)
+    _print_scores(scores)
+
+
+def _print_scores(scores: "list[Score]") -> None:
+    first = scores[0]
+    records: list[dict] = [
+        {"quantization": "float", "bytes": first.float_bytes, "perplexity": first.float_perplexity}
+    ]
+    records += map(asdict, scores)
+    known = {key for record in records for key, value in record.items() if value is not None}
+    columns = [(heading, key, show) for heading, key, show in COLUMNS if key in known]
+    rows = []
+    for record in records:
+        cells = (None if record.get(key) is None else show(record[key]) for _, key, show in columns)
+        rows.append((record["quantization"], *cells))
+    print_table(("quantization", *(heading for heading, _, _ in columns)), rows)
+    caveat = " Real ones may give other figures; pass them with --text or --inputs."
+    say(f"\nMeasured on {first.inputs}.{caveat if first.synthetic else ''}")
     for score in (score for score in scores if score.layers):
         say(f"\nLargest output errors under {score.quantization}:")
         for name, error in list(score.layers.items())[:WORST_LAYERS]:
