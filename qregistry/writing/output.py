@@ -8,14 +8,18 @@ import hashlib
 import json
 import os
 import uuid
+from collections import deque
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from qregistry.base.arrays import numpy_dtype
 from qregistry.base.errors import QuantizationError
+from qregistry.base.threads import unpin
 from qregistry.checkpoint.headers import DTYPES, ITEM_SIZES
 from qregistry.checkpoint.weights import ADAPTER_CONFIG, with_variant
 
@@ -28,6 +32,7 @@ from .items import TensorGroup
 from .ranks import Job
 from .source import companions
 
+PENDING_WRITES = 4  # a quantized layer's tensors
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 Progress = Callable[[int, int], None]  # bytes written and bytes in all, by this process
@@ -133,14 +138,18 @@ def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], 
     for stale in path.parent.glob(f"{path.stem}.*.part"):
         stale.unlink(missing_ok=True)
     try:
-        with part.open("wb") as file:
+        with part.open("wb") as file, ThreadPoolExecutor(1, initializer=unpin) as writer:
             start = file.write(len(text).to_bytes(8, "little") + text)
+            pending: deque[Future] = deque()  # written while the next tensors are made
             for name, array in (pair for item in items for pair in item.make()):
                 data = _bytes(name, array, headers[name].dtype)
-                file.seek(start + cursors[name])
-                cursors[name] += file.write(data.data)
-                advance(len(data))
+                pending.append(writer.submit(_write_at, file, start + cursors[name], data))
+                cursors[name] += len(data)
                 del array, data  # before the next one is made
+                while len(pending) > PENDING_WRITES:
+                    advance(pending.popleft().result())
+            for each in pending:
+                advance(each.result())
             for name, cursor in cursors.items():
                 if cursor != table[name]["data_offsets"][1]:
                     raise QuantizationError(f"{name} lacks the size that its scheme implies")
@@ -149,6 +158,11 @@ def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], 
         part.rename(path)
     finally:
         part.unlink(missing_ok=True)
+
+
+def _write_at(file: BinaryIO, position: int, data: np.ndarray) -> int:
+    file.seek(position)
+    return file.write(data.data)
 
 
 def _bytes(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
