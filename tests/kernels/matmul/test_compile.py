@@ -19,6 +19,7 @@ from qregistry.kernels.matmul.cuda.inputs import Inputs
 from qregistry.kernels.matmul.cuda.many_rows import ManyRows
 from qregistry.kernels.matmul.cuda.pipeline import Pipeline
 from qregistry.kernels.matmul.cuda.portable import Portable
+from qregistry.kernels.matmul.cuda.tcgen05 import Tcgen05
 from qregistry.kernels.matmul.cuda.tiled import Tiled
 from qregistry.kernels.matmul.cuda.variant import SizeClass
 from qregistry.kernels.matmul.reference import MatmulSpec
@@ -67,13 +68,13 @@ def instructions(binary, folder):
 
 
 def main_loop(code):
-    """The operations of the loop that has the most matrix instructions."""
+    """The operations of the loop that is densest in matrix instructions."""
     loops = [
         [text.split()[0] for at, text in code.items() if int(branch[1], 16) <= at <= end]
         for end, last in code.items()
         if (branch := re.match(r"BRA.*0x(\w+)", last))
     ]
-    return max(loops, key=lambda loop: count(loop, "HMMA"))
+    return max(filter(None, loops), key=lambda loop: count(loop, r"\w*HMMA") / len(loop))
 
 
 def count(operations, pattern):
@@ -91,7 +92,8 @@ def count(operations, pattern):
         (ManyRows, "fp8 block", 90, "bfloat16", 2048, 128, "wgmma.*bf16"),
         (ManyRows, "fp8 block a8", 90, "bfloat16", 32, 0, "wgmma.*e4m3.e4m3"),
         (ManyRows, "w4a8 channel", 90, "bfloat16", 64, 0, "wgmma.*s8.s8"),
-        (Tiled, "int4", 80, "bfloat16", 4096, 128, "mma.sync.*bf16"),
+        (Tcgen05, "int5", 100, "float16", 4096, 128, "tcgen05.mma.*f16"),
+        (Tiled, "int4", 89, "bfloat16", 4096, 128, "mma.sync.*bf16"),
         (Tiled, "ccq", 90, "float16", 64, 0, "mma.sync.*f16"),
         (Tiled, "w8a8", 80, "float16", 512, 0, "mma.sync.*s8.s8"),
         (Tiled, "fp8 block a8", 89, "bfloat16", 64, 0, "mma.sync.*e4m3.e4m3"),
@@ -143,6 +145,29 @@ def test_tensor_cores_bound_the_tiled_kernel(tmp_path):
     assert len(loop) < 5 * count(loop, "HMMA")
     assert count(loop, r"LDGSTS\S*\.128") == (64 * 128 * 2 + 128 * 128 // 2) // (128 * 16)
     assert count(loop, "BAR") <= 2
+
+
+def test_a_wide_tile_leaves_half_of_an_a100s_shared_memory_idle(tmp_path):
+    """It moves 128 bytes in a cycle, and serves four warps that take 8 cycles to each HMMA."""
+    loop = main_loop(instructions(product(Tiled, problem_of("int4", 80, shape=UP), 512), tmp_path))
+    assert count(loop, "HMMA") == 64 * 64 * 128 // (16 * 8 * 16)
+    assert 4 * 512 * count(loop, "LDSM|LDGSTS") / 128 < 8 * count(loop, "HMMA") / 2
+    assert len(loop) < 4.5 * count(loop, "HMMA") and not count(loop, "STL")
+
+
+def test_blackwells_tensor_cores_outlast_the_decoding(tmp_path):
+    """A scheduler runs a warp of each of two warpgroups, whose products take 1,024 cycles."""
+    binary = product(Tcgen05, problem_of("int4", 100, shape=UP), 128)
+    loop = main_loop(instructions(binary, tmp_path))
+    assert count(loop, "UTCHMMA") == 128 // 16 and len(loop) < 400
+    assert spilled(binary, tmp_path) == 0
+
+
+@pytest.mark.parametrize("name", ["int3", "w6a8"])
+def test_a_second_bit_plane_costs_under_half_an_instruction_for_each_weight(tmp_path, name):
+    """A thread of `few_rows` decodes 256 weights."""
+    code = instructions(product(FewRows, problem_of(name, 90), 8), tmp_path)
+    assert len(code) < 700 + 256 / 2
 
 
 def test_expanding_stores_whole_vectors(tmp_path):

@@ -97,6 +97,20 @@ def test_tiled_takes_a_k_shorter_than_its_ring(gpu, k):
 
 
 @on(80)
+@pytest.mark.parametrize(
+    ("name", "experts", "split"), [("int4", 0, 2), ("int3", 0, 1), ("w8a8", 0, 1), ("mxfp4", 2, 1)]
+)
+def test_an_a100_gets_wide_tiles_for_many_rows(gpu, name, experts, split):
+    spec, *arguments = case(
+        name, gpu, "bfloat16", 70, (200, 384 if split == 1 else 2560), experts, 1
+    )
+    pipeline = built(Tiled, spec, 70, processors=2 * split)
+    if gpu.capability == 80:
+        assert (pipeline.variant.block_outputs, pipeline.variant.split) == (256, split)
+    assert_right(pipeline, spec, *arguments)
+
+
+@on(80)
 def test_narrow_layers_get_narrow_tiles(gpu):
     spec, *arguments = case("int4", gpu, "float16", 17, (200, 512))
     pipeline = built(Tiled, spec, 17, processors=108)
@@ -119,7 +133,7 @@ def test_few_rows_of_a_long_k(gpu, name, rows):
     ("gpu", "name", "dtype", "rows", "last"),
     [
         (80, "int4", "bfloat16", 17, "tiled"),
-        (80, "int4 ordered", "bfloat16", 513, "expand"),
+        (80, "int4 ordered", "bfloat16", 2049, "expand"),
         (80, "int5", "float16", 513, "expand"),
         (89, "mxfp4", "float16", 2049, "expand"),
         (100, "w8a8", "bfloat16", 129, "tcgen05"),

@@ -143,6 +143,22 @@ def constants_of(spec: MatmulSpec, operand: str, routing: str, summed: int = 0) 
     )
 
 
+def has_many_scales(constants: MatmulConstants) -> bool:
+    """Whether a strip's scales and zero points take much of a thread's registers."""
+    return constants.parts * (1 + constants.zero_point) > 4 or 0 < constants.span < STRIP
+
+
+def has_wide_tile(spec: MatmulSpec) -> bool:
+    """Whether `tiled` may give a warp 64 outputs, which halves its reads of shared memory.
+
+    Only on an A100 do those bind it. Two programs' codes, scales and sums must still fit.
+    """
+    constants = constants_of(spec, operand_of(spec), "dense")
+    narrow = constants.direct or 0 < sum(spec.layout.planes) <= 4
+    lean = narrow and not constants.span and not has_many_scales(constants)
+    return spec.device.capability == 80 and lean
+
+
 def parameter_types(spec: MatmulSpec, operand: str) -> dict[str, str]:
     """The parameters that the matmul kernels share. N is not compiled in, only its alignment."""
     layout, scale = spec.layout, spec.layout.scheme.weight.scale

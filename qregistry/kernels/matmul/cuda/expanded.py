@@ -6,13 +6,13 @@ from qregistry.kernels.matmul.reference import Buffers, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
-from .constants import constants_of, operand_of
+from .constants import constants_of, has_wide_tile, operand_of
 from .expansion import build_expand
 from .pipeline import Pipeline
 from .variant import KernelVariant, SizeClass
 
 # The first size class at which the vendor's matmul makes up for writing the weight out, by
-# compute capability. docs/kernels.md derives them.
+# compute capability, where `tiled` is the alternative. docs/kernels.md derives them.
 FIRST_ROWS = {80: 1024, 90: 512, 100: 256, 103: 256}
 OTHER_FIRST_ROWS = 4096
 FLOAT32_FIRST_ROWS = 128
@@ -29,6 +29,8 @@ class Expanded(KernelVariant):
     def takes(spec: MatmulSpec, size: SizeClass) -> bool:
         capability, operand = spec.device.capability, operand_of(spec)
         first = FIRST_ROWS.get(capability, OTHER_FIRST_ROWS)
+        if has_wide_tile(spec):
+            first = OTHER_FIRST_ROWS
         # Only on sm_10x is the vendor's 16-bit product faster than 8-bit `mma`.
         if spec.layout.experts or (operand != spec.dtype and capability // 10 != 10):
             return False

@@ -6,7 +6,8 @@ into tensor memory. The tensor cores multiply them from there while the next str
 
 # mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
 
-from itertools import product
+from itertools import product, starmap
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.blackwell import (
 from qregistry.base.arrays import ceil_div
 from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.matmul.reference import MatmulSpec
-from qregistry.layout import STRIP
+from qregistry.layout import STRIP, Layout
 
 from .constants import constants_of
 from .decoders import load_groups, plane, window
@@ -163,27 +164,34 @@ def tcgen05(
         )
 
 
-def best_tile(spec: MatmulSpec, size: SizeClass) -> tuple[int, int, int]:
-    """The rows, outputs and split of K that leave the busiest multiprocessor the least to do."""
-    layout = spec.layout
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    split: int
 
-    def cycles(tile: tuple[int, int, int]) -> float:
-        """docs/kernels.md derives them."""
-        rows, outputs, split = tile
+    def cycles(self, layout: Layout, size: SizeClass) -> float:
+        """An estimate for the busiest multiprocessor; docs/kernels.md derives it."""
+        rows, outputs, split = self
         blocks = size.weights if layout.experts else ceil_div(size.rows, rows)
         turns = ceil_div(blocks * ceil_div(layout.n, outputs) * split, size.processors)
-        decoding, multiplying = 400 + outputs, rows * outputs / 32
-        copying = (16 * rows + layout.bits * outputs) / 4
+        decoding = max(540, 340 * outputs / LANES)
+        multiplying = rows * outputs * STRIP / 4096
+        copying = self.stage_bytes(layout) / 64
+        finishing = split * rows * outputs * 4 / 64
         strips = ceil_div(layout.width // STRIP, split)
-        finishing = split * rows * outputs / 16
         return turns * (strips * max(decoding, multiplying, copying) + finishing)
 
-    if layout.experts:
-        heights, splits = [min(max(size.rows, 32), 128)], [1]
-    else:
-        heights = [rows for rows in (32, 64, 128) if rows <= max(size.rows, 32)]
-        splits = list(range(1, min(MAX_SPLIT, layout.width // STRIP) + 1))
-    return min(product(heights, (LANES, 2 * LANES), splits), key=cycles)
+    def stage_bytes(self, layout: Layout) -> int:
+        return (16 * self.rows + layout.bits * self.outputs) * STRIP // 8
+
+
+def best_tile(layout: Layout, size: SizeClass) -> Tile:
+    heights = [rows for rows in (32, 64, 128) if rows <= max(size.rows, 32)]
+    splits = range(1, min(MAX_SPLIT, layout.width // STRIP) + 1)
+    if layout.experts:  # a block has room for all of an expert's rows, as far as it can
+        heights, splits = heights[-1:], splits[:1]
+    tiles = starmap(Tile, product(heights, (LANES, 2 * LANES), splits))
+    return min(tiles, key=lambda tile: tile.cycles(layout, size))
 
 
 class Tcgen05(PersistentVariant):
@@ -199,11 +207,11 @@ class Tcgen05(PersistentVariant):
 
     def __init__(self, spec: MatmulSpec, size: SizeClass) -> None:
         constants = constants_of(spec, spec.dtype, size.routing)
-        rows, outputs, self.split = best_tile(spec, size)
-        self.block_rows, self.block_outputs = rows, outputs
+        tile = best_tile(spec.layout, size)
+        self.block_rows, self.block_outputs, self.split = tile
         self.programs = size.processors
-        stage = (16 * rows + spec.layout.bits * outputs) * STRIP // 8
-        spare = 64 * outputs + 1024  # for transposing results, and for barriers
-        tile = {"BN": outputs, "STAGES": min(8, (SHARED_MEMORY - spare) // stage)}
-        registers = 168 if outputs > LANES else 128
-        self.build_with_maps(spec, tcgen05, spec.dtype, constants, tile, maxnreg=registers)
+        spare = 64 * tile.outputs + 1024  # for transposing results, and for barriers
+        stages = min(8, (SHARED_MEMORY - spare) // tile.stage_bytes(spec.layout))
+        fixed = {"BN": tile.outputs, "STAGES": stages}
+        registers = 168 if tile.outputs > LANES else 128  # the mean; the producer needs few
+        self.build_with_maps(spec, tcgen05, spec.dtype, constants, fixed, maxnreg=registers)

@@ -18,7 +18,7 @@ from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP
 
 from . import split_k
-from .constants import constants_of, operand_of
+from .constants import constants_of, has_many_scales, has_wide_tile, operand_of
 from .decoders import ccq_windows, load_groups, plane, span_scale, window
 from .routing import find_block, find_rows, place
 from .split_k import MAX_SPLIT, barrier, join_parts
@@ -31,6 +31,7 @@ copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 # Bytes of shared memory that a multiprocessor's programs can share; 1 kB of each is the driver's.
 SHARED_MEMORY = {80: 164 << 10, 87: 164 << 10, 90: 228 << 10, 100: 228 << 10, 103: 228 << 10}
 LEAST_SHARED_MEMORY = 100 << 10
+WIDE_COST = 5 / 3  # of a strip of 256 outputs, in strips of 128; docs/kernels.md derives it
 
 
 @gluon.constexpr_function
@@ -77,6 +78,14 @@ def fetch(ring, sources, stage, strip, end, F: gl.constexpr):
         for i in gl.static_range(len(ws)):
             copy_async(ws[i].index(stage), codes[i] + strip * F.stride)
     async_copy.commit_group()
+
+
+@gluon.jit
+def fetch_groups(groups, strip, F: gl.constexpr):
+    """A strip's scales and zero points."""
+    S, scaled, Z, shifted = groups
+    scales = load_groups(S, scaled[0], strip, scaled[1], F.grouped, F)
+    return scales, load_groups(Z, shifted[0], strip, shifted[1], F.zero_point, F)
 
 
 @gluon.jit
@@ -141,10 +150,8 @@ def tiled(
         high = code_ring(W + 64 * F.words, own, tiles, BN, F.high_words, STAGES, RUN, F)
         codes, ws = codes + high[0], ws + high[1]
     ring, sources = (xs, ws), (inputs, k, codes)
-    zero_tile, zero_row = outputs(own, tiles, BN, A)
-    scale_tile, scale_row = outputs(own, tiles, BN, C if F.span != 0 else A)
-    next_scales = load_groups(S, scale_tile, first, scale_row, F.grouped, F)
-    next_zeros = load_groups(Z, zero_tile, first, zero_row, F.zero_point, F)
+    groups = S, outputs(own, tiles, BN, C if F.span != 0 else A), Z, outputs(own, tiles, BN, A)
+    ahead = fetch_groups(groups, first, F)
     for i in gl.static_range(STAGES):
         fetch(ring, sources, i, first + i, end, F)
     code_map = ()
@@ -156,14 +163,17 @@ def tiled(
     SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 and F.span == 0 else gl.float32
     sums, stage = gl.zeros([BN, BM], SUM, C), 0
     for strip in range(first, end):
-        scales, zeros, following = next_scales, next_zeros, gl.minimum(strip + 1, end - 1)
-        next_scales = load_groups(S, scale_tile, following, scale_row, F.grouped, F)
-        next_zeros = load_groups(Z, zero_tile, following, zero_row, F.zero_point, F)
+        scales, zeros = ahead
+        following = gl.minimum(strip + 1, end - 1)
+        if BN <= 128:
+            ahead = fetch_groups(groups, following, F)
         async_copy.wait_group(STAGES - 1)
         barrier()
         x, stored = xs.index(stage), in_stage(ws, stage)
         sums = multiply(sums, x, stored, zeros, scales, code_map, XS, strip, rows, M, RUN, F)
         barrier()
+        if BN > 128:  # it has had no registers for them; the other program works meanwhile
+            ahead = fetch_groups(groups, following, F)
         if F.strips > STAGES:  # Triton 3.6 fails on a copy that can never run
             fetch(ring, sources, stage, strip + STAGES, end, F)
         else:
@@ -179,17 +189,16 @@ def tiled(
         finish(total, (S, SECOND, BIAS, Y, ORDER), expert, start, count, column * BN, N, F)
 
 
-def best_split(tiles: int, strips: int, processors: int) -> int:
-    """The split of K that leaves the busiest multiprocessor the least to do."""
+def best_split(tiles: int, strips: int, processors: int) -> tuple[float, int]:
+    """The least work that the busiest multiprocessor can be left, and the split of K for it."""
 
     def cost(split: int) -> float:
         """In strips. Filling the ring takes about one, and adding a part's sums half of one."""
         programs = ceil_div(tiles * split, processors)
         return programs * (ceil_div(strips, split) + 1) + (split / 2 if split > 1 else 0)
 
-    if tiles > 2 * processors:
-        return 1
-    return min(range(1, min(MAX_SPLIT, strips) + 1), key=cost)
+    most = 1 if tiles > 2 * processors else min(MAX_SPLIT, strips)
+    return min((cost(split), split) for split in range(1, most + 1))
 
 
 class Tiled(KernelVariant):
@@ -200,19 +209,26 @@ class Tiled(KernelVariant):
         constants = constants_of(spec, operand, size.routing)
         rows = min(max(size.rows, 16), 64)
         blocks = size.weights if layout.experts else ceil_div(size.rows, rows)
+
+        def plan(outputs: int) -> tuple[float, int]:
+            tiles = blocks * ceil_div(layout.n, outputs)
+            if layout.experts:
+                return ceil_div(tiles, size.processors), 1
+            return best_split(tiles, constants.strips, size.processors)
+
         scarce = blocks * ceil_div(layout.n, 128) * MAX_SPLIT < size.processors
         outputs = 64 if scarce else 128
+        if rows == 64 and has_wide_tile(spec) and plan(256)[0] * WIDE_COST < plan(128)[0]:
+            outputs = 256
+        _, self.split = plan(outputs)
         # A warp takes 32 outputs if their scales leave it the registers.
-        crowded = constants.parts * (1 + constants.zero_point) > 4 or 0 < constants.span < STRIP
-        warps = 8 if crowded and outputs == 128 else 4
+        warps = 8 if has_many_scales(constants) and outputs == 128 else 4
 
         stage = (rows * (8 if constants.eight_bit else 16) + outputs * layout.bits) * STRIP // 8
         shared = SHARED_MEMORY.get(spec.device.capability, LEAST_SHARED_MEMORY)
         # Two programs to a multiprocessor hide each other's barriers.
         residents = 2 if 2 * (2 * stage + 1024) <= shared else 1
         stages = min(4, constants.strips, (shared // residents - 1024) // stage)
-        tiles = blocks * ceil_div(layout.n, outputs)
-        self.split = 1 if layout.experts else best_split(tiles, constants.strips, size.processors)
 
         # For the widest reads of shared memory.
         run = 2 if layout.planes else 8 if layout.bits == 8 else 4
