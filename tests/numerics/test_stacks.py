@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import qregistry as qr
-from qregistry.layers.stacking import pack_stack
+from qregistry.layers.shard import STYLES, Shard
+from qregistry.layers.stacking import cut_stack, pack_stack
 from qregistry.layout import Layout
 from qregistry.numerics.quantizers import expert_batches, quantize_stack, quantize_weight
 from qregistry.numerics.scheme import MXFP4, NVFP4, TENSOR, Grid, Scheme
@@ -63,6 +64,15 @@ def test_each_expert_keeps_its_own_input_scales(rng):
         for weight in rng.normal(size=(3, 40, 136)).astype(np.float32)
     ]
     assert_same(weights, weights)
+
+
+@pytest.mark.parametrize("style", ["colwise", "packed_colwise", "rowwise"])
+@pytest.mark.parametrize("name", [name for name in SCHEMES if "rotated" not in name])
+def test_a_batch_is_cut_for_a_rank_as_its_experts_are_alone(name, style, rng):
+    """The cuts go through blocks of rows and groups of columns."""
+    weights = quantize_stack(list(rng.normal(size=(3, 200, 272)).astype(np.float32)), SCHEMES[name])
+    shard = Shard(STYLES[style], rank=1, size=2)
+    assert_same(cut_stack(weights, shard.weight), [shard.weight(weight) for weight in weights])
 
 
 def test_a_damaged_expert_is_refused():

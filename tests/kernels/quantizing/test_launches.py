@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 import qregistry as qr
+from qregistry.backend import get_backend
 from qregistry.base.arrays import to_numpy
 from qregistry.kernels import dispatch, quantizing
 from qregistry.kernels.quantizing import loops_for
+from qregistry.layers.linear import PackedLinearMethod
+from qregistry.layers.shard import STYLES, Shard
+from qregistry.layers.updating import requantize
 from qregistry.numerics.quantizers import quantize_stack, quantize_weight
 from qregistry.numerics.quantizers.gptq import Compensator
 from qregistry.numerics.quantizers.loops import PLAIN_LOOPS, Loops
@@ -210,3 +214,27 @@ def test_more_experts_take_hardly_more_launches(way, tmp_path, monkeypatch):
         return launches(lambda: qr.quantize(tiny_model("qwen3_moe", **settings).cuda(), "wint4"))
 
     assert count(10) - count(2) < 8 * 20  # alone, an expert takes over 900
+
+
+@pytest.mark.parametrize("style", ["packed_colwise", "rowwise"])
+def test_a_rank_stores_and_updates_more_experts_in_as_many_launches(style, monkeypatch):
+    monkeypatch.undo()
+    backend = get_backend("torch")
+
+    def count(experts):
+        settings = MOE_MODELS["qwen3_moe"] | {"num_experts": experts, "num_hidden_layers": 1}
+        model = tiny_model("qwen3_moe", **settings).cuda()
+        slot = next(slot for slot in backend.slots(model) if slot.experts)
+        floats = list(torch.randn(experts, *slot.shape, device="cuda"))
+        weights = quantize_stack(floats, INT4)
+        method = PackedLinearMethod(INT4, backend, shard=Shard(STYLES[style], rank=1, size=2))
+        layer = method.install_empty(slot)
+        stored = launches(lambda: method.store(layer, *weights))
+        before = method.dequantize(layer)
+        updated = launches(lambda: requantize(method, layer, floats))
+        for tensor, array in requantize(method, layer, floats[::-1]):
+            backend.write(tensor, array)
+        assert torch.equal(method.dequantize(layer), before.flip(0))
+        return stored, updated
+
+    assert count(10) == count(2)
