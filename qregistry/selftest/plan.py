@@ -91,7 +91,7 @@ def kernel_checks(setup: Setup) -> Iterator[Check]:
     for recipe in RECIPES:
         yield check("training", recipe, kernels.training, recipe)
     yield check("training", "wint4 gradient", kernels.input_gradient, "wint4")
-    yield check("quantizing", "scale search", kernels.scale_search, "wint4")
+    yield check("quantizing", "scale search", kernels.scale_search, "wint3")
     yield check("quantizing", "GPTQ", kernels.gptq, "wint4")
 
 

@@ -1,15 +1,17 @@
-"""The quantizers' inner loops on a GPU. Choosing them imports no compiler."""
+"""The quantizers' inner loops, compiled for a GPU or a CPU. Importing this imports no compiler."""
 
 import math
 from collections.abc import Callable
+from functools import cache
 
+import numpy as np
 from array_api_compat import is_cupy_array, is_torch_array
 
 from qregistry.base.arrays import Array
 from qregistry.base.errors import QuantizationError
 from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.devices import find_device
-from qregistry.kernels.dispatch import Candidate, Dispatcher
+from qregistry.kernels.dispatch import Candidate, Dispatcher, missing_package
 from qregistry.kernels.runtime import Device
 from qregistry.numerics.quantizers.grid import Fit
 from qregistry.numerics.quantizers.loops import PLAIN_LOOPS, Loops, Panel
@@ -30,7 +32,7 @@ def loops_for(matrix: Array) -> Loops:
         return _gpu_loops(matrix.device.id)  # type: ignore[attr-defined]
     if is_torch_array(matrix) and matrix.is_cuda:
         return _gpu_loops(matrix.device.index)
-    return PLAIN_LOOPS
+    return _cpu_loops() if isinstance(matrix, np.ndarray) else PLAIN_LOOPS
 
 
 class CheckedLoops(Loops):
@@ -70,6 +72,15 @@ class CheckedLoops(Loops):
             Candidate("reference", lambda: PLAIN_LOOPS),
         )
         return _chosen.choose((name, self.device, type(like), *case), candidates, self.device, None)
+
+
+@cache
+def _cpu_loops() -> Loops:
+    if missing_package("numba"):  # the core does not need it, and the codes are the same
+        return PLAIN_LOOPS
+    from .rounding import RoundingLoops
+
+    return RoundingLoops()
 
 
 def _gpu_loops(index: int) -> Loops:

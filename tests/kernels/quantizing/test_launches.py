@@ -29,6 +29,7 @@ INT4 = Scheme(Grid("int4", (1, 128), "bfloat16", zero_point=True))
 GRIDS = {
     "int4 groups": INT4.weight,
     "int4 ragged": Grid("int4", (1, 48), "float16", fit="range"),
+    "int5 groups": Grid("int5", (1, 64), zero_point=True),
     "int3 rows": Grid("int3", ROW),
     "int4 blocks": Grid("int4", (4, 32), zero_point=True),
     "nvfp4": NVFP4,
@@ -122,10 +123,10 @@ def test_a_wrong_kernel_warns_and_is_not_used(weight, monkeypatch):
         return Loops().search(groups, grid, second, groups * 0 + 1)
 
     monkeypatch.setattr(FusedLoops, "search", without_weights)
-    placed = on_gpu(weight)
+    placed, scheme = on_gpu(weight), INT4.with_weight(element="int3")
     with pytest.warns(qr.QuantizationWarning, match="scale search kernel .* differ"):
-        found = quantize_weight(placed, INT4, loops=loops_for(placed))
-    assert torch.equal(found.values(), quantize_weight(placed, INT4).values())
+        found = quantize_weight(placed, scheme, loops=loops_for(placed))
+    assert torch.equal(found.values(), quantize_weight(placed, scheme).values())
 
 
 def test_only_large_weights_on_a_gpu_get_the_kernels(monkeypatch):
@@ -135,9 +136,10 @@ def test_only_large_weights_on_a_gpu_get_the_kernels(monkeypatch):
     assert loops_for(torch.empty(1024, 1024, device="cpu")) is PLAIN_LOOPS
 
 
-def test_a_layer_takes_few_launches():
+@pytest.mark.parametrize("method", ["wint3", "wint4"])
+def test_a_layer_takes_few_launches(method):
     """The plain search alone takes over 400, whatever the size."""
-    assert launches(lambda: qr.quantize(torch.nn.Linear(128, 16).cuda(), "wint4")) < 80
+    assert launches(lambda: qr.quantize(torch.nn.Linear(128, 16).cuda(), method)) < 80
 
 
 def test_gptq_takes_few_launches_for_each_group(weight, inputs):
@@ -213,7 +215,7 @@ def test_more_experts_take_hardly_more_launches(way, tmp_path, monkeypatch):
             return launches(lambda: qr.update_weights(model, floats))
         return launches(lambda: qr.quantize(tiny_model("qwen3_moe", **settings).cuda(), "wint4"))
 
-    assert count(10) - count(2) < 8 * 20  # alone, an expert takes over 900
+    assert count(10) - count(2) < 8 * 20  # alone, an expert takes over 100
 
 
 @pytest.mark.parametrize("style", ["packed_colwise", "rowwise"])
