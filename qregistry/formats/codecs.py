@@ -82,10 +82,11 @@ def fields(bits: int, word: type, count: int) -> Codec:
 
     def encode(values: np.ndarray) -> np.ndarray:
         values = _with_length(values, runs * run_fields)
-        octets = np.zeros((*values.shape[:-1], runs * run_bytes), np.uint8)
-        if bits == 4:
-            _join_nibbles(np.ascontiguousarray(values).reshape(-1), octets.reshape(-1))
+        if bits == 4:  # the usual width, several times as fast without strides
+            pairs = np.ascontiguousarray(values).view(np.uint16)
+            octets = (pairs | pairs >> 4).astype(np.uint8)
         else:
+            octets = np.zeros((*values.shape[:-1], runs * run_bytes), np.uint8)
             for i, (byte, shift) in enumerate(starts):
                 octets[..., byte::run_bytes] |= values[..., i::run_fields] << shift
                 if shift + bits > 8:
@@ -96,12 +97,14 @@ def fields(bits: int, word: type, count: int) -> Codec:
     return Codec(decode, encode)
 
 
-def _join_nibbles(values: np.ndarray, octets: np.ndarray) -> None:
-    """The usual width, several times as fast: without strides, in pieces that a cache holds."""
-    pairs, step = values.view(np.uint16), 1 << 17
-    for start in range(0, len(pairs), step):
-        piece = pairs[start : start + step]
-        octets[start : start + step] = piece | piece >> 4
+def by_bands(codec: Codec) -> Codec:
+    """Encodes a matrix a few rows at a time, so that what lies between its steps stays in cache."""
+
+    def encode(matrix: np.ndarray) -> np.ndarray:
+        bands = np.array_split(matrix, min(len(matrix), ceil_div(matrix.size, 1 << 18)))
+        return np.concatenate([codec.encode(band) for band in bands])
+
+    return Codec(codec.decode, encode)
 
 
 def _with_length(array: np.ndarray, length: int) -> np.ndarray:
@@ -111,7 +114,7 @@ def _with_length(array: np.ndarray, length: int) -> np.ndarray:
 
 def signed_words(bits: int, count: int) -> Codec:
     """int32 words to `count` signed codes, each stored plus half of their range."""
-    return fields(bits, np.int32, count) | offset(1 << bits - 1)
+    return by_bands(fields(bits, np.int32, count) | offset(1 << bits - 1))
 
 
 def shuffled(dims: Sequence[int], axes: Sequence[int], shape: Sequence[int]) -> Codec:

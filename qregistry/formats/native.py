@@ -10,7 +10,7 @@ from qregistry.numerics.scheme import CacheScheme, Scheme, Shape
 
 from .base import Headers, StoredTensor, WeightFormat, matrix, scale_tensor
 from .checkpoint_format import Block, CacheArrays, CheckpointFormat, Inventory
-from .codecs import AS_IS, fields, offset
+from .codecs import AS_IS, by_bands, fields, offset
 
 VERSION = 2
 PACKED, BYTES = "weight_packed", "weight_codes"
@@ -38,7 +38,7 @@ class Native(WeightFormat):
             name, bits = BYTES, 8
         codec = AS_IS if grid.number.values_per_code > 1 or bits == 8 else fields(bits, np.uint8, k)
         if grid.number.is_integer:
-            codec |= offset(1 << grid.number.bits - 1)
+            codec = by_bands(codec | offset(1 << grid.number.bits - 1))
         groups = grid.scale_shape(shape)
         scales = scale_tensor("weight_scale", scheme, groups)
         out = [

@@ -39,7 +39,18 @@ def moments(x):
     return found + 0.05 * np.eye(len(found), dtype=np.float32)
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize(
+    "grid", [NARROW["int4 groups"], NARROW["int4 blocks"], Grid("int5", (1, 64), zero_point=True)]
+)
+def test_fine_grids_are_searched_only_with_data(grid, weight):
+    plain = quantize_weight(weight, Scheme(grid, algorithm="rtn")).values()
+    np.testing.assert_array_equal(quantize_weight(weight, Scheme(grid)).values(), plain)
+    if grid.group[0] == 1:
+        informed = quantize_weight(weight, Scheme(grid), np.ones(320, np.float32)).values()
+        assert error(informed, weight) < 0.985 * error(plain, weight)
+
+
+@pytest.mark.parametrize("name", ["int4 ragged", "int4 rows", "int3", "nvfp4", "mxfp4"])
 def test_the_search_beats_the_extremes(name, weight):
     searched, plain = (
         quantize_weight(weight, Scheme(NARROW[name], algorithm=algorithm)).validate().values()
@@ -49,7 +60,7 @@ def test_the_search_beats_the_extremes(name, weight):
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
-@pytest.mark.parametrize("name", ["int4 groups", "int4 rows", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("name", ["int4 groups", "int3", "int4 rows", "nvfp4", "mxfp4"])
 def test_the_search_does_not_mind_the_weights_size(name, size, weight):
     weight[3], weight[:, :64] = 0, 0
     scheme = Scheme(NARROW[name])
