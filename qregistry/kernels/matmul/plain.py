@@ -17,7 +17,7 @@ from qregistry.kernels.runtime import Runtime
 from qregistry.layout import STRIP, TILE
 
 from .cuda.constants import constants_of
-from .cuda.decoders import load_codes, load_groups, of_plane, row_terms, scale_value, table_value
+from .cuda.decoders import load_codes, load_groups, of_quarter, row_terms, scale_value, table_value
 from .dequantize import DequantizingMatmul
 from .reference import WEIGHT_BUFFERS, Buffers, MatmulSpec
 
@@ -26,7 +26,7 @@ OUTPUTS = 16  # of one program of `matvec`
 
 
 @triton.jit
-def _plane(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
+def _quarter(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
     """The numbers that the codes of 32 columns stand for."""
     k, row = tl.arange(0, 32)[None, :], tile * 64 + n
     if W.dtype.element_ty == tl.int16:
@@ -54,17 +54,17 @@ def _plane(W, MAP, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
 
 @triton.jit
 def _strip(W, S, Z, MAP, tile, strip, n, F: tl.constexpr):
-    """Four planes of rows `n` of a tile, without the factor that `row_terms` gives."""
+    """Four quarters of rows `n` of a tile, without the factor that `row_terms` gives."""
     k = tl.arange(0, 32)[None, :]
     scales = load_groups(S, tile, strip, n, F.grouped, F)
     zeros = load_groups(Z, tile, strip, n, F.zero_point, F)
     found = ()
     for j in tl.static_range(4):
-        values = _plane(W, MAP, tile, strip, n, j, F)
+        values = _quarter(W, MAP, tile, strip, n, j, F)
         if F.zero_point:
-            values -= of_plane(zeros, j, k).to(tl.float32)
+            values -= of_quarter(zeros, j, k).to(tl.float32)
         if F.grouped:
-            values *= scale_value(of_plane(scales, j, k), F)
+            values *= scale_value(of_quarter(scales, j, k), F)
         found += (values,)
     return found
 
@@ -76,10 +76,10 @@ def expand(OUT, W, S, Z, SECOND, MAP, OWNERS, FIRST, N, F: tl.constexpr):
     expert = block * 0 if OWNERS is None else tl.load(OWNERS + block)
     n, k = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
     factor, _ = row_terms(S, SECOND, None, expert, (FIRST + column) * 64 + n, N, F)
-    planes = _strip(W, S, Z, MAP, expert * tl.cdiv(N, 64) + FIRST + column, strip, n, F)
+    quarters = _strip(W, S, Z, MAP, expert * tl.cdiv(N, 64) + FIRST + column, strip, n, F)
     out = OUT + (((block * tl.num_programs(1) + column) * 64 + n) * F.strips + strip) * 128 + k
     for j in tl.static_range(4):
-        tl.store(out + j * 32, (planes[j] * factor).to(OUT.dtype.element_ty))
+        tl.store(out + j * 32, (quarters[j] * factor).to(OUT.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=["N", "E", "FAN"])
@@ -93,11 +93,11 @@ def matvec(Y, X, W, S, Z, SECOND, MAP, BIAS, EXPERTS, N, E, FAN,
     tile, inputs = expert * tl.cdiv(N, 64) + n0 // 64, X + row // FAN * F.columns
     sums = tl.zeros([BN, 32], tl.float32)
     for strip in range(F.strips):
-        planes = _strip(W, S, Z, MAP, tile, strip, n0 % 64 + n, F)
+        quarters = _strip(W, S, Z, MAP, tile, strip, n0 % 64 + n, F)
         for j in tl.static_range(4):
             column = strip * 128 + j * 32 + k
             x = tl.load(inputs + column, mask=column < F.columns, other=0.0)
-            sums += planes[j] * x.to(tl.float32)
+            sums += quarters[j] * x.to(tl.float32)
     factor, _ = row_terms(S, SECOND, None, expert, n0 + n, N, F)
     y = tl.sum(sums, 1, keep_dims=True) * factor
     if BIAS is not None:

@@ -74,12 +74,12 @@ def test_every_scheme_on_ragged_shapes(gpu, variant, name, dtype):
         ("e4m3", ml_dtypes.float8_e4m3fn, np.r_[:127, 128:255]),
     ],
 )
-def test_every_code_decodes_exactly_in_every_plane(gpu, variant, dtype, element, kind, codes):
+def test_every_code_decodes_exactly_in_every_quarter(gpu, variant, dtype, element, kind, codes):
     table = np.resize(codes, (16, 16)).astype(np.int8 if kind is np.int8 else np.uint8)
     weight = QuantizedWeight(Scheme(Grid(element)), np.tile(table, 8), np.ones((16, 1), np.float32))
     layout, x = Layout.of(weight), np.zeros((4, 16, 128), FLOATS[dtype])
-    for plane in range(4):
-        x[plane, :, 32 * plane : 32 * plane + 16] = np.eye(16)
+    for quarter in range(4):
+        x[quarter, :, 32 * quarter : 32 * quarter + 16] = np.eye(16)
     built = pipeline(
         MatmulSpec(layout, gpu, dtype, False), variant, 16 if variant is FewRows else 32
     )
@@ -91,7 +91,7 @@ def test_every_code_decodes_exactly_in_every_plane(gpu, variant, dtype, element,
 @pytest.mark.parametrize(
     ("variant", "dtype"), [(FewRows, "float16"), (ManyRows, "bfloat16"), (Portable, "float32")]
 )
-def test_every_level_of_a_table_decodes_exactly_in_every_plane(gpu, rng, variant, dtype):
+def test_every_level_of_a_table_decodes_exactly_in_every_quarter(gpu, rng, variant, dtype):
     levels = rng.uniform(-300, 300, 16).astype(FLOATS[dtype]).astype(np.float32)
     codes = rng.permuted(np.tile(np.arange(16, dtype=np.uint8)[:, None], 128), axis=0)
     scheme = Scheme(Grid("mine", table=levels))

@@ -1,6 +1,6 @@
 """From stored codes and scales to operands. Triton and Gluon kernels call the same functions.
 
-A plane is 32 columns of a strip: nibble J of 32 words, or 32 bytes. Codes of 2, 3, 5 and 6 bits
+A quarter is 32 columns of a strip: nibble J of 32 words, or 32 bytes. Codes of 2, 3, 5 and 6 bits
 are first moved to the low bits of a word each. `F` is a `MatmulConstants`.
 """
 
@@ -21,10 +21,10 @@ def _bits_of(value, half):
 
 @triton.constexpr_function
 def _window_ptx(j, F):
-    """Rotate plane j's codes from words $1 and $2 of their bit planes, given $3 = column // 8.
+    """Rotate quarter j's codes from words $1 and $2 of their bit planes, given $3 = column // 8.
 
     Nibble j of a rotated word has the code's bits. The fifth and sixth go to the next nibble up,
-    so that even and odd planes each share one merged word.
+    so that even and odd quarters each share one merged word.
     """
     low, high = F.words // 8, F.high_words // 8
     text = f".reg .b32 t, u, s; and.b32 s, $3, {4 - low};"
@@ -170,7 +170,7 @@ def zero_term(zero, F: tl.constexpr):
 
 @triton.jit
 def decode(codes, J: tl.constexpr, zero, scale, F: tl.constexpr):
-    """Plane J as operands. `zero` and `scale` are terms, or None where `F` has no use for them."""
+    """Quarter J as operands. `zero` and `scale` are terms, or None where `F` needs none."""
     if F.direct:
         values = codes.to(F.operand, bitcast=True)
     else:
@@ -217,7 +217,7 @@ def _convert(codes, J: tl.constexpr, term, F: tl.constexpr):
 
 @triton.jit
 def window(words, J: tl.constexpr, k, F: tl.constexpr):
-    """Plane J's codes as `decode` takes them, from a word of each bit plane for each column `k`.
+    """Quarter J's codes as `decode` takes them, from a word of each bit plane for each column `k`.
 
     A thread must hold pairs of neighbouring columns.
     """
@@ -232,7 +232,7 @@ def window(words, J: tl.constexpr, k, F: tl.constexpr):
 
 @triton.jit
 def load_codes(W, tile, strip, n, J: tl.constexpr, F: tl.constexpr):
-    """Plane J's unsigned codes for rows `n` of a tile, from bit planes, in any layout."""
+    """Quarter J's unsigned codes for rows `n` of a tile, from bit planes, in any layout."""
     column = J * 32 + tl.arange(0, 32)[None, :]
     first = W + (tile * F.strips + strip) * F.stride
     codes = _field(first, n, column, F.words)
@@ -272,8 +272,8 @@ def load_groups(P, tile, strip, rows, WANTED: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
-def of_plane(groups, J: tl.constexpr, k):
-    """The results of `load_groups` that belong to the columns `k` of plane J."""
+def of_quarter(groups, J: tl.constexpr, k):
+    """The results of `load_groups` that belong to the columns `k` of quarter J."""
     if len(groups) == 8:
         picked = tl.where(k < 16, groups[2 * J], groups[2 * J + 1])
     else:
@@ -282,16 +282,16 @@ def of_plane(groups, J: tl.constexpr, k):
 
 
 @triton.jit
-def plane(codes, J: tl.constexpr, zeros, scales, k, F: tl.constexpr):
-    """`decode`, given the results of `load_groups` and the plane's column numbers `k`."""
-    zero = zero_term(of_plane(zeros, J, k), F) if F.zero_point else None
-    scale = scale_term(of_plane(scales, J, k), F) if F.prescale != 0 else None
+def quarter(codes, J: tl.constexpr, zeros, scales, k, F: tl.constexpr):
+    """`decode`, given the results of `load_groups` and the quarter's column numbers `k`."""
+    zero = zero_term(of_quarter(zeros, J, k), F) if F.zero_point else None
+    scale = scale_term(of_quarter(scales, J, k), F) if F.prescale != 0 else None
     return decode(codes, J, zero, scale, F)
 
 
 @triton.jit
 def span_scale(J: tl.constexpr, scales, XS, strip, rows, M, F: tl.constexpr):
-    """The factor on an 8-bit product that includes plane J."""
+    """The factor on an 8-bit product that includes quarter J."""
     factor = scale_value(scales[J * F.parts // 4], F) if F.grouped else 1.0
     if F.input_group != 0:
         group = tl.cast((strip * 128 + J * 32) // F.input_group, tl.int64)

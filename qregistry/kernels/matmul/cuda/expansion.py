@@ -16,7 +16,7 @@ from qregistry.layout import STRIP
 
 from .constants import constants_of, parameter_types
 from .decoders import load_groups, row_terms
-from .portable import planes
+from .portable import quarters
 from .routing import Sorter, find_block, find_rows
 from .support import dot_warps
 
@@ -25,11 +25,11 @@ GRADIENT_ROWS = 64
 
 @triton.jit
 def _values(W, S, Z, SECOND, MAP, expert, column, strip, N, F: tl.constexpr):
-    """A strip of an expert's tile as four float32 planes."""
+    """A strip of an expert's tile as four float32 quarters."""
     n = tl.arange(0, 64)[:, None]
     tile = expert * tl.cdiv(N, 64) + column
     factor, _ = row_terms(S, SECOND, None, expert, column * 64 + n, N, F)
-    found = planes(W, Z, MAP, tile, strip, load_groups(S, tile, strip, n, F.grouped, F), F)
+    found = quarters(W, Z, MAP, tile, strip, load_groups(S, tile, strip, n, F.grouped, F), F)
     return found[0] * factor, found[1] * factor, found[2] * factor, found[3] * factor
 
 

@@ -4,7 +4,7 @@ Warps split K, and weights go from global memory straight into mma operands: the
 memory or barrier in the loop. Tensors are [warp, output, column].
 
 A thread loads RUN neighbouring columns of a row at once. The product does not care about the order
-of columns, so its planes are 8 of those each, and the inputs are read to match.
+of columns, so its quarters are 8 of those each, and the inputs are read to match.
 """
 
 # mypy: disable-error-code="no-untyped-def, annotation-unchecked, assignment, misc"
@@ -82,15 +82,15 @@ def row_pairs(first, row, g, n, c, PAIRS: gl.constexpr, F: gl.constexpr):
 
 @gluon.jit
 def windows(stored, A: gl.constexpr, F: gl.constexpr):
-    """The four planes in pairs of words of each bit plane."""
+    """The four quarters in pairs of words of each bit plane."""
     words = ()
     for i in gl.static_range(len(stored)):
         words += (operand(gl.join(stored[i].to(gl.int16), (stored[i] >> 16).to(gl.int16)), A),)
     _, _, k = axes(words[0].shape[0], words[0].shape[1], 32, A)
-    planes = ()
+    quarters = ()
     for j in gl.static_range(4):
-        planes += (window(words, j, k, F),)
-    return planes
+        quarters += (window(words, j, k, F),)
+    return quarters
 
 
 @gluon.jit
@@ -186,13 +186,15 @@ def few_rows(
         if i + DEPTH < STEPS:
             ahead += (fetch_step(codes, scales, zeros, i + DEPTH, RUN, F),)
         if RUN == 8:
-            planes = windows(stored, gl.DotOperandLayout(0, C, 8), F)
+            quarters = windows(stored, gl.DotOperandLayout(0, C, 8), F)
         elif RUN == 16:
-            planes = halves(stored[0]) + halves(stored[1])
+            quarters = halves(stored[0]) + halves(stored[1])
         else:
             low, high = halves(ccq_windows(stored[0], slope, offset).reshape([WARPS, BN, 128]))
-            planes = halves(low) + halves(high)
-        total = multiply(total, planes, scale, zero, inputs, column, live, i * WARPS * 128, RUN, F)
+            quarters = halves(low) + halves(high)
+        total = multiply(
+            total, quarters, scale, zero, inputs, column, live, i * WARPS * 128, RUN, F
+        )
 
     y = gl.sum(gl.convert_layout(total, GATHERED), 0) * factor + bias
     m = gl.arange(0, BM, gl.SliceLayout(0, OUT))[None, :]
@@ -200,7 +202,7 @@ def few_rows(
 
 
 @gluon.jit
-def multiply(total, planes, scales, zeros, inputs, column, live,
+def multiply(total, quarters, scales, zeros, inputs, column, live,
              FIRST: gl.constexpr, RUN: gl.constexpr, F: gl.constexpr):  # fmt: skip
     """`total` plus the product of each warp's strip. The first warp's starts at column FIRST."""
     A: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 8)
@@ -215,7 +217,7 @@ def multiply(total, planes, scales, zeros, inputs, column, live,
         scale = spread(scale_term(scales[j * LOADS // 4], F), A) if F.prescale != 0 else None
         if F.span != 0 and j * LOADS % 4 == 0:
             part = gl.zeros_like(total)
-        part = mma_v2(decode(operand(planes[j], A), j, zero, scale, F), x, part)
+        part = mma_v2(decode(operand(quarters[j], A), j, zero, scale, F), x, part)
         if F.span == 0:
             total = part
         elif (j + 1) * LOADS % 4 == 0:

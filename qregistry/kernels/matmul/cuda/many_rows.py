@@ -19,7 +19,7 @@ from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.layout import STRIP, TILE
 
 from .constants import constants_of, operand_of
-from .decoders import load_groups, plane, row_terms, span_scale, window
+from .decoders import load_groups, quarter, row_terms, span_scale, window
 from .persistent import SHARED_MEMORY, PersistentVariant, allocate_ring, find_work, produce
 from .routing import find_rows, store_rows
 from .split_k import MAX_SPLIT, join_parts
@@ -32,7 +32,7 @@ def multiply(total, xs, stored, stage, zeros, scales, XS, strip, rows, M, F: gl.
     """`total` plus the product of the strip in a stage."""
     C: gl.constexpr = total.type.layout
     A: gl.constexpr = gl.DotOperandLayout(0, C, 4 if F.eight_bit else 2)
-    PLANES: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
+    QUARTERS: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
     SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
     k = gl.arange(0, 32, gl.SliceLayout(0, A))[None, :]
     if F.bits != 8:
@@ -51,13 +51,13 @@ def multiply(total, xs, stored, stage, zeros, scales, XS, strip, rows, M, F: gl.
                 codes = gl.convert_layout(codes, A, assert_trivial=True)
             else:
                 codes = window(words, j, k, F)
-            weights = plane(codes, j, zeros, scales, k, F)
-        if j % PLANES == 0:
+            weights = quarter(codes, j, zeros, scales, k, F)
+        if j % QUARTERS == 0:
             pending = gl.zeros(total.shape, SUM, C) if F.span != 0 else total
             factor = span_scale(j, scales, XS, strip, rows, M, F) if F.span != 0 else None
-        adds = F.span == 0 or j % PLANES != 0
+        adds = F.span == 0 or j % QUARTERS != 0
         pending = warpgroup_mma(weights, x.permute((1, 0)), pending, use_acc=adds, is_async=True)
-        if (j + 1) % PLANES == 0:
+        if (j + 1) % QUARTERS == 0:
             part = warpgroup_mma_wait(0, deps=(pending,))
             total = total + part.to(gl.float32) * factor if F.span != 0 else part
     return total

@@ -9,14 +9,14 @@ from qregistry.kernels.cuda.overlap import admit_next, await_inputs
 from qregistry.kernels.matmul.reference import MatmulSpec
 
 from .constants import constants_of, operand_of
-from .decoders import ccq_windows, load_codes, load_groups, plane, row_terms, span_scale
+from .decoders import ccq_windows, load_codes, load_groups, quarter, row_terms, span_scale
 from .routing import find_block, find_rows, place, store_rows
 from .support import dot_warps
 from .variant import KernelVariant, SizeClass
 
 
 @triton.jit
-def planes(W, Z, MAP, tile, strip, scales, F: tl.constexpr):
+def quarters(W, Z, MAP, tile, strip, scales, F: tl.constexpr):
     """A strip of a tile as four operands [64, 32]."""
     n, k = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
     tile = tile.to(tl.int64)
@@ -34,7 +34,7 @@ def planes(W, Z, MAP, tile, strip, scales, F: tl.constexpr):
             codes = tl.load(W + ((tile * 64 + n) * F.strips + strip) * 128 + j * 32 + k)
         elif F.bits != 4:
             codes = load_codes(W, tile, strip, n, j, F)
-        found += (plane(codes, j, zeros, scales, k, F),)
+        found += (quarter(codes, j, zeros, scales, k, F),)
     return found
 
 
@@ -60,7 +60,7 @@ def portable(
         part = tl.zeros([64, BM], SUM)
         for strip in range(F.strips):
             scales = load_groups(S, tile, strip, n, F.grouped, F)
-            weights = planes(W, Z, MAP, tile, strip, scales, F)
+            weights = quarters(W, Z, MAP, tile, strip, scales, F)
             for j in tl.static_range(4):
                 first = strip * 128 + j * 32
                 if F.columns == F.strips * 128:

@@ -19,7 +19,7 @@ def in_stage(rings, stage):
 
 @gluon.jit
 def read_words(stored, L: gl.constexpr):
-    """For each bit plane in `stored`, the word that holds each of a plane's 32 columns.
+    """For each bit plane in `stored`, the word that holds each of a quarter's 32 columns.
 
     A narrow bit plane's words repeat along a row, in the same registers.
     """

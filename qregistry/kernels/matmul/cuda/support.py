@@ -6,7 +6,7 @@ from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.runtime import Device
 from qregistry.layout import STRIP, Layout
 
-PLANE = 32  # columns that are decoded and multiplied at a time
+QUARTER = 32  # columns that are decoded and multiplied at a time
 
 
 def has_8_bit_matmul(layout: Layout, device: Device) -> bool:
@@ -22,7 +22,7 @@ def has_8_bit_matmul(layout: Layout, device: Device) -> bool:
         fits = exact and inputs.element == "e4m3" and device.capability >= 89
     group = input_group(layout)
     # Integer sums can be scaled only between two instructions.
-    return fits and math.gcd(layout.chunk, group) % PLANE == 0 and not (group and layout.gathered)
+    return fits and math.gcd(layout.chunk, group) % QUARTER == 0 and not (group and layout.gathered)
 
 
 def dot_warps(dtype: str, device: Device) -> int:

@@ -24,7 +24,7 @@ from qregistry.kernels.matmul.reference import MatmulSpec
 from qregistry.layout import STRIP, Layout
 
 from .constants import constants_of
-from .decoders import load_groups, plane, window
+from .decoders import load_groups, quarter, window
 from .persistent import (
     SHARED_MEMORY,
     PersistentVariant,
@@ -67,7 +67,7 @@ def decode_strip(stored, zeros, scales, F: gl.constexpr):
     k = gl.arange(0, 32, gl.SliceLayout(0, L))[None, :]
     if F.bits != 8:
         words = read_words(stored, L)
-    planes = ()
+    quarters = ()
     for j in gl.static_range(4):
         if F.bits == 8:  # two to a word
             pairs = stored[0].slice(j * 16, 16, 1).load(by_lane(16))
@@ -75,8 +75,8 @@ def decode_strip(stored, zeros, scales, F: gl.constexpr):
             codes = gl.convert_layout(codes, L, assert_trivial=True)
         else:
             codes = window(words, j, k, F)
-        planes += (plane(codes, j, zeros, scales, k, F),)
-    joined = gl.join(gl.join(planes[0], planes[1]), gl.join(planes[2], planes[3]))
+        quarters += (quarter(codes, j, zeros, scales, k, F),)
+    joined = gl.join(gl.join(quarters[0], quarters[1]), gl.join(quarters[2], quarters[3]))
     strip = joined.permute([0, 3, 2, 1]).reshape([128, 128])
     return gl.convert_layout(strip, by_lane(128), assert_trivial=True)
 

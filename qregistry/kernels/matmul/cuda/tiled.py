@@ -19,7 +19,7 @@ from qregistry.layout import STRIP
 
 from . import split_k
 from .constants import constants_of, has_many_scales, has_wide_tile, operand_of
-from .decoders import ccq_windows, load_groups, plane, span_scale, window
+from .decoders import ccq_windows, load_groups, quarter, span_scale, window
 from .routing import find_block, find_rows, place
 from .split_k import MAX_SPLIT, barrier, join_parts
 from .staging import finish, in_stage, outputs, read_words
@@ -94,7 +94,7 @@ def multiply(total, x, stored, zeros, scales, code_map, XS, strip, rows, M,
     """`total` plus the product of a strip in shared memory."""
     C: gl.constexpr = total.type.layout
     A: gl.constexpr = gl.DotOperandLayout(0, C, RUN)
-    PLANES: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
+    QUARTERS: gl.constexpr = F.span // 32 if F.span != 0 else 4  # to a sum
     SUM: gl.constexpr = gl.int32 if F.operand == gl.int8 else gl.float32
     k = gl.arange(0, 32, gl.SliceLayout(0, A))[None, :]
     if stored[0].dtype == gl.int16:
@@ -109,11 +109,11 @@ def multiply(total, x, stored, zeros, scales, code_map, XS, strip, rows, M,
         else:
             codes = window(words, j, k, F)
         inputs = x.slice(j * 32, 32, 1).permute((1, 0)).load(gl.DotOperandLayout(1, C, RUN))
-        if j % PLANES == 0:
+        if j % QUARTERS == 0:
             part = gl.zeros(total.shape, SUM, C) if F.span != 0 else total
             factor = span_scale(j, scales, XS, strip, rows, M, F) if F.span != 0 else None
-        part = mma_v2(plane(codes, j, zeros, scales, k, F), inputs, part)
-        if (j + 1) % PLANES == 0:
+        part = mma_v2(quarter(codes, j, zeros, scales, k, F), inputs, part)
+        if (j + 1) % QUARTERS == 0:
             total = total + part.to(gl.float32) * factor if F.span != 0 else part
     return total
 
