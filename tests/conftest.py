@@ -12,6 +12,7 @@ import pytest
 from calibration_fixtures import correlated, language_model  # noqa: F401
 from gpu_fixtures import gpu, launches, plant  # noqa: F401
 from qregistry.cli import main
+from qregistry.decoding import loop
 from simulator import process
 from simulator.machine import machine
 from support import SMOLLM, Framework, run_python
@@ -123,7 +124,6 @@ def cli(capsys):
 @pytest.fixture
 def fast(monkeypatch):
     """A list that grows with each text that the fused step decodes."""
-    decoding = pytest.importorskip("qregistry_torch.transformers.decoding")
-    texts, decode = [], decoding._decode
-    monkeypatch.setattr(decoding, "_decode", lambda *a, **k: texts.append(a) or decode(*a, **k))
+    texts, decode = [], loop.decode
+    monkeypatch.setattr(loop, "decode", lambda *a, **k: texts.append(a) or decode(*a, **k))
     return texts

@@ -1,5 +1,8 @@
 """Making a model pack whichever cache it is given or makes for itself."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +19,8 @@ from qregistry.naming.names import canonical
 from .layer import CacheLayerSpec, PackedLayer
 from .probe import Probe, Sample
 
+_packs = ContextVar("packs", default=True)
+
 
 @dataclass(eq=False)
 class Packer:
@@ -26,7 +31,9 @@ class Packer:
     ignores_scales: bool = False
 
     def __call__(self, module: Module, args: tuple, kwargs: dict) -> None:
-        if not self.specs or (cache := self.layer_class.cache_among(args, kwargs)) is None:
+        if not (self.specs and _packs.get()):
+            return
+        if (cache := self.layer_class.cache_among(args, kwargs)) is None:
             return
         layers = getattr(cache, "layers", [])
         while getattr(cache, "layer_class_to_replicate", None) and len(layers) <= max(self.specs):
@@ -46,6 +53,21 @@ class Packer:
             layers[index] = self.layer_class(self.specs[index], layer)
 
 
+def packer_of(modules: Iterable[Any]) -> Packer | None:
+    hooks = (hook for module in modules for hook in module._forward_pre_hooks.values())
+    return next((hook for hook in hooks if isinstance(hook, Packer)), None)
+
+
+@contextmanager
+def float_caches() -> Iterator[None]:
+    """For a while, and in this thread, new caches stay float."""
+    token = _packs.set(False)
+    try:
+        yield
+    finally:
+        _packs.reset(token)
+
+
 def attach(
     model: Module,
     library: ModelLibrary,
@@ -58,19 +80,16 @@ def attach(
     if inner is None:
         NO_LIBRARY.attach_cache(model, trial)
         return
-    hooks = (hook for module in modules.values() for hook in module._forward_pre_hooks.values())
-    attached = next((hook for hook in hooks if isinstance(hook, Packer)), None)
+    attached = packer_of(modules.values())
     packer = attached or Packer(layer_class)
-    earlier, packer.specs = packer.specs, {}  # the probe looks at a float cache
     try:
-        probe = _probe(inner, modules, layer_class)
+        with float_caches():
+            probe = _probe(inner, modules, layer_class)
     except QuantizationError as error:
         raise QuantizationError(
             f"{type(inner).__name__} cannot have a quantized KV cache: {error}. Leave out "
             "kv_cache_quant_type, or load it with kv_cache=None"
         ) from error.__cause__
-    finally:
-        packer.specs = earlier
     state = trial or QuantizationState.of(model)
     ignores_scales = _has_unfit_scales(inner, probe, state)
     samples = _scaled(probe.samples, state)

@@ -62,27 +62,32 @@ class PrefixCache:
     """The KV cache of the last text, for a next prompt that begins in the same way."""
 
     tokens: list[int] = field(default_factory=list)
-    cache: Any = None  # the library's own
+    cache: Any = None  # the fused step's, or the library's own
 
-    def take(self, prompt: list[int], plain_layer: type) -> Any:
+    def take(self, prompt: list[int], crop: Callable[[Any, int], bool]) -> Any:
         """The cache of as much of the prompt as is known, short of its last token; or None.
 
         It is handed over, so that a generation that is interrupted leaves no half-written cache.
-        Only a `plain_layer` can be cropped: others have dropped or merged their earlier tokens.
+        `crop` cuts a cache to at most some length, and says whether it could.
         """
         cache, self.cache = self.cache, None
         shared = sum(takewhile(bool, map(operator.eq, self.tokens, prompt[:-1])))
-        if cache is None or not shared:
-            return None
-        if (surplus := cache.get_seq_length() - shared) > 0:
-            if any(type(layer) is not plain_layer for layer in cache.layers):
-                return None
-            cache.crop(-surplus)
-        return cache
+        return cache if cache is not None and shared and crop(cache, shared) else None
 
     def put(self, tokens: list[int], cache: object) -> None:
         self.tokens = tokens
         self.cache = cache
+
+
+def crop_library_cache(plain_layer: type, cache: Any, length: int) -> bool:
+    """Only a `plain_layer` can be cropped: others have dropped or merged their earlier tokens."""
+    if not hasattr(cache, "layers"):
+        return False
+    if (surplus := cache.get_seq_length() - length) > 0:
+        if any(type(layer) is not plain_layer for layer in cache.layers):
+            return False
+        cache.crop(-surplus)
+    return True
 
 
 class TokenStreamer:

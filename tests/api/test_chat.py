@@ -145,9 +145,11 @@ def embedded(monkeypatch):
     [
         ("llama", {}, "wint4", 2),
         ("gpt2", {}, "wint4", 2),
-        ("mistral", {"sliding_window": 12}, "wint4", 2),  # it leaves the fused step on the way
-        ("mistral", {"sliding_window": 4}, "wint4", 4),
-        ("llama", {}, {"kv_cache_quant_type": "int8"}, 4),
+        ("mistral", {"sliding_window": 16}, "wint4", 2),
+        ("mistral", {"sliding_window": 4}, "wint4", 4),  # the tokens before its window are gone
+        ("gemma2", {"sliding_window": 4}, "wint4", 4),
+        ("llama", {}, {"kv_cache_quant_type": "int8"}, 2),
+        ("gpt2", {}, {"kv_cache_quant_type": "int8"}, 4),
     ],
 )
 def test_a_turn_processes_only_its_new_tokens(embedded, kind, settings, flag, after_an_edit):
@@ -166,6 +168,16 @@ def test_a_turn_processes_only_its_new_tokens(embedded, kind, settings, flag, af
     embedded.clear()
     assert generator.generate([user("w5 w20")]) == expected
     assert embedded[0] == after_an_edit
+
+
+def test_a_conversation_may_leave_the_fused_step_and_return(fast):
+    model = quantized()
+    generator = TextGenerator(model, TOKENIZER, 4, GREEDY, prefix=PrefixCache())
+    text = PROMPT + generator.generate(PROMPT)
+    with model.model.norm.register_forward_hook(lambda *_: None):
+        text += generator.generate(text)
+    text += generator.generate(text)
+    assert text == f"{PROMPT} {theirs(model, count=12)}" and len(fast) == 2
 
 
 def test_chat_answers_each_line_of_a_pipe(cli, folder, monkeypatch, embedded):

@@ -19,9 +19,10 @@ transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 pytestmark = pytest.mark.gpu
 
+from qregistry.decoding import check  # noqa: E402
 from qregistry.kernels.cuda.launch import Launcher  # noqa: E402
+from qregistry.kernels.decoding import step  # noqa: E402
 from qregistry_torch.transformers import decoding  # noqa: E402
-from qregistry_torch.transformers.decoding import check  # noqa: E402
 
 
 def small(kind="llama", **settings):
@@ -84,10 +85,11 @@ def test_the_command_gives_the_text_of_the_dequantized_model(cli, tmp_path, fast
     assert len(fast) == 1 and "warning" not in err
     # The check and the text each run a step, capture it, and from then on only replay it.
     assert events["replays"] == 1 + (count - 2)
-    assert events["cuda"] == 2 * 2 * (2 * 5 + 1)
-    assert events["few_rows"] >= 2 * 2 * (2 * 4) + 2 * 7  # those steps, and the prompt's layers
-    if process.is_simulated():  # the vendor multiplied only by the float head, in 2 * 3 passes
-        assert simulated.launches["aten.mm"] + simulated.launches["aten.addmm"] <= 2 * 3
+    # A token's five launches in each block and its last two; a prompt's last block has a sixth.
+    assert events["rows"] + events["attention"] == 2 * (2 * (2 * 5 + 2) + (2 * 5 + 3))
+    assert events["few_rows"] >= 2 * 2 * (2 * 4) + 2 * 4  # those steps, and the prompt's layers
+    if process.is_simulated():  # the vendor multiplied only by the float head, in 1 + 2 * 3 passes
+        assert simulated.launches["aten.mm"] + simulated.launches["aten.addmm"] <= 1 + 2 * 3
 
 
 def test_a_sampled_conversation_replays_the_graph_and_keeps_its_cache(fast, events):
@@ -95,7 +97,7 @@ def test_a_sampled_conversation_replays_the_graph_and_keeps_its_cache(fast, even
     sampling = Sampling(temperature=0.7, top_p=0.9, top_k=5, repetition_penalty=1.3, seed=3)
     generator = TextGenerator(model, tokenizer, 4, sampling, prefix=PrefixCache())
     prompt = "w5 w17" + generator.generate("w5 w17") + " w9"
-    assert generator.prefix.cache.get_seq_length() == 5
+    assert generator.prefix.cache.length == 5
     text = generator.generate(prompt)
     assert (len(fast), events["replays"]) == (2, 1 + 2 * 2)
     ids = tokenizer(prompt, return_tensors="pt").input_ids.cuda()
@@ -111,7 +113,7 @@ def test_the_check_passes_afresh_with_its_graph(events):
 
 @pytest.mark.parametrize(("kind", "spec"), [("llama", None), ("qwen3", "wint8")])
 def test_threads_share_a_model_whose_cache_grows(fast, monkeypatch, kind, spec):
-    monkeypatch.setattr(decoding, "ROOM", 1)
+    monkeypatch.setattr(step, "ROOM", 1)
     model = qr.quantize(small(kind).cuda(), spec)
     with ThreadPoolExecutor(2) as pool:
         tokens, again = pool.map(lambda _: ours(model, 8), range(2))
@@ -139,7 +141,7 @@ def test_a_failed_capture_warns_once_and_keeps_the_fused_step(fast, monkeypatch,
         decoding.check_step(model)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(check, "TorchStep"), (torch.cuda, "graph")])
+@pytest.mark.parametrize(("owner", "name"), [(check, "Step"), (torch.cuda, "graph")])
 def test_lack_of_memory_empties_the_cache_and_tries_again(fast, monkeypatch, events, owner, name):
     model, original = qr.quantize(small().cuda(), "wint4"), getattr(owner, name)
     monkeypatch.setattr(torch.cuda, "empty_cache", Mock(wraps=torch.cuda.empty_cache))

@@ -17,7 +17,7 @@ SMALL = {"num_hidden_layers": 2, "intermediate_size": 128}
 
 
 def test_q_k_and_v_stay_fused_on_the_way_to_the_gpu_and_back():
-    from qregistry_torch_core.fusion import Projections
+    from qregistry_torch_core.fusion import PROJECTIONS
 
     model = qr.quantize(tiny_model().bfloat16(), "wint4")
     for move in (lambda m: m.cuda(), copy.deepcopy, lambda m: m.to("cpu")):
@@ -25,9 +25,9 @@ def test_q_k_and_v_stay_fused_on_the_way_to_the_gpu_and_back():
         attention = model.model.layers[1].self_attn
         layers = [attention.q_proj, attention.k_proj, attention.v_proj]
         x = torch.randn(1, 128).to(model.device, torch.bfloat16)
-        (fused,), _ = Projections(layers, x)(x)
+        (fused,) = PROJECTIONS.matmuls(layers, x)
         weight = torch.cat([layer.dequantize() for layer in layers])
-        assert error(fused, x.float() @ weight.T) < 0.01
+        assert error(fused(x), x.float() @ weight.T) < 0.01
 
 
 def test_a_buffer_left_on_the_cpu_is_refused():

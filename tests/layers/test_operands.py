@@ -52,14 +52,18 @@ DAMAGE = {
 
 @pytest.mark.parametrize("how", DAMAGE)
 def test_damaged_torch_buffers_are_refused_on_every_path(torch, used, how):
-    from qregistry_torch_core.fusion import Projections
+    from qregistry_torch_core.fusion import PROJECTIONS
 
     layer, x = used
     layer.codes = layer.codes.clone()  # so that its storage can be resized
     layer(x)
     damage, message = DAMAGE[how]
     damage(layer)
-    calls = [torch.no_grad()(lambda: layer(x)), layer.dequantize, lambda: Projections([layer], x)]
+    calls = [
+        torch.no_grad()(lambda: layer(x)),
+        layer.dequantize,
+        lambda: PROJECTIONS.matmuls([layer], x),
+    ]
     if message != "missing":
         calls.append(lambda: layer(x))  # with gradients, by the operator
     for call in calls:
@@ -209,12 +213,12 @@ def test_experts_check_their_biases_and_numbers(torch):
 
 
 def test_fused_layers_check_each_bias(torch, used):
-    from qregistry_torch_core.fusion import Projections
+    from qregistry_torch_core.fusion import PROJECTIONS
 
     layer, x = used
     layer.bias.data = layer.bias[:5]
     with pytest.raises(qr.QuantizationError, match="bias"):
-        Projections([layer], x)
+        PROJECTIONS.matmuls([layer], x)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.gpu
 
+from qregistry.decoding.describe import describe  # noqa: E402
 from qregistry_torch.transformers import decoding  # noqa: E402
+from qregistry_torch.transformers.decoding.library import STEP  # noqa: E402
 from qregistry_torch_core.backend import BACKEND  # noqa: E402
 
 
@@ -48,7 +50,7 @@ def downloads(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"quantization": "wint8"}, {"trust_remote_code": True}])
 def test_no_kernel_is_downloaded_unasked(folder, downloads, options):
     model = qr.load(folder, device="cuda", **options).train().eval()
-    assert not downloads and decoding.recognize(model, 10)
+    assert not downloads and describe(model, STEP, 10)
 
 
 def ask_for_attention(folder, attention):

@@ -116,8 +116,9 @@ def test_on_a_cpu_each_part_passes_or_says_why_it_has_no_kernel(cli, framework, 
     assert found["matmul wint4", "M=30"]["found"] == {"kernels": ["cpu"]}
     assert found["quantizing", "GPTQ"]["reason"] == "it has kernels only for GPUs"
     step = found["decoding", "fused step"]["status"]
-    assert step == {"torch": "passed", "paddle": "unavailable"}[framework.name]
-    if framework.name == "torch" or importlib.util.find_spec("paddleformers"):
+    has_library = framework.name == "torch" or importlib.util.find_spec("paddleformers")
+    assert step == ("passed" if has_library else "unavailable")
+    if has_library:
         assert found["speed", "decoding"]["status"] == "passed"
     times = found["speed", "layer"]["found"]["times"]
     assert [each["name"] for each in times if each["us"] > 0] == ["float32", "wint4"]

@@ -9,6 +9,7 @@ import numpy as np
 from paddle import Tensor, nn
 from paddleformers.transformers.model_utils import PretrainedModel
 
+from qregistry.decoding.families import FAMILIES, Family
 from qregistry.loading.library import ModelLibrary, OnDisk
 from qregistry.loading.state import QuantizationState
 
@@ -20,17 +21,21 @@ class PaddleFormers(ModelLibrary):
     backend = "paddle"
     model_class = PretrainedModel
     has_language_models = True
+    has_fused_step = True
 
     load = staticmethod(loading.load)
     generate = staticmethod(decoding.generate)
+    check_step = staticmethod(decoding.check_step)
 
     def row_order(self, model: nn.Layer, name: str) -> np.ndarray | None:
-        """A fused qkv_proj is arranged by key head: its queries, its key, its value."""
+        """Most fused qkv_proj are arranged by key head: its queries, its key, its value."""
         parent, _, leaf = name.rpartition(".")
         if leaf != "qkv_proj":
             return None
         attention = dict(model.named_sublayers(include_self=True)).get(parent)
         if attention is None or not type(attention).__module__.startswith("paddleformers"):
+            return None
+        if FAMILIES.get(type(attention).__module__.split(".")[-2], Family()).plain_qkv:
             return None
         heads = attention.num_key_value_heads
         ends = np.cumsum([attention.num_heads, heads, heads]) * attention.head_dim

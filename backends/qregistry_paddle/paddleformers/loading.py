@@ -61,15 +61,17 @@ def load(loader: Loader, device: object, dtype: object, **options: object) -> nn
         model.generation_config = GenerationConfig.from_pretrained(folder)
     head = getattr(model, "lm_head", None)
     if on_cpu and head is not None and type(head).__name__ == "LMHead":
-        head.forward = WeaklyBound(_head_forward, head)
+        head.forward = WeaklyBound(head_forward, head)
     model.eval()
     return model
 
 
-def _head_forward(
+def head_forward(
     head: nn.Layer, x: paddle.Tensor, *rest: object, **options: object
 ) -> paddle.Tensor:
     """Paddle would multiply one token by a float head on one thread."""
+    if "weight" not in head._parameters:  # it has been quantized since
+        return type(head).forward(head, x, *rest, **options)
     weight, bias = head.weight, head.bias
     one_token = x.shape[:-1] == [1, 1] and x.shape[-1] == weight.shape[1]
     plain = x.place.is_cpu_place() and weight.place.is_cpu_place() and x.dtype == weight.dtype

@@ -3,14 +3,21 @@
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cpu import host, pool
 from qregistry.kernels.cpu.attention import RawBuffer
+from qregistry.kernels.cpu.attention_tiles import tiles
 from qregistry.kernels.cpu.memory import E4M3, INT8, TYPES
 from qregistry.kernels.dispatch import KernelFailure
 from qregistry.kernels.runtime import Runtime
 
 from . import numba_kernels
+from .codec import CacheCodec
 from .numba_kernels import BOOLEAN, NO_MASK
 from .reference import CacheKernel, CacheSpec
 from .store import CacheBuffer, Tokens
+
+
+def coding_of(codec: CacheCodec) -> tuple[int, int, int]:
+    """The last three fields of a `RawBuffer`."""
+    return E4M3 if codec.number.is_float else INT8, int(codec.number.bits == 4), codec.fields
 
 
 class CpuCacheKernel(CacheKernel):
@@ -24,8 +31,7 @@ class CpuCacheKernel(CacheKernel):
         self.guard = pool.pool_guard()
         self.kind = TYPES.index(spec.dtype)
         self.limits = int(codec.lowest), int(codec.number.max)
-        code_kind = E4M3 if codec.number.is_float else INT8
-        self.coding = code_kind, int(codec.number.bits == 4), codec.fields
+        self.coding = coding_of(codec)
 
     def append(self, tokens: Tokens, keys: Tensor, values: Tensor) -> None:
         for buffer, new in ((tokens.keys, keys), (tokens.values, values)):
@@ -51,7 +57,7 @@ class CpuCacheKernel(CacheKernel):
         queries = query.data_ptr(), (batch, heads // self.spec.group, self.spec.group), self.kind
         pool.use_threads(self.runtime.threads())
         with self.guard:
-            numba_kernels.attend(*cached, *queries, masking, float(scale), out.data_ptr())
+            numba_kernels.attend(tiles(), *cached, *queries, masking, float(scale), out.data_ptr())
         return out
 
     def _raw(self, buffer: CacheBuffer) -> tuple[RawBuffer, int]:

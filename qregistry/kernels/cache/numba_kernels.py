@@ -10,25 +10,26 @@ import numpy as np
 from numba import prange
 
 from qregistry.kernels.cpu.attention import (
-    TILE,
     TINY,
     RawBuffer,
-    attend_in_spans,
+    attend_tokens,
     exact,
     f32,
     load_codes,
     load_fields,
+    merge,
     summing,
 )
+from qregistry.kernels.cpu.attention_tiles import TILE, Tiles
 from qregistry.kernels.cpu.compiling import kernel
-from qregistry.kernels.cpu.memory import BFLOAT16, E4M3, INT8, narrow, view, widen
+from qregistry.kernels.cpu.memory import BFLOAT16, E4M3, INT8, address_of, narrow, view, widen
 
 SPAN = 512  # tokens in one task
 NO_MASK, BOOLEAN = -1, INT8
 
 
 @exact
-def _table(table: int, head: int, size: int) -> np.ndarray:
+def head_table(table: int, head: int, size: int) -> np.ndarray:
     return view(table + head * size * 8, 2 * size, f32).reshape(2, size)
 
 
@@ -108,37 +109,45 @@ def _store(buffer: RawBuffer, token: int, values: np.ndarray) -> None:
             codes[i] = np.int32(np.rint(values[i]))
 
 
+@exact
+def pack(
+    buffer: RawBuffer, table: np.ndarray, limits: tuple, token: int,
+    values: np.ndarray, spare: np.ndarray,
+) -> None:  # fmt: skip
+    """Store one token, whose floats are lost. `limits` are the lowest and the highest code."""
+    size, stored = buffer.size, buffer.field_count
+    bottom, top = f32(limits[0]), f32(limits[1])
+    for i in range(size):
+        values[i] /= table[0, i]
+    if stored:
+        _rotate(values, spare, size)
+        _reflect(values, table[1])
+        spare[0], spare[1] = scale, offset = _fit(values, bottom, top, stored == 2)
+        narrow(spare[:stored], buffer.fields, token * stored, np.int64(BFLOAT16))
+        for i in range(size):
+            values[i] = min(max((values[i] - offset) / scale, bottom), top)
+    else:
+        for i in range(size):
+            values[i] = min(max(values[i] + table[1, i], bottom), top)
+    _store(buffer, token, values)
+
+
 @kernel()
 def append(
     buffer: RawBuffer, table: int, limits: tuple, stop: int, new: int, shape: tuple, kind: int
 ) -> None:
-    """`new` has this `shape`, and `limits` are the lowest and the highest code."""
+    """`new` has this `shape`."""
     batch, heads, count, size = shape
-    stored = buffer.field_count
-    bottom, top = f32(limits[0]), f32(limits[1])
-    values, spare, fields = np.empty(size, f32), np.empty(size, f32), np.empty(2, f32)
+    values, spare = np.empty(size, f32), np.empty(size + 2, f32)
     for row in range(batch * heads):
-        own = _table(table, row % heads, size)
+        own = head_table(table, row % heads, size)
         for t in range(count):
-            token = row * buffer.capacity + stop + t
             widen(new, (row * count + t) * size, kind, values)
-            for i in range(size):
-                values[i] /= own[0, i]
-            if stored:
-                _rotate(values, spare, size)
-                _reflect(values, own[1])
-                fields[0], fields[1] = scale, offset = _fit(values, bottom, top, stored == 2)
-                narrow(fields[:stored], buffer.fields, token * stored, np.int64(BFLOAT16))
-                for i in range(size):
-                    values[i] = min(max((values[i] - offset) / scale, bottom), top)
-            else:
-                for i in range(size):
-                    values[i] = min(max(values[i] + own[1, i], bottom), top)
-            _store(buffer, token, values)
+            pack(buffer, own, limits, row * buffer.capacity + stop + t, values, spare)
 
 
 @exact
-def _restore(buffer: RawBuffer, table: np.ndarray, rows: np.ndarray, spare: np.ndarray) -> None:
+def restore(buffer: RawBuffer, table: np.ndarray, rows: np.ndarray, spare: np.ndarray) -> None:
     if buffer.field_count:
         _reflect(rows.reshape(-1), table[1])
         _rotate(rows.reshape(-1), spare, buffer.size)
@@ -153,15 +162,17 @@ def _read_span(buffer: RawBuffer, table: np.ndarray, token: int, count: int, to:
     out, position, kind = to
     size = buffer.size
     scratch, spare = np.empty(TILE * size, f32), np.empty(TILE * size, f32)
-    scales, offsets = load_fields(buffer, token, count)
+    scales, offsets = np.empty(count, f32), np.empty(count, f32)
+    load_fields(buffer, token, scales, offsets)
     for base in range(0, count, TILE):
-        rows = load_codes(buffer, token + base, min(TILE, count - base), scratch)
+        rows = scratch[: min(TILE, count - base) * size].reshape(-1, size)
+        load_codes(buffer, token + base, len(rows), scratch)
         if buffer.field_count:
             for t in range(len(rows)):
                 scale, offset = scales[base + t], offsets[base + t]
                 for i in range(size):
                     rows[t, i] = rows[t, i] * scale + offset
-        _restore(buffer, table, rows, spare)
+        restore(buffer, table, rows, spare)
         narrow(rows.reshape(-1), out, (position + base) * size, kind)
 
 
@@ -172,26 +183,33 @@ def read(buffer: RawBuffer, table: int, start: int, out: int, shape: tuple, kind
     for task in prange(batch * heads * spans):
         row, first = np.int64(task) // spans, np.int64(task) % spans * SPAN
         token, count = row * buffer.capacity + start + first, min(SPAN, length - first)
-        own = _table(table, row % heads, size)
+        own = head_table(table, row % heads, size)
         _read_span(buffer, own, token, count, (out, row * length + first, kind))
+
+
+@exact
+def meet(keys: RawBuffer, table: np.ndarray, queries: np.ndarray, spare: np.ndarray) -> None:
+    """Make queries as the codes meet them. A static zero point adds the same to every logit."""
+    for g in range(len(queries)):
+        for i in range(keys.size):
+            queries[g, i] *= table[0, i]
+    if keys.field_count:
+        _rotate(queries.reshape(-1), spare, keys.size)
+        _reflect(queries.reshape(-1), table[1])
 
 
 @exact
 def _queries(
     keys: RawBuffer, table: int, query: int, shape: tuple, kind: int, scale: float
 ) -> np.ndarray:
-    """Queries as the codes meet them. A static zero point adds the same to every logit."""
     (batch, heads, group), size = shape, keys.size
     out, spare = np.empty((batch * heads, group, size), f32), np.empty(group * size, f32)
-    widen(query, np.int64(0), kind, out.reshape(-1))
+    flat = out.reshape(-1)
+    widen(query, np.int64(0), kind, flat)
+    for i in range(len(flat)):
+        flat[i] *= f32(scale)
     for row in range(len(out)):
-        own = _table(table, row % heads, size)
-        for g in range(group):
-            for i in range(size):
-                out[row, g, i] *= own[0, i] * f32(scale)
-        if keys.field_count:
-            _rotate(out[row].reshape(-1), spare, size)
-            _reflect(out[row].reshape(-1), own[1])
+        meet(keys, head_table(table, row % heads, size), out[row], spare)
     return out
 
 
@@ -208,16 +226,37 @@ def _biases(masking: tuple, batch: int, length: int) -> np.ndarray:
     return out
 
 
+@exact
+def _attend_span(
+    tiles: Tiles, keys: RawBuffer, values: RawBuffer, token: int,
+    queries: np.ndarray, bias: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    visible = np.zeros((len(queries), 2), np.int64)
+    visible[:, 1] = len(bias)
+    attend_tokens(tiles, keys, values, token, len(bias), queries, visible, address_of(bias), out)
+
+
 @kernel(parallel=True)
 def attend(
-    keys: RawBuffer, key_table: int, values: RawBuffer, value_table: int, start: int, length: int,
+    tiles: Tiles, keys: RawBuffer, key_table: int, values: RawBuffer, value_table: int,
+    start: int, length: int,
     query: int, shape: tuple, kind: int, masking: tuple, scale: float, out: int,
 ) -> None:  # fmt: skip
-    """The queries' `shape` is (batch, key heads, group); `masking` is (kind, address, stride)."""
+    """The queries' `shape` is (batch, key heads, group); `masking` is (kind, address, stride).
+
+    A task takes `SPAN` tokens, however many threads there are, so that results repeat.
+    """
     batch, heads, group = shape
     queries = _queries(keys, key_table, query, shape, kind, scale)
-    merged = attend_in_spans(keys, values, start, queries, _biases(masking, batch, length), SPAN)
+    biases, spans = _biases(masking, batch, length), -(-length // SPAN)
+    parts = np.empty((batch * heads, spans, group, values.size + 2), f32)
+    for task in prange(batch * heads * spans):
+        row, index = np.int64(task) // spans, np.int64(task) % spans
+        token = row * keys.capacity + start + index * SPAN
+        bias = biases[row // heads, index * SPAN :][:SPAN]
+        _attend_span(tiles, keys, values, token, queries[row], bias, parts[row, index])
     spare = np.empty(group * values.size, f32)
-    for row in range(len(merged)):
-        _restore(values, _table(value_table, row % heads, values.size), merged[row], spare)
-    narrow(merged.reshape(-1), out, np.int64(0), kind)
+    for i in range(batch * heads):
+        merged = merge(parts[i])
+        restore(values, head_table(value_table, i % heads, values.size), merged, spare)
+        narrow(merged.reshape(-1), out, i * merged.size, kind)

@@ -37,7 +37,7 @@ def _reflect(x, mirror):
 
 
 @triton.jit
-def _restore(x, Table, head, F: tl.constexpr):
+def restore(x, Table, head, F: tl.constexpr):
     step, second = _table(Table, head, F)
     return (_rotate(_reflect(x, second), F) if F.fields else x - second) * step
 
@@ -94,9 +94,9 @@ def _fields(Fields, token, inside, F: tl.constexpr):
 
 
 @triton.jit
-def _store(New, Codes, Fields, Table, head, source, token, inside, F: tl.constexpr):
-    channel, real = _channels(F)
-    x = tl.load(New + source[:, None] * F.size + channel, inside[:, None] & real, 0.0)
+def pack(x, Codes, Fields, Table, head, token, inside, F: tl.constexpr):
+    """Store the tokens x [tokens, padded], whose padding is zero."""
+    _, real = _channels(F)
     step, second = _table(Table, head, F)
     x = tl.div_rn(x.to(tl.float32), step)
     if F.fields:
@@ -133,10 +133,14 @@ def append(
 ):  # fmt: skip
     row, t = _place(count, TILE)
     head, source, token = row % heads, row * count + t, row * capacity + stop + t
+    channel, real = _channels(F)
+    at, wanted = source[:, None] * F.size + channel, (t < count)[:, None] & real
     if tl.program_id(1) == 0:
-        _store(NewKeys, Keys, KeyFields, KeyTable, head, source, token, t < count, F)
+        keys = tl.load(NewKeys + at, wanted, 0.0)
+        pack(keys, Keys, KeyFields, KeyTable, head, token, t < count, F)
     else:
-        _store(NewValues, Values, ValueFields, ValueTable, head, source, token, t < count, F)
+        values = tl.load(NewValues + at, wanted, 0.0)
+        pack(values, Values, ValueFields, ValueTable, head, token, t < count, F)
 
 
 @triton.jit
@@ -149,17 +153,51 @@ def read(
     channel, real = _channels(F)
     x = _decode(Codes, token, t < count, F).to(tl.float32) * F.gain
     x = x * tl.trans(scale).to(tl.float32) + tl.trans(offset).to(tl.float32)
-    x = _restore(x, Table, row % heads, F)
+    x = restore(x, Table, row % heads, F)
     tl.store(Out + (row * count + t)[:, None] * F.size + channel, x, (t < count)[:, None] & real)
 
 
 @triton.jit
-def _per_token(KeyFields, ValueFields, Keep, keeps, Bias, biases, t, count, F: tl.constexpr):
-    key_scale, key_offset = _fields(KeyFields, t, t < count, F)
-    scale, offset = _fields(ValueFields, t, t < count, F)
+def meet(q, KeyTable, head, F: tl.constexpr):
+    """Scaled float32 queries as the codes meet them: in float16, their units, and their sums."""
+    step, mirror = _table(KeyTable, head, F)
+    q *= step  # a static zero point adds the same to every logit
+    if F.fields:
+        q = _reflect(_rotate(q, F), mirror)
+    unit = tl.maximum(tl.max(tl.abs(q), 1), TINY)
+    return (q / unit[:, None]).to(tl.float16), unit, tl.sum(q, 1)
+
+
+@triton.jit
+def fields_of(KeyFields, ValueFields, t, inside, F: tl.constexpr):
+    key_scale, key_offset = _fields(KeyFields, t, inside, F)
+    scale, offset = _fields(ValueFields, t, inside, F)
+    return key_scale, key_offset, scale, offset
+
+
+@triton.jit
+def attend_tile(queries, Keys, Values, fields, t, inside, bias, top, total, out, F: tl.constexpr):
+    """The new `top`, `total` and `out`, for `meet`'s queries over more tokens."""
+    q, unit, whole = queries
+    key_scale, key_offset, scale, offset = fields
+    logits = tl.dot(q, tl.trans(_decode(Keys, t, inside, F))) * (unit * F.gain)[:, None]
+    logits *= key_scale.to(tl.float32)
+    if F.fields == 2:
+        logits += whole[:, None] * key_offset.to(tl.float32)
+    weights, decay, top, total = online_softmax(logits + bias, top, total)
+    out *= decay[:, None]
+    if F.fields == 2:
+        out += tl.sum(weights * offset.to(tl.float32), 1, keep_dims=True)
+    weights *= scale.to(tl.float32)
+    peak = tl.maximum(tl.max(weights, 1), TINY)[:, None]
+    tile = tl.dot((weights / peak).to(tl.float16), _decode(Values, t, inside, F))
+    return top, total, out + tile * (peak * F.gain)
+
+
+@triton.jit
+def _masks(Keep, keeps, Bias, biases, t):
     t = t[None, :]
-    keep, bias = tl.load(Keep + t, t < keeps, 1), tl.load(Bias + t, t < biases, 0.0)
-    return key_scale, key_offset, scale, offset, keep, bias
+    return tl.load(Keep + t, t < keeps, 1), tl.load(Bias + t, t < biases, 0.0)
 
 
 @triton.jit
@@ -173,43 +211,33 @@ def attend(
     channel, real = _channels(F)
     query, wanted = row * F.group + member, member < F.group
     q = tl.load(Queries + query[:, None] * F.size + channel, wanted[:, None] & real, 0.0)
-    step, mirror = _table(KeyTable, row % heads, F)
-    q = q.to(tl.float32) * step * factor  # a static zero point adds the same to every logit
-    if F.fields:
-        q = _reflect(_rotate(q, F), mirror)
-    whole, unit = tl.sum(q, 1), tl.maximum(tl.max(tl.abs(q), 1), TINY)
-    q = (q / unit[:, None]).to(tl.float16)
+    queries = meet(q.to(tl.float32) * factor, KeyTable, row % heads, F)
 
     # Pointers move to the row once, so that the loop's offsets fit in 32 bits.
     first = row * capacity + start
     Keys, Values = Keys + first * F.width, Values + first * F.width
     KeyFields, ValueFields = KeyFields + first * F.fields, ValueFields + first * F.fields
     Keep, Bias = Keep + row // heads * mask_stride, Bias + row // heads * mask_stride
-    top, total = tl.full(unit.shape, LOWEST, tl.float32), tl.zeros(unit.shape, tl.float32)
-    shift, out = tl.zeros(unit.shape, tl.float32), tl.zeros(q.shape, tl.float32)
+    top, total = tl.full(member.shape, LOWEST, tl.float32), tl.zeros(member.shape, tl.float32)
+    out = tl.zeros(q.shape, tl.float32)
     begin = tl.program_id(1) * span
     t = begin + tl.arange(0, TILE)
-    ahead = _per_token(KeyFields, ValueFields, Keep, keeps, Bias, biases, t, count, F)
+    next_fields = fields_of(KeyFields, ValueFields, t, t < count, F)
+    next_masks = _masks(Keep, keeps, Bias, biases, t)
     for base in range(begin, tl.minimum(begin + span, count), TILE):
         t = base + tl.arange(0, TILE)
         # Triton prefetches only the codes, so the small loads are made a tile early.
-        key_scale, key_offset, scale, offset, keep, bias = ahead
-        ahead = _per_token(KeyFields, ValueFields, Keep, keeps, Bias, biases, t + TILE, count, F)
-        logits = tl.dot(q, tl.trans(_decode(Keys, t, t < count, F))) * (unit * F.gain)[:, None]
-        logits *= key_scale.to(tl.float32)
-        if F.fields == 2:
-            logits += whole[:, None] * key_offset.to(tl.float32)
-        logits += tl.where((t[None, :] < count) & (keep != 0), bias.to(tl.float32), float("-inf"))
-        weights, decay, top, total = online_softmax(logits, top, total)
-        if F.fields == 2:
-            shift = shift * decay + tl.sum(weights * offset.to(tl.float32), 1)
-        weights *= scale.to(tl.float32)
-        peak = tl.maximum(tl.max(weights, 1), TINY)[:, None]
-        tile = tl.dot((weights / peak).to(tl.float16), _decode(Values, t, t < count, F))
-        out = out * decay[:, None] + tile * (peak * F.gain)
+        fields = next_fields
+        keep, bias = next_masks
+        next_fields = fields_of(KeyFields, ValueFields, t + TILE, t + TILE < count, F)
+        next_masks = _masks(Keep, keeps, Bias, biases, t + TILE)
+        bias = tl.where((t[None, :] < count) & (keep != 0), bias.to(tl.float32), float("-inf"))
+        top, total, out = attend_tile(
+            queries, Keys, Values, fields, t, t < count, bias, top, total, out, F
+        )
 
     part = query * tl.num_programs(1) + tl.program_id(1)
-    store_parts(Sums, Stats, part, wanted, out + shift[:, None], top, total, F.size)
+    store_parts(Sums, Stats, part, wanted, out, top, total, F.size)
 
 
 @triton.jit
@@ -217,5 +245,5 @@ def merge(Sums, Stats, Table, heads, splits, Out, F: tl.constexpr, TILE: tl.cons
     query = tl.program_id(0).to(tl.int64)
     channel, real = _channels(F)
     out = merge_parts(Sums, Stats, query, splits, F.size, F.padded, TILE)
-    out = _restore(out, Table, query // F.group % heads, F)
+    out = restore(out, Table, query // F.group % heads, F)
     tl.store(Out + query * F.size + channel, out, real)

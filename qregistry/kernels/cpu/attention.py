@@ -1,17 +1,21 @@
-"""One query for each head over cached tokens, packed or float, in numba.
+"""Queries that share a key head, over cached tokens that are packed or float.
 
-A row is one key head of one sequence. Its tokens are split into spans, each with a softmax of its
-own, which are then merged.
+A result is a part: for each query its weighted values, then the weights' sum and the largest
+logit. Parts over different tokens are then merged.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 
-from .memory import from_bits, view, widen
+from .attention_tiles import LOWEST, QUERIES, TILE, Tiles
+from .generated import call
+from .memory import ITEM_SIZES, address_of, aligned, from_bits, keep, view, widen
+from .vectors import LANES
 
-TILE = 32  # tokens decoded at a time
+BAND = 4 * TILE  # tokens whose logits are held at a time
+STRIDE = BAND + LANES  # the gap keeps rows of logits in different cache sets
 TINY = np.float32(2.0**-126)
 f32 = np.float32
 
@@ -37,127 +41,122 @@ class RawBuffer(NamedTuple):
 
 
 @exact
-def load_codes(buffer: RawBuffer, token: int, count: int, scratch: np.ndarray) -> np.ndarray:
+def _address(buffer: RawBuffer, token: int) -> int:
+    return buffer.codes + (token * buffer.size * ITEM_SIZES[buffer.kind] >> buffer.nibbles)
+
+
+@exact
+def load_codes(buffer: RawBuffer, token: int, count: int, scratch: np.ndarray) -> None:
     """The codes of some tokens, as floats [count, size] at the start of `scratch`."""
     out = scratch[: count * buffer.size]
     if buffer.nibbles:
-        pairs = view(buffer.codes + token * buffer.size // 2, len(out) // 2, np.int8)
+        pairs = view(_address(buffer, token), len(out) // 2, np.int8)
         for i in range(len(pairs)):
             out[2 * i], out[2 * i + 1] = np.int8(pairs[i] << 4) >> 4, pairs[i] >> 4
     else:
         widen(buffer.codes, token * buffer.size, buffer.kind, out)
-    return out.reshape(count, buffer.size)
 
 
 @exact
-def load_fields(buffer: RawBuffer, token: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The scales and the offsets of some tokens."""
-    stride, out = buffer.field_count, np.empty((2, count), f32)
-    out[0], out[1] = 1, 0
+def load_fields(buffer: RawBuffer, token: int, scales: np.ndarray, offsets: np.ndarray) -> None:
+    stride, count = buffer.field_count, len(scales)
     bits = view(buffer.fields + token * stride * 2, count * stride, np.int16)
-    for field in range(stride):
-        for t in range(count):
-            out[field, t] = from_bits(bits[t * stride + field] << 16)
-    return out[0], out[1]
-
-
-@summing
-def _dots(rows: np.ndarray, query: np.ndarray, out: np.ndarray) -> None:
-    """Four rows at a time share the loop's overhead."""
-    last = len(rows) - 1
-    for t in range(0, len(rows), 4):
-        u, v, w = min(t + 1, last), min(t + 2, last), min(t + 3, last)
-        a = b = c = d = f32(0)
-        for i in range(len(query)):
-            a += rows[t, i] * query[i]
-            b += rows[u, i] * query[i]
-            c += rows[v, i] * query[i]
-            d += rows[w, i] * query[i]
-        out[t], out[u], out[v], out[w] = a, b, c, d
-
-
-@summing
-def _accumulate(rows: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    whole = len(rows) // 4 * 4
-    for t in range(0, whole, 4):
-        a, b, c, d = weights[t], weights[t + 1], weights[t + 2], weights[t + 3]
-        for i in range(len(out)):
-            out[i] += a * rows[t, i] + b * rows[t + 1, i] + c * rows[t + 2, i] + d * rows[t + 3, i]
-    for t in range(whole, len(rows)):
-        for i in range(len(out)):
-            out[i] += weights[t] * rows[t, i]
-
-
-@summing
-def _attend_span(
-    keys: RawBuffer, values: RawBuffer, token: int,
-    queries: np.ndarray, bias: np.ndarray, out: np.ndarray,
-) -> None:  # fmt: skip
-    """`out` is [group, size + 2]: weighted values, then the weights' sum and the largest logit."""
-    count, size = len(bias), values.size
-    scratch = np.empty(TILE * max(keys.size, size), f32)
-    weights = np.empty((len(queries), count), f32)
-    for base in range(0, count, TILE):
-        rows = load_codes(keys, token + base, min(TILE, count - base), scratch)
-        for g in range(len(queries)):
-            _dots(rows, queries[g], weights[g, base:])
-    key_scales, key_offsets = load_fields(keys, token, count)
-    scales, offsets = load_fields(values, token, count)
-    for g in range(len(queries)):
-        query_sum, top = queries[g].sum(), f32(-3.4e38)
-        for t in range(count):
-            weights[g, t] = weights[g, t] * key_scales[t] + query_sum * key_offsets[t] + bias[t]
-        for t in range(count):
-            top = max(top, weights[g, t])
-        for t in range(count):
-            weights[g, t] = np.exp(weights[g, t] - top)
-        total = offset = f32(0)
-        for t in range(count):
-            total += weights[g, t]
-            offset += weights[g, t] * offsets[t]
-            weights[g, t] *= scales[t]
-        out[g, :size], out[g, size], out[g, size + 1] = offset, total, top
-    for base in range(0, count, TILE):
-        rows = load_codes(values, token + base, min(TILE, count - base), scratch)
-        for g in range(len(queries)):
-            _accumulate(rows, weights[g, base:], out[g, :size])
-
-
-@exact
-def _merge(parts: np.ndarray) -> np.ndarray:
-    rows, spans, group, width = parts.shape
-    size = width - 2
-    out = np.zeros((rows, group, size), f32)
-    for row in range(rows):
-        for g in range(group):
-            top, total = f32(-np.inf), f32(0)
-            for span in range(spans):
-                top = max(top, parts[row, span, g, size + 1])
-            for span in range(spans):
-                weight = np.exp(parts[row, span, g, size + 1] - top)
-                total += weight * parts[row, span, g, size]
-                for i in range(size):
-                    out[row, g, i] += weight * parts[row, span, g, i]
-            for i in range(size):
-                out[row, g, i] /= max(total, TINY)
-    return out
+    for t in range(count):
+        scales[t] = from_bits(bits[t * stride] << 16) if stride else 1
+    for t in range(count):
+        offsets[t] = from_bits(bits[2 * t + 1] << 16) if stride == 2 else 0
 
 
 @njit(inline="always")
-def attend_in_spans(
-    keys: RawBuffer, values: RawBuffer, start: int,
-    queries: np.ndarray, biases: np.ndarray, span: int,
-) -> np.ndarray:  # fmt: skip
-    """[rows, group, size], from scaled queries of that shape and the logits' [batch, tokens].
+def _up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
 
-    A task takes `span` tokens, however many threads there are, so that results repeat.
+
+@summing
+def attend_tokens(
+    tiles: Tiles, keys: RawBuffer, values: RawBuffer, token: int, count: int,
+    queries: np.ndarray, visible: np.ndarray, bias: int, out: np.ndarray,
+) -> None:  # fmt: skip
+    """The part `out` [queries, size + 2], over `count` tokens from `token` on.
+
+    The queries are scaled. `visible` [queries, 2] has the start and the stop of each one's tokens,
+    and `bias` is float32 [count] to add to all logits, or 0.
+
+    Tiles read whole vectors, so they pass the end of a head, and the last query. What they compute
+    from that is never used.
     """
-    rows, group, _ = queries.shape
-    heads, spans = rows // len(biases), -(-biases.shape[1] // span)
-    parts = np.empty((rows, spans, group, values.size + 2), f32)
-    for task in prange(rows * spans):
-        row, index = np.int64(task) // spans, np.int64(task) % spans
-        token = row * keys.capacity + start + index * span
-        bias = biases[row // heads, index * span :][:span]
-        _attend_span(keys, values, token, queries[row], bias, parts[row, index])
-    return _merge(parts)
+    rows, size = _up(len(queries), QUERIES), keys.size
+    width = _up(values.size, LANES)
+    tile_size = _up(TILE * max(size, values.size) + LANES, LANES)
+    sizes = 2 * tile_size + TILE * LANES, 5 * BAND, rows * STRIDE, rows * (width + LANES)
+    memory = aligned(sizes[0] + sizes[1] + sizes[2] + sizes[3] + rows * size)
+    tile = memory[:tile_size]
+    turned = address_of(memory) + 4 * tile_size
+    fields = memory[sizes[0] :][: sizes[1]].reshape(5, BAND)
+    logits = memory[sizes[0] + sizes[1] :][: sizes[2]].reshape(rows, STRIDE)
+    sums = memory[sizes[0] + sizes[1] + sizes[2] :][: sizes[3]].reshape(rows, width + LANES)
+    padded = memory[len(memory) - rows * size :].reshape(rows, size)
+    tile[:], fields[:], sums[:], padded[:] = 0, 0, 0, 0  # subnormal rubbish would be slow
+    for q in range(len(queries)):
+        total = f32(0)
+        for i in range(size):
+            padded[q, i] = queries[q, i]
+            total += queries[q, i]
+        sums[q, width + 1], sums[q, width + 2] = LOWEST, total
+
+    tile_at, logits_at, sums_at = address_of(tile), address_of(logits), address_of(sums)
+    for band in range(0, count, BAND):
+        length, first = min(BAND, count - band), token + band
+        for t in range(0, length, TILE):
+            tokens = min(TILE, length - t)
+            load_codes(keys, first + t, tokens, tile)
+            columns = _up(tokens, LANES)
+            call(tiles.transpose, (tile_at, size, columns, turned))
+            ahead = (keys, first + t + TILE) if t + TILE < length else (values, first)
+            operands = address_of(padded), size, turned, TILE, logits_at + 4 * t, STRIDE
+            call(tiles.multiply, (*operands, rows, size, columns, 0, *_extent(*ahead)))
+        load_fields(keys, first, fields[0, :length], fields[1, :length])
+        load_fields(values, first, fields[2, :length], fields[3, :length])
+        if bias:
+            widen(bias, band, np.int64(0), fields[4, :length])
+        where = address_of(visible), band, length, address_of(fields), BAND
+        call(tiles.softmax, (logits_at, STRIDE, len(queries), *where, sums_at, width))
+        for t in range(0, length, TILE):
+            tokens = min(TILE, length - t)
+            load_codes(values, first + t, tokens, tile)
+            ahead = (values, first + t + TILE) if t + TILE < length else (keys, first + BAND)
+            operands = logits_at + 4 * t, STRIDE, tile_at, values.size, sums_at, width + LANES
+            call(tiles.multiply, (*operands, rows, tokens, width, 1, *_extent(*ahead)))
+
+    for q in range(len(queries)):
+        for i in range(values.size):
+            out[q, i] = sums[q, i]
+        out[q, values.size], out[q, values.size + 1] = sums[q, width], sums[q, width + 1]
+    keep(memory)
+
+
+@exact
+def _extent(buffer: RawBuffer, token: int) -> tuple[int, int]:
+    """The address and the size of a tile's codes."""
+    start = _address(buffer, token)
+    return start, _address(buffer, token + TILE) - start
+
+
+@summing
+def merge(parts: np.ndarray) -> np.ndarray:
+    """The outputs [queries, size], from parts [count, queries, size + 2]."""
+    count, queries, width = parts.shape
+    size = width - 2
+    out, weights = np.zeros((queries, size), f32), np.empty(count, f32)
+    for q in range(queries):
+        top, total = f32(-np.inf), f32(0)
+        for part in range(count):
+            top = max(top, parts[part, q, size + 1])
+        for part in range(count):
+            weights[part] = np.exp(parts[part, q, size + 1] - top)
+            total += weights[part] * parts[part, q, size]
+        for part in range(count):
+            weight = weights[part] / max(total, TINY)
+            for i in range(size):
+                out[q, i] += weight * parts[part, q, i]
+    return out

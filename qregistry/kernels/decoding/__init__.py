@@ -1,1 +1,1 @@
-"""The fused decoding step: one token through a Llama-style decoder, with no framework between."""
+"""The fused step: tokens through a decoder, with no framework between its kernels."""

@@ -9,7 +9,7 @@ import qregistry as qr
 
 torch = pytest.importorskip("torch")
 
-from qregistry_torch_core.fusion import Projections, arrange  # noqa: E402
+from qregistry_torch_core.fusion import PROJECTIONS, arrange  # noqa: E402
 
 NAMES = "q_proj", "k_proj", "v_proj"
 
@@ -25,12 +25,9 @@ def attention(spec, rows=(192, 64, 40), activations="auto"):
 def launches(model):
     """How many products the layers take together. Their results must be exactly their own."""
     x = torch.randn(1, 160)
-    results, addresses = Projections(list(model.values()), x)(x)
+    results = [matmul(x) for matmul in PROJECTIONS.matmuls(list(model.values()), x)]
     expected = [layer(x) for layer in model.values()]
     assert torch.equal(torch.cat(results, 1), torch.cat(expected, 1))
-    if len(results) == 1:
-        parts = results[0].split([y.shape[1] for y in expected], 1)
-        assert addresses == [part.data_ptr() for part in parts]
     return len(results)
 
 
@@ -62,13 +59,14 @@ def test_layers_with_different_input_scales_run_one_by_one():
 def test_there_is_one_copy_and_writes_reach_it():
     model, other = attention("wint4"), attention("wint4")
     x = torch.randn(1, 160)
-    fused, addresses = Projections(list(model.values()), x), [b.data_ptr() for b in model.buffers()]
+    (fused,) = PROJECTIONS.matmuls(list(model.values()), x)
+    addresses = [buffer.data_ptr() for buffer in model.buffers()]
     other.k_proj.codes ^= 0x1234
     model.load_state_dict(other.state_dict())
     arrange(model)
     gc.collect()
     assert [buffer.data_ptr() for buffer in model.buffers()] == addresses
-    assert torch.equal(fused(x)[0][0], torch.cat([layer(x) for layer in other.values()], 1))
+    assert torch.equal(fused(x), torch.cat([layer(x) for layer in other.values()], 1))
 
 
 def test_separated_buffers_are_noticed():

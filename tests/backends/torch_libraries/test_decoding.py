@@ -8,15 +8,21 @@ import pytest
 import qregistry as qr
 from generating import lively, ours, theirs
 from qregistry.base import performance
+from stepping import stepped, words
 from support import SMOLLM
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+from qregistry.decoding import check  # noqa: E402
+from qregistry.decoding.describe import describe  # noqa: E402
 from qregistry.kernels import dispatch  # noqa: E402
-from qregistry.kernels.decoding import cpu  # noqa: E402
+from qregistry.kernels.decoding import step  # noqa: E402
+from qregistry.kernels.decoding.cpu.kernels import CpuStepKernels  # noqa: E402
+from qregistry.kernels.matmul.cpu import dense  # noqa: E402
 from qregistry_torch.transformers import decoding  # noqa: E402
-from qregistry_torch.transformers.decoding import check, step  # noqa: E402
+from qregistry_torch.transformers.decoding.library import STEP  # noqa: E402
+from qregistry_torch_core.fusion import PROJECTIONS  # noqa: E402
 from qregistry_torch_core.runtime import RUNTIME  # noqa: E402
 
 LLAMA3_ROPE = {
@@ -64,8 +70,7 @@ def test_16_bit_logits_are_as_near_to_float32_as_the_models_own(dtype, bound):
     with torch.no_grad():
         exact = model(ids).logits[0, 5:]
         own = model.to(getattr(torch, dtype))(ids).logits[0, 5:]
-        one = step.TorchStep(decoding.recognize(model, 80), step.prefill(model, ids[:, :5])[1], 80)
-        found = torch.cat([one(ids[:, i : i + 1]).clone() for i in range(5, 80)])
+    found = torch.tensor(stepped(model, STEP, ids[0].tolist(), range(6, 81)))
     assert (found - exact).norm() < min(1.1 * (own - exact).norm(), bound * exact.norm())
 
 
@@ -74,19 +79,20 @@ def test_16_bit_logits_are_as_near_to_float32_as_the_models_own(dtype, bound):
 def test_the_cpus_float_matmul_is_exact_on_small_integers(n, dtype):
     x, weight, bias = (torch.randint(-2, 3, shape) for shape in ((1, 37), (n, 37), (n,)))
     operands = (each.to(getattr(torch, dtype)) for each in (x, weight, bias))
-    found = cpu.CpuStepKernels.linear(RUNTIME, *operands)
+    found = dense.linear(RUNTIME, *operands)
     assert found.tolist() == (x @ weight.T + bias).tolist()
 
 
 def test_the_cache_grows_with_the_text(fast, monkeypatch):
-    monkeypatch.setattr(decoding, "ROOM", 3)
+    monkeypatch.setattr(step, "ROOM", 3)
     model = lively()
     assert ours(model, 45, [7]) == theirs(model, 45, [7])
     assert ours(model, 1) == theirs(model, 1) and len(fast) == 2
 
 
-def test_a_text_of_several_spans(fast):
-    model, prompt = lively(), [3 + i * 37 % 150 for i in range(2 * cpu.SPAN - 3)]
+def test_a_prompt_of_several_pieces_and_a_text_of_several_spans(fast, monkeypatch):
+    monkeypatch.setattr(CpuStepKernels, "most_rows", 126)
+    model, prompt = lively(), words(253)
     assert ours(model, 8, prompt) == theirs(model, 8, prompt) and fast
 
 
@@ -102,6 +108,7 @@ def test_a_huge_limit_reserves_no_huge_cache(fast):
         lambda free: {"eos_token_id": [159, free[3]]},
         lambda free: {"eos_token_id": free[1], "min_new_tokens": 6, "suppress_tokens": [free[0]]},
         lambda free: {"repetition_penalty": 0.3},
+        lambda free: {"max_time": 1e-9},
         lambda free: {"bad_words_ids": [free[2:4]], "forced_eos_token_id": 2},
     ],
 )
@@ -128,13 +135,14 @@ def adapted(model):
 
 
 def with_other_norm(model):
-    """Llama's names with other arithmetic, which only running it can tell."""
+    """Other arithmetic in the library's own code, as a new release may bring."""
     norm = model.model.layers[1].input_layernorm
 
     class Offset(type(norm)):
         def forward(self, x):
             return (1 + self.weight) * x * torch.rsqrt(x.pow(2).mean(-1, True))
 
+    Offset.forward.__module__ = type(norm).__module__
     norm.__class__ = Offset
 
 
@@ -206,9 +214,7 @@ def test_a_step_that_fails_its_check_falls_back_with_one_warning(fast):
 
 
 def test_a_step_that_gives_nan_is_not_taken_for_an_empty_model(fast, monkeypatch):
-    monkeypatch.setattr(
-        cpu.CpuStepKernels, "linear", lambda _, x, weight, bias: x @ weight.T * torch.nan
-    )
+    monkeypatch.setattr(PROJECTIONS, "linear", lambda x, weight, *_: x @ weight.T * torch.nan)
     model = lively()
     with pytest.warns(qr.QuantizationWarning, match="by nan"):
         assert ours(model) == theirs(model) and not fast
@@ -226,7 +232,7 @@ def test_an_empty_model_gets_the_step_once_it_is_filled(fast, tmp_path):
 def test_lack_of_memory_for_the_check_is_not_remembered(fast, monkeypatch):
     model = lively()
     with monkeypatch.context() as patch:
-        patch.setattr(check, "TorchStep", Mock(side_effect=MemoryError))
+        patch.setattr(check, "Step", Mock(side_effect=MemoryError))
         with pytest.warns(qr.QuantizationWarning, match="no memory for its check"):
             assert ours(model) == theirs(model) and not fast
     assert ours(model) == theirs(model) and fast
@@ -235,7 +241,6 @@ def test_lack_of_memory_for_the_check_is_not_remembered(fast, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("mistral", {"sliding_window": 14}),  # wider than the text of the proof
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}),
         ("granite", {"residual_multiplier": 1.0001}),
@@ -250,21 +255,14 @@ def test_other_architectures_go_through_transformers(fast, kind, settings):
     assert ours(model) == theirs(model) and not fast
 
 
-def test_a_quantized_cache_is_not_bypassed(fast):
-    model = qr.quantize(lively(), {"quantization": "wint8", "kv_cache_quant_type": "int8"})
-    assert ours(model) == theirs(model) and not fast
-    with pytest.raises(qr.QuantizationError, match="its cache is packed"):
-        decoding.check_step(model)
-
-
 def test_the_reason_for_a_quantized_moe_is_its_architecture():
     model = qr.quantize(lively("mixtral", num_local_experts=2), "wint8")
-    with pytest.raises(qr.QuantizationError, match="does not compute as Llama"):
+    with pytest.raises(qr.QuantizationError, match="not that of an architecture"):
         decoding.check_step(model)
 
 
 def test_a_step_that_cannot_run_falls_back_with_one_warning(fast, monkeypatch):
-    monkeypatch.setattr(cpu, "_gate", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(CpuStepKernels, "gate", lambda *arguments: 1 / 0)
     model = lively()
     with pytest.warns(qr.QuantizationWarning, match="division by zero"):
         assert ours(model) == theirs(model)
@@ -287,7 +285,7 @@ def test_loading_fuses_and_updates_and_saving_see_ordinary_layers(fast, tmp_path
     )
     before = ours(model)
     qr.update_weights(model, trained.state_dict().items())
-    assert len(decoding.recognize(model, 20).matmuls()) == 2 * 4
+    assert len(describe(model, STEP, 20).decoder.kernels()) == 2 * 4
     assert ours(model) == theirs(qr.quantize(trained, "wint4")) != before
     qr.save(model, tmp_path / "saved")
     assert ours(qr.load(tmp_path / "saved", device="cpu")) == ours(model) and len(fast) == 4

@@ -1,32 +1,41 @@
-"""Decoding a transformers model: by a fused step if it is Llama-style, else its own."""
+"""Decoding a transformers model: by the fused step if that covers it, else by its own code."""
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import (
-    Cache,
     DynamicCache,
     DynamicLayer,
+    EosTokenCriteria,
     GenerationConfig,
     LogitsProcessorList,
+    MaxLengthCriteria,
     PreTrainedModel,
     StoppingCriteriaList,
 )
 
 from qregistry.base.errors import QuantizationError
-from qregistry.base.performance import warn_once
-from qregistry.loading.generation import GREEDY, Emit, PrefixCache, Sampling, TokenStreamer
+from qregistry.decoding import check, loop
+from qregistry.decoding.describe import Description
+from qregistry.loading.generation import (
+    GREEDY,
+    Emit,
+    PrefixCache,
+    Sampling,
+    TokenStreamer,
+    crop_library_cache,
+)
 
-from .blocks import NotCovered, TorchDecoder, recognize
-from .check import Modes, check_step, usable_modes
-from .step import TorchStep, as_cache, cache_keyword, prefill
+from .library import STEP
 
-__all__ = ["check_step", "generate"]
 
-ROOM = 1024  # the fewest tokens by which the cache grows
+def check_step(model: PreTrainedModel) -> None:
+    with torch.inference_mode():
+        check.check_step(model, STEP)
 
 
 def generate(
@@ -41,7 +50,6 @@ def generate(
         raise QuantizationError(f"a {type(model).__name__} does not generate text")
     device = "cpu" if model.device.type == "meta" else model.device  # offloaded: hooks move it
     ids = torch.tensor([prompt], device=device)
-    streamer = TokenStreamer(emit)
     options: dict[str, object] = {
         "attention_mask": torch.ones_like(ids),
         "max_new_tokens": max_new_tokens,
@@ -49,24 +57,16 @@ def generate(
         "num_beams": 1,
         "num_return_sequences": 1,
         "stop_strings": None,  # `emit` looks for them in the text
-        "stopping_criteria": StoppingCriteriaList([streamer.stopping_criterion()]),
         **sampling.options(),
     }
     with torch.inference_mode():
-        cache = prefix.take(prompt, DynamicLayer) if prefix else None
-        # transformers still turns the generation config into processors and stopping rules.
-        if loop := _fused_loop(model, len(prompt) + max_new_tokens):
-            options["custom_generate"] = partial(loop, streamer.add, cache, bool(prefix))
-        else:
-            options |= {"streamer": streamer, **cache_keyword(model, cache)}
-            options["return_dict_in_generate"] = bool(prefix)
-            if cache:
-                options["cache_implementation"] = None
+        fused = check.checked(model, STEP, len(prompt) + max_new_tokens)
         with _seeded(sampling.seed, ids.device):
-            output = model.generate(ids, **options)
-    if prefix:
-        filled = next((each for each in output.values() if type(each) is DynamicCache), None)
-        prefix.put(prompt + streamer.tokens, filled)
+            if fused:  # transformers still turns the generation config into processors and rules
+                decode = partial(_by_step, *fused, prompt, emit, prefix)
+                model.generate(ids, custom_generate=decode, **options)
+            else:
+                _by_library(model, ids, emit, prefix, options)
 
 
 @contextmanager
@@ -77,64 +77,56 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _fused_loop(model: PreTrainedModel, length: int) -> Callable | None:
-    try:
-        decoder = recognize(model, length)
-        modes = usable_modes(model, decoder)
-        return partial(_decode, decoder, modes) if modes else None
-    except NotCovered as reason:
-        name = type(model).__name__
-        warn_once(f"this {name} decodes through transformers, not the faster fused step: {reason}")
-        return None
-
-
-def _decode(
-    decoder: TorchDecoder,
-    modes: Modes,
+def _by_step(
+    description: Description,
+    modes: check.Modes,
+    prompt: list[int],
     emit: Emit,
-    known: Cache | None,
-    returns_cache: bool,
+    prefix: PrefixCache | None,
     model: PreTrainedModel,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
     generation_config: GenerationConfig,
     **_: object,
-) -> dict[str, Cache]:
-    on_gpu = input_ids.is_cuda
-    text = input_ids.cpu()
-    limit = generation_config.max_length
-    arrived = torch.empty(1, 1, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-    logits, past = prefill(model, input_ids, known)
-    step = None
+) -> None:
+    """The loop itself looks for the end of the text, which leaves at most a limit on the time."""
+    others = [
+        c for c in stopping_criteria if not isinstance(c, EosTokenCriteria | MaxLengthCriteria)
+    ]
 
-    def advance(token: Tensor) -> Tensor:
-        nonlocal step, past
-        length = text.shape[1]
-        if step is None or length == step.capacity:
-            capacity = min(limit, length + max(length, ROOM))
-            step = TorchStep(decoder, past, capacity, modes)
-            past = [tuple(pair) for pair in step.cache]  # frees the earlier copy
-        return step(token)
+    def emit_or_stop(token: int) -> bool:
+        return emit(token) or any(criterion(input_ids, None) for criterion in others)
 
-    while True:
-        scores = logits_processor(input_ids, logits)
-        if generation_config.do_sample:
-            token = torch.multinomial(scores.softmax(-1), 1)
-        else:
-            token = scores.argmax(-1, keepdim=True)
-        if logits_processor:
-            input_ids = torch.cat([input_ids, token], dim=1)
-        arrived.copy_(token, non_blocking=True)
-        if on_gpu:  # the next step runs while the host waits for this token and shows it
-            copied = torch.cuda.current_stream(token.device).record_event()
-            if text.shape[1] + 1 < limit:
-                logits = advance(token)
-            copied.synchronize()
-        longer = torch.cat([text, arrived], dim=1)
-        emit(int(arrived))
-        if stopping_criteria(longer, None):
-            return {"cache": as_cache(model, past, text.shape[1])} if returns_cache else {}
-        if not on_gpu:
-            logits = advance(token)
-        text = longer
+    ends = loop.end_tokens(generation_config.eos_token_id)
+    sampler = loop.Sampler(
+        ends, logits_processor or None, _draw if generation_config.do_sample else None
+    )
+    count = generation_config.max_new_tokens
+    loop.decode(description, modes, prompt, count, emit_or_stop, sampler, prefix)
+
+
+def _draw(scores: Tensor) -> Tensor:
+    return torch.multinomial(scores.softmax(-1), 1)
+
+
+def _by_library(
+    model: PreTrainedModel, ids: Tensor, emit: Emit, prefix: PrefixCache | None, options: dict
+) -> None:
+    prompt, streamer = ids[0].tolist(), TokenStreamer(emit)
+    if cache := prefix.take(prompt, partial(crop_library_cache, DynamicLayer)) if prefix else None:
+        is_renamed = "cache" in inspect.signature(model.forward).parameters  # in newer releases
+        options |= {
+            "cache" if is_renamed else "past_key_values": cache,
+            "cache_implementation": None,
+        }
+    output = model.generate(
+        ids,
+        streamer=streamer,
+        stopping_criteria=StoppingCriteriaList([streamer.stopping_criterion()]),
+        return_dict_in_generate=bool(prefix),
+        **options,
+    )
+    if prefix:
+        filled = next((each for each in output.values() if type(each) is DynamicCache), None)
+        prefix.put(prompt + streamer.tokens, filled)

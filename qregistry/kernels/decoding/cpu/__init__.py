@@ -1,0 +1,1 @@
+"""The fused step on a CPU."""

@@ -1,0 +1,151 @@
+"""The fused step on Paddle, against paddleformers' own logits and `generate`."""
+
+import numpy as np
+import pytest
+
+import qregistry as qr
+from qregistry.base import performance
+from qregistry.kernels.decoding import step
+from simulator import process
+from simulator.machine import machine
+from stepping import stepped, words
+from support import TINY_SIZES, error
+
+formers = pytest.importorskip("paddleformers.transformers")
+paddle = pytest.importorskip("paddle")
+
+from qregistry_paddle.paddleformers import decoding  # noqa: E402
+from qregistry_paddle.paddleformers.step import STEP  # noqa: E402
+
+WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+MODELS = {
+    "LlamaForCausalLM": {"attention_bias": True},
+    "Ernie4_5ForCausalLM": {},
+    "Gemma3ForCausalLM": WINDOWS | {"query_pre_attn_scalar": 20},
+    "Phi3ForCausalLM": {"sliding_window": 6, "partial_rotary_factor": 0.5},
+}
+ENDS = [9, 10, 11, 90, 91, 92]
+
+
+def lively(name="LlamaForCausalLM", **settings):
+    paddle.seed(0)
+    cls = getattr(formers, name)
+    usual = {"fuse_rms_norm": False, "eos_token_id": 159, "pad_token_id": 159, "head_dim": 32}
+    model = cls(cls.config_class(**TINY_SIZES | usual | MODELS[name] | settings))
+    for parameter in model.parameters():
+        noise = paddle.randn(parameter.shape)
+        parameter.set_value(0.1 * noise if parameter.ndim == 2 else parameter + 0.3 * noise)
+    model.eval()
+    return model
+
+
+def own_logits(model, text):
+    ids = paddle.to_tensor([text])
+    with paddle.no_grad():
+        output = model(ids, attention_mask=paddle.ones_like(ids), use_cache=True, return_dict=True)
+    return output.logits.numpy()[0]
+
+
+def ours(model, count=12):
+    tokens = []
+    decoding.generate(model, words(5), count, tokens.append)
+    return tokens
+
+
+def theirs(model, count=12, use_cache=False):
+    """With no cache, since paddleformers misplaces the mask on one that has dropped tokens."""
+    ids = paddle.to_tensor([words(5)])
+    options = {"max_new_tokens": count, "decode_strategy": "greedy_search", "use_cache": use_cache}
+    options |= {"generation_config": model.generation_config}
+    return model.generate(ids, attention_mask=paddle.ones_like(ids), **options)[0][0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "spec"), [("LlamaForCausalLM", None), *((name, "wint8") for name in MODELS)]
+)
+def test_logits_and_tokens_are_those_of_paddleformers(fast, monkeypatch, name, spec):
+    monkeypatch.setattr(step, "ROOM", 2)
+    model, text = qr.quantize(lively(name), spec), words(ENDS[-1])
+    expected = own_logits(model, text)[np.array(ENDS) - 1]
+    assert error(stepped(model, STEP, text, ENDS), expected) < 1e-4
+    assert ours(model) == theirs(model) and fast
+
+
+def test_a_quantized_cache_and_head(fast):
+    spec = {"quantization": "wint8", "rules": {"lm_head": "wint8"}, "kv_cache_quant_type": "int8"}
+    model = qr.quantize(lively(), spec)
+    assert ours(model) == theirs(model, use_cache=True) and fast
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda free: {"eos_token_id": [[159], [free[3]]]},
+        lambda free: {"eos_token_id": free[1], "min_new_tokens": 6},
+        lambda free: {"repetition_penalty": 0.3, "forced_eos_token_id": 2},
+    ],
+)
+def test_the_generation_config_is_honoured(fast, change):
+    model = lively()
+    free = theirs(model)  # which gives the model a generation config
+    model.generation_config.update(**change(free))
+    assert ours(model) == theirs(model) != free and fast
+
+
+def test_it_steps_aside_for_a_hook_and_says_why(fast):
+    model = lively()
+    before = ours(model)
+    model.model.layers[1].mlp.register_forward_post_hook(lambda layer, x, y: -y)
+    performance.warn_once.cache_clear()
+    with pytest.warns(performance.PerformanceWarning, match="through paddleformers.*has hooks"):
+        assert ours(model) == theirs(model) != before
+    assert len(fast) == 1
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Phi3ForCausalLM"])
+def test_a_loaded_model_gives_the_tokens_of_the_saved_one(fast, tmp_path, name):
+    model = lively(name)
+    model.save_pretrained(str(tmp_path))
+    assert ours(qr.load(tmp_path, backend="paddle")) == theirs(model) and fast
+
+
+class SimulatedGraph:
+    """It holds our launches alone, since Paddle's operators run on the host at once."""
+
+    def __init__(self, place):
+        self.pool = []
+
+    def capture_begin(self):
+        self.empty, paddle._C_ops.empty = paddle._C_ops.empty, self.allocate
+        machine.begin_capture()
+
+    def allocate(self, *arguments):
+        self.pool.append(self.empty(*arguments))
+        return self.pool[-1]
+
+    def capture_end(self):
+        self.captured = machine.end_capture()
+        paddle._C_ops.empty = self.empty
+
+    def replay(self):
+        machine.replay(self.captured)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_each_token_is_one_graph(paddle_gpu, fast, monkeypatch):
+    if process.is_simulated():
+        monkeypatch.setattr(paddle, "CUDAPlace", int)
+        monkeypatch.setattr(paddle.device.cuda.graphs, "CUDAGraph", SimulatedGraph)
+    model = lively(
+        "Ernie4_5ForCausalLM", num_hidden_layers=1, tie_word_embeddings=False, eos_token_id=None
+    )
+    model = qr.quantize(
+        model.astype("float16"), {"quantization": "wint8", "rules": {"lm_head": "wint8"}}
+    )
+    with machine.counting() as counted:
+        tokens = ours(model, 5)
+    logits = own_logits(model, words(5) + tokens[:-1])[4:].astype(np.float32)
+    assert (logits.max(1) - logits[range(5), tokens]).max() < 0.02 * logits.std() and fast
+    assert counted.replays == (
+        1 + 3 if process.is_simulated() else 0
+    )  # the check's, and the text's
