@@ -47,6 +47,7 @@ from qregistry.numerics.weight import QuantizedWeight
 TILE = 64
 STRIP = 128
 MIN_CHUNK = 16
+CACHED_CODES = 1 << 18  # that a CPU packs at a time
 FLOAT_BUFFERS = ("second_scale", "code_map", "column_scale", "input_scale", "input_zero")
 
 
@@ -240,17 +241,26 @@ class Layout:
         return columns, pad(np.arange(len(sizes)).repeat(chunks), self.chunks)
 
     def _pack_codes(self, codes: Array) -> Array:
-        xp, rows, strips = namespace(codes), self.tiles * TILE, self.width // STRIP
+        rows = self.tiles * TILE
         if not self.planes:
             return pad(codes, rows, self.width * self.bits // 8)
-        codes = pad(codes, rows, self.width) + self.code_offset
+        strips = pad(codes, rows, self.width).reshape(self.tiles, TILE, -1, STRIP)
+        if not isinstance(strips, np.ndarray):
+            return self._pack_planes(strips)
+        step = ceil_div(CACHED_CODES, TILE * self.width)
+        bands = (strips[start : start + step] for start in range(0, self.tiles, step))
+        return np.concatenate([self._pack_planes(band) for band in bands])
+
+    def _pack_planes(self, strips: Array) -> Array:
+        """Bytes [T, 64, S, 128] as the `codes` of those tiles."""
+        xp, (tiles, _, count, _) = namespace(strips), strips.shape
+        unsigned = strips + self.code_offset
         planes, lowest = [], 0
         for width in self.planes:
-            fields = (codes >> lowest) & (1 << width) - 1 if len(self.planes) > 1 else codes
-            words = _join_fields(fields.reshape(self.tiles, TILE, strips, STRIP), width)
-            planes.append(xp.permute_dims(words, (0, 2, 1, 3)).reshape(self.tiles, strips, -1, 32))
+            words = _join_fields((unsigned >> lowest) & (1 << width) - 1, width)
+            planes.append(xp.permute_dims(words, (0, 2, 1, 3)).reshape(tiles, count, -1, 32))
             lowest += width
-        return xp.concat(planes, axis=2) if len(planes) > 1 else planes[0]
+        return xp.concat(planes, axis=2)
 
     def unpack_codes(self, codes: Array, rows: Array) -> Array:
         """Some rows' stored columns, one code per byte."""

@@ -137,6 +137,14 @@ def all_finite(array: Array) -> bool:
     return bool(xp.all(xp.isfinite(array)))
 
 
+def reuse_heap() -> None:
+    """Have glibc keep up to 128 MB of freed memory, so that each tensor faults in no new pages."""
+    if _GLIBC:
+        trim_threshold, mmap_threshold = -1, -3
+        _GLIBC.mallopt(mmap_threshold, 32 << 20)
+        _GLIBC.mallopt(trim_threshold, 128 << 20)
+
+
 def trim_heap() -> None:
     """glibc keeps freed blocks of up to 32 MB, which would add to the peak of the next layer."""
     if _GLIBC:

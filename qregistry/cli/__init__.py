@@ -1,5 +1,7 @@
 """The `qregistry` command."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -7,6 +9,7 @@ import warnings
 
 import typer
 
+from qregistry.base.arrays import reuse_heap
 from qregistry.base.errors import QuantizationError, QuantizationWarning
 from qregistry.base.performance import PerformanceWarning
 
@@ -54,6 +57,9 @@ def _show_warning(message: object, category: type, *_: object, **__: object) -> 
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is our own
+        reuse_heap()
+        atexit.register(gc.freeze)  # a last collection of all that numba has made takes 0.3 s
     logging.disable(logging.WARNING)  # model libraries would talk over the results
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

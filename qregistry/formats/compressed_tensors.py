@@ -257,7 +257,7 @@ def _targets(inventory: Inventory) -> dict[Scheme, list[str]]:
     usual = commonest(linear) if linear else None
     targets: dict[Scheme, dict[str, None]] = {usual: {"Linear": None}} if usual else {}
     for layer, scheme in schemes.items():
-        if scheme != usual or layer.kind == "embedding":
+        if scheme != usual or layer.kind in ("embedding", "head"):  # vLLM's head is no Linear
             ending = _endings(layer)[-1]
             names = [rf"re:(.*\.)?{ending}$"]
             if len(found[ending]) > 1:
