@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qregistry.kernels.cpu.memory import TYPES
+from qregistry.kernels.cpu.memory import FLOAT32, TYPES
 from qregistry.kernels.cpu.vectors import FLOAT_BITS, I64, Value, Vectors
 from qregistry.layout import TILE
 
@@ -24,6 +24,15 @@ class SumsArguments(NamedTuple):
     rows: Value
     factors: Value  # float32 [64]
     destination: Destination
+
+
+def prefetch_rows(v: Vectors, to: Destination, rows: tuple[Value, Value], column: Value) -> None:
+    """Fetch the lines that `store_rows` will write, as later stores would queue behind it."""
+    first, count = rows
+    size = v.b.select(v.b.icmp_signed("==", to.y_type, I64(FLOAT32)), I64(4), I64(2))
+    with v.loop(count) as m:
+        place = v.load(I64, v.address(to.order, (v.add(first, m), 8)))
+        v.prefetch(v.address(to.y, (place, to.y_stride), (column, size)), near=True)
 
 
 def store_rows(

@@ -18,6 +18,7 @@ SETUP = record_type(
     "few_rows",
     "many_rows",
     "steps",
+    "panels",
     "codes_size",  # of a tile
     "scales_size",
     "zeros_size",
@@ -67,4 +68,4 @@ def multiply_integers(address: int) -> None:
             inputs = staged + start * s.x_stride, s.x_stride, stop - start
             to = destination(t, order[start:stop], expert, column, work)
             function = s.few_rows if stop - start < s.panel_rows else s.many_rows
-            call(function, (*weight, *inputs, *to, panel))
+            call(function, (*weight, *inputs, *to, panel, s.panels))

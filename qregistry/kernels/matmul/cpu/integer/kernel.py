@@ -16,7 +16,7 @@ from qregistry.kernels.matmul.cpu.kernel import CpuMatmul
 from qregistry.kernels.matmul.cpu.records import phase
 from qregistry.kernels.matmul.reference import Buffers, MatmulSpec
 from qregistry.kernels.runtime import Runtime
-from qregistry.layout import STRIP, Layout
+from qregistry.layout import STRIP, TILE, Layout
 
 from . import driver
 from .inputs import InputArguments, InputVariant, quantize_row
@@ -25,6 +25,7 @@ from .tile import FEW_ROWS, PANEL_VECTORS, TileArguments, few_rows, many_rows
 from .variant import IntegerVariant, Staging, safe_products
 
 BAND = 86 * BLOCK_ROWS
+PANEL_BYTES = {8: 256 << 10, 16: 512 << 10}  # by lanes: half of a usual second-level cache
 SHARED_ROWS = 24  # fewer are quantized sooner by every part than the parts can wait for each other
 
 
@@ -45,6 +46,8 @@ class IntegerMatmul(CompiledMatmul):
         inputs = InputVariant(staging, 127.5 if grid.fit == "range" else 127.0, group, grid.static)
         scales = layout.chunks * layout.scale_rows
         row_lines = ceil_div(layout.width // STRIP * staging.strip_size, 64)
+        panel_size = PANEL_VECTORS * count * layout.width * staging.code_size
+        panels = min(max(PANEL_BYTES[count] // panel_size, 1), TILE // (PANEL_VECTORS * count))
         super().__init__(
             spec,
             runtime,
@@ -60,7 +63,8 @@ class IntegerMatmul(CompiledMatmul):
             panel_rows=FEW_ROWS + 1,
             scales_size=scales * np.dtype(FLOATS[scheme.weight.scale]).itemsize,
             zeros_size=scales if scheme.weight.zero_point else 0,
-            panel_size=PANEL_VECTORS * count * layout.width * staging.code_size,
+            panels=panels,
+            panel_size=panels * panel_size,
             work_size=BIAS_SIZE + row_size(layout.k, layout.width),
             x_stride=(row_lines | 1) * 64,  # an odd number keeps rows in different cache sets
         )

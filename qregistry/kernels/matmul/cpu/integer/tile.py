@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from qregistry.kernels.cpu.vectors import I8, I16, I32, I64, Value, Vectors, lanes
 from qregistry.kernels.matmul.cpu.bands import BLOCK_ROWS
-from qregistry.kernels.matmul.cpu.outputs import Destination, store_rows
+from qregistry.kernels.matmul.cpu.outputs import Destination, prefetch_rows, store_rows
 from qregistry.layout import STRIP, TILE
 
 from .variant import IntegerVariant, safe_products
@@ -38,6 +38,7 @@ class TileArguments(NamedTuple):
     rows: Value
     destination: Destination
     panel: Value  # scratch memory
+    panels: Value  # how many it holds
 
 
 class Totals:
@@ -184,21 +185,31 @@ def _later_bytes(tile: TileReader, row: Value, strip: Value) -> list[Value]:
 
 
 def many_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
-    """Transpose a few vectors of weight rows into the panel, and pass all inputs over it."""
+    """Transpose weight rows into a few panels, and pass each block of inputs over them in turn."""
     staging, width = variant.staging, PANEL_VECTORS * v.count
     work = Totals(v, variant, a, BLOCK_ROWS, width)
     length = staging.step * staging.code_size // 4  # vectors in a step
+    panel_size = v.mul(a.strips, width * STRIP * staging.code_size)
+    panels = v.udiv(v.add(a.destination.outputs, width - 1), width)
     blocks = v.udiv(v.add(a.rows, BLOCK_ROWS - 1), BLOCK_ROWS)
     # While it multiplies, each pass fetches its share of the codes that come next.
     packed = v.mul(a.strips, width * STRIP * variant.bits // 8)
-    lead = v.mul(packed, TILE // width if variant.planes else 1)
+    lead = v.mul(packed, TILE // width if variant.planes else a.panels)
     passes = v.mul(blocks, a.steps)
     lines = v.udiv(v.add(v.udiv(packed, 64), v.sub(passes, 1)), passes)
 
-    def place(step: Value, vector: Value | int, i: int) -> Value:
-        return v.address(a.panel, (step, length * width * 4), (i, width * 4), (vector, v.count * 4))
+    def place(slot: Value, step: Value, vector: Value | int, i: int) -> Value:
+        first = v.address(a.panel, (slot, panel_size), (step, length * width * 4))
+        return v.address(first, (i, width * 4), (vector, v.count * 4))
 
-    def multiply(rows: int, panel: Value, block: Value) -> None:
+    def fill(panel: Value, slot: Value) -> None:
+        with v.loop(PANEL_VECTORS) as vector, v.loop(a.strips) as strip:
+            row = v.address(v.mul(panel, width), (vector, v.count))
+            step = v.mul(strip, STRIP // staging.step)
+            for i, weight in enumerate(work.tile.strip(row, strip)):
+                v.store(weight, place(slot, step, vector, i))
+
+    def multiply(rows: int, panel: Value, slot: Value, block: Value) -> None:
         first = v.mul(block, BLOCK_ROWS)
         inputs = [v.address(a.x, (v.add(first, m), a.x_stride)) for m in range(rows)]
         columns = [v.add(v.mul(panel, width), at) for at in range(0, width, v.count)]
@@ -208,26 +219,24 @@ def many_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
             with v.loop(v.minimum(lines, v.sub(v.udiv(packed, 64), done))) as line:
                 v.prefetch(v.address(v.add(a.codes, lead), (panel, packed), (done, 64), (line, 64)))
             weights = (
-                [v.load(v.integers, place(step, n, i)) for n in range(PANEL_VECTORS)]
+                [v.load(v.integers, place(slot, step, n, i)) for n in range(PANEL_VECTORS)]
                 for i in range(length)
             )
             work.accumulate(inputs, weights, columns, step, work.totals)
 
-    with v.loop(v.udiv(v.add(a.destination.outputs, width - 1), width)) as panel:
-        column = v.mul(panel, width)
-        with v.loop(PANEL_VECTORS) as vector, v.loop(a.strips) as strip:
-            step = v.mul(strip, STRIP // staging.step)
-            for i, weight in enumerate(
-                work.tile.strip(v.address(column, (vector, v.count)), strip)
-            ):
-                v.store(weight, place(step, vector, i))
-        with v.loop(blocks) as block:
-            first = v.mul(block, BLOCK_ROWS)
+    with v.loop(v.udiv(v.add(panels, v.sub(a.panels, 1)), a.panels)) as turn:
+        done = v.mul(turn, a.panels)
+        slots = v.minimum(v.sub(panels, done), a.panels)
+        with v.loop(slots) as slot:
+            fill(v.add(done, slot), slot)
+        with v.loop(blocks) as block, v.loop(slots) as slot:
+            panel, first = v.add(done, slot), v.mul(block, BLOCK_ROWS)
             count = v.minimum(v.sub(a.rows, first), BLOCK_ROWS)
+            prefetch_rows(v, a.destination, (first, count), v.mul(panel, width))
             for rows in range(2, BLOCK_ROWS + 1, 2):
                 with v.when(count, ">", rows - 2), v.when(count, "<=", rows):
-                    multiply(rows, panel, block)
-            work.finish(first, count, column)
+                    multiply(rows, panel, slot, block)
+            work.finish(first, count, v.mul(panel, width))
 
 
 def _dot_quads(v: Vectors, unsigned: Value, signed: Value, sums: Value) -> Value:
