@@ -107,6 +107,10 @@ class Vectors:
         pointer = self.b.inttoptr(address, I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
 
+    def barrier(self) -> None:
+        """LLVM moves no load or prefetch across this. It is no instruction."""
+        self.b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def to_float(self, integers: Value) -> Value:
         return self.b.sitofp(integers, self.floats)
 

@@ -14,8 +14,7 @@ from qregistry.kernels.cpu import host
 from qregistry.kernels.cpu.vectors import BF16, F32, I8, I16, I32, LANES, Value, Vectors, lanes
 from qregistry.numerics.elements import E2M1
 
-MAGIC = 2**23  # a float32 in whose lowest byte an integer code is added to it
-MAGIC_BYTES = list(np.float32(MAGIC).tobytes())
+MAGIC = 2**23  # the float32 whose lowest bit is worth 1
 
 
 class Variant(NamedTuple):
@@ -40,13 +39,18 @@ class Variant(NamedTuple):
 
     @property
     def permutes(self) -> bool:
-        """Whether one permute looks up a vector of codes, in a table that holds their scale."""
+        """Whether one permute looks up a vector of codes in a table."""
         return self.avx512 and bool(self.planes) and self.bits <= 4
 
     @property
     def mixed(self) -> bool:
         """Whether each vector spans two chunks."""
         return bool(self.planes) and self.chunk == LANES
+
+    @property
+    def scales_table(self) -> bool:
+        """Whether that table is scaled, once for a chunk."""
+        return self.pairs or (self.permutes and not self.mixed)
 
     @property
     def gain(self) -> int:
@@ -87,21 +91,24 @@ def _octets(v: Vectors, variant: Variant, strip: Strip) -> list[Value]:
     low, *high = _nibbles(v, variant, strip)
     even, odd = (v.and_(v.lshr(low, shift), 0x0F0F0F0F) for shift in (0, 4))
     if high:
-        even = v.or_(even, v.and_(v.shl(high[0], 4), 0x70707070))
-        odd = v.or_(odd, v.and_(high[0], 0x70707070))
-    return [v.b.bitcast(each, lanes(I8, 64)) for each in (even, odd)]
-
-
-def _place(v: Vectors, octets: list[Value], i: int, place: int, others: list[int]) -> Value:
-    """Vector `i`'s bytes, each at one place in a lane whose other bytes are given."""
-    byte, half = divmod(_nibble(i), 2)
-    order = [at - place + byte if at % 4 == place else 64 + at for at in range(64)]
-    return v.shuffle(octets[half], lanes(I8, 64)(others * LANES), order)
+        even = v.or_(even, v.and_(v.shl(high[0], 4), 0xF0F0F0F0))
+        odd = v.or_(odd, v.and_(high[0], 0xF0F0F0F0))
+    return [even, odd]
 
 
 def _integers(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
+    """A code is masked into the mantissa of a power of two, where its lowest bit is worth 1."""
     octets = _octets(v, variant, strip)
-    return lambda i: v.b.bitcast(_place(v, octets, i, 0, MAGIC_BYTES), lanes(F32))
+
+    def vector(i: int) -> Value:
+        byte, half = divmod(_nibble(i), 2)
+        shift = byte % 2 * 8
+        code = v.and_(v.lshr(octets[half], byte // 2 * 16), 2**variant.bits - 1 << shift)
+        power = MAGIC >> shift
+        raw = v.b.bitcast(v.or_(code, int(np.float32(power).view(np.int32))), v.floats)
+        return v.fsub(raw, v.fsub(_zero(v, variant, strip, i, variant.mixed), float(MAGIC - power)))
+
+    return vector
 
 
 def _look_up(v: Vectors, table: Value, codes: Value, instruction: str) -> Value:
@@ -119,12 +126,20 @@ def _e2m1(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     """Twice a value is an int8, which is converted from the top of a lane."""
     doubled = lanes(I8, 32)([int(2 * value) for value in E2M1.table] * 2)
 
-    def values(codes: Value) -> Value:
+    def values(words: Value) -> Value:
+        codes = v.b.bitcast(words, lanes(I8, 64))
         halves = (v.shuffle(codes, codes, range(at, at + 32)) for at in (0, 32))
         return v.shuffle(*(_look_up(v, doubled, half, "pshuf.b") for half in halves), range(64))
 
     octets = list(map(values, _octets(v, variant, strip)))
-    return lambda i: v.to_float(v.b.bitcast(_place(v, octets, i, 3, [0] * 4), lanes(I32)))
+
+    def vector(i: int) -> Value:
+        byte, half = divmod(_nibble(i), 2)
+        order = [at - 3 + byte if at % 4 == 3 else 64 for at in range(64)]
+        top = v.shuffle(octets[half], lanes(I8, 64)(0), order)
+        return v.to_float(v.b.bitcast(top, v.integers))
+
+    return vector
 
 
 def _table(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
@@ -145,7 +160,10 @@ def _bytes(v: Vectors, strip: Strip, i: int, kind: object) -> Value:
 
 
 def _int8(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
-    return lambda i: v.to_float(_bytes(v, strip, i, I32))
+    def vector(i: int) -> Value:
+        return v.fsub(v.to_float(_bytes(v, strip, i, I32)), _zero(v, variant, strip, i, False))
+
+    return vector
 
 
 def _e4m3(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
@@ -184,46 +202,50 @@ def per_chunk(v: Vectors, variant: Variant, address: Value, i: int, mixed: bool)
     return v.shuffle(low, high, [*range(8), *range(24, 32)])
 
 
-def _centred(v: Vectors, variant: Variant, strip: Strip, raw: Value, i: int, mixed: bool) -> Value:
+def _zero(v: Vectors, variant: Variant, strip: Strip, i: int, mixed: bool) -> Value:
+    """Vector `i`'s zero points, plus the variant's offset."""
     if variant.zero_point:
-        return v.fsub(raw, per_chunk(v, variant, strip.zero, i, mixed))
-    return v.fsub(raw, float(variant.offset))
+        return per_chunk(v, variant, strip.zero, i, mixed)
+    return v.floats(float(variant.offset))
+
+
+def _levels(v: Vectors, variant: Variant) -> Value:
+    levels = E2M1.table.tolist() if variant.codes == "e2m1" else variant.levels
+    return v.floats(list(levels or range(MAGIC, MAGIC + LANES)))
+
+
+def _permute(v: Vectors, table: Value, words: Value, i: int) -> Value:
+    index = v.lshr(words, 4 * _nibble(i))
+    return v.call("llvm.x86.avx512.permvar.sf.512", table.type, table, index)
 
 
 def unscaled_decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
-    """The strip's weights less their zero points, for a variant that does not permute."""
-    raw = (_integers if variant.offset else DECODERS[variant.codes])(v, variant, strip)
-    return lambda i: _centred(v, variant, strip, raw(i), i, variant.mixed)
+    """The strip's weights less their zero points."""
+    if not variant.permutes:
+        return (_integers if variant.offset else DECODERS[variant.codes])(v, variant, strip)
+    (words,), table = _nibbles(v, variant, strip), _levels(v, variant)
+    return lambda i: v.fsub(_permute(v, table, words, i), _zero(v, variant, strip, i, variant.mixed))
 
 
 def decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     """The strip's weights, with zero points and scales applied. LLVM merges repeated work."""
-    mixed = variant.mixed
-    if not variant.permutes:
+    if not variant.scales_table:
         unscaled = unscaled_decoder(v, variant, strip)
-        return lambda i: v.fmul(unscaled(i), per_chunk(v, variant, strip.scale, i, mixed))
-
-    def scaled(raw: Value, i: int, mixed: bool = False) -> Value:
-        values = _centred(v, variant, strip, raw, i, mixed)
-        return v.fmul(values, per_chunk(v, variant, strip.scale, i, mixed))
-
-    levels = E2M1.table.tolist() if variant.codes == "e2m1" else variant.levels
-    table = lanes(F32)(list(levels or range(MAGIC, MAGIC + LANES)))
+        return lambda i: v.fmul(unscaled(i), per_chunk(v, variant, strip.scale, i, variant.mixed))
     (words,) = _nibbles(v, variant, strip)
 
-    def floats(i: int) -> Value:
-        values, index = table if mixed else scaled(table, i), v.lshr(words, 4 * _nibble(i))
-        values = v.call("llvm.x86.avx512.permvar.sf.512", values.type, values, index)
-        return scaled(values, i, mixed) if mixed else values
+    def table(i: int) -> Value:
+        values = v.fsub(_levels(v, variant), _zero(v, variant, strip, i, False))
+        return v.fmul(values, per_chunk(v, variant, strip.scale, i, False))
 
     def pairs(j: int) -> Value:
         """The index has a fifth bit, which picks the table of the first or last 16 columns."""
-        halves = scaled(table, 2 * j + 1), scaled(table, 2 * j)
+        halves = table(2 * j + 1), table(2 * j)
         both = v.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", lanes(BF16, 32), *halves)
         index = v.lshr(v.b.bitcast(words, lanes(I16, 32)), 4 * j)
-        if mixed:
+        if variant.mixed:
             index = v.or_(v.and_(index, 15), [0] * 16 + [16] * 16)
         both = v.b.bitcast(both, index.type)
         return v.call("llvm.x86.avx512.permvar.hi.512", index.type, both, index)
 
-    return pairs if variant.pairs else floats
+    return pairs if variant.pairs else lambda i: _permute(v, table(i), words, i)

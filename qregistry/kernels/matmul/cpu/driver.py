@@ -40,7 +40,6 @@ SETUP = record_type(
     "panel_pairs",  # and many
     "interleaved",  # whether a decoder's vectors are the even and the odd columns
     "columns",  # stored ones that are not all padding
-    "bits",
     "codes_size",  # of a tile
     "chunks",
     "scale_rows",
@@ -86,10 +85,9 @@ def _packed_tile(s: np.record, codes: int, code_map: int, tile: int, scales: np.
 
 @njit
 def _few_rows(s: np.record, tile: tuple, x: int, rows: int, sums: int) -> None:
-    ahead = tile[0] + max(s.width, 4096) * s.bits  # eight weight rows
     for first in range(0, rows, MAX_ROWS):
         inputs, out = x + first * s.x_stride, sums + first * TILE * 4
-        call(s.few_rows, (*tile, inputs, s.x_stride, min(MAX_ROWS, rows - first), out, ahead))
+        call(s.few_rows, (*tile, inputs, s.x_stride, min(MAX_ROWS, rows - first), out))
 
 
 @njit
@@ -167,7 +165,7 @@ def _expand_tile(s: np.record, weight: tuple, tile: int, mode: int, out: int) ->
     for i in range(s.chunks * TILE if second else 0):
         unpacked[i] *= factors[i % TILE]
     packed = _packed_tile(s, codes, code_map, tile, unpacked)
-    call(s.few_rows, (*packed, 0, 0, mode, out, packed[0] + s.codes_size))
+    call(s.few_rows, (*packed, 0, 0, mode, out))
     keep(unpacked)
 
 

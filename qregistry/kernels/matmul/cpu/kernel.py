@@ -63,7 +63,6 @@ class CpuMatmul(CompiledMatmul):
             panel_pairs=pairs,
             interleaved=bool(layout.planes),
             columns=layout.width if layout.gathered else ceil_div(layout.k, 32) * 32,
-            bits=layout.bits,
             chunks=layout.chunks,
             scale_rows=layout.scale_rows,
             scale_type=TYPES.index(grid.scale),

@@ -11,6 +11,7 @@ from qregistry.layout import STRIP, TILE
 from .decoders import CHUNK_BYTES, Strip, Variant, decoder, per_chunk, unscaled_decoder
 
 MAX_ROWS = 4  # input rows per call
+LEAD_BYTES = 8192  # how far prefetching runs ahead of the codes that are read together
 EXPAND = {"float32": 0, "bfloat16": -1}  # values of `rows` that dequantize the tile into `out`
 
 
@@ -31,7 +32,6 @@ class Arguments(NamedTuple):
     x_stride: Value
     rows: Value
     out: Value  # float32 [rows, 64]; when expanding, [64, width]
-    ahead: Value  # codes to prefetch, as many as a tile has
 
 
 def strip_of(v: Vectors, variant: Variant, a: PackedTile, row: Value, strip: Value) -> Strip:
@@ -47,15 +47,22 @@ def strip_of(v: Vectors, variant: Variant, a: PackedTile, row: Value, strip: Val
     return Strip(codes, scale, zero, v.address(a.code_map, (row, 8)))
 
 
+def _height_of(variant: Variant, rows: int) -> int:
+    """How many weight rows are read together. Memory is fastest in one stream."""
+    if variant.avx512:
+        return 1 if rows == 1 and variant.bits == 8 else 4
+    return 2 if rows == 1 else 1
+
+
 def _run_of(variant: Variant, rows: int) -> int:
     """How many vectors are summed before their scale applies; 0 if scaling weights is less work."""
     run = 2 if variant.mixed else variant.chunk // LANES
-    return run if run > rows and not variant.permutes else 0
+    return run if run > rows and not variant.scales_table else 0
 
 
 def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
     """Dot products of `rows` inputs with a few weight rows at a time, in the order of memory."""
-    height = 4 if variant.avx512 else 2 if rows == 1 else 1
+    height = _height_of(variant, rows)
     steps, add = (4, v.dot_pairs) if variant.pairs else (8, v.fma)
     size, vector = height * STRIP * variant.bits // 8, lanes(F32)
     run = _run_of(variant, rows)
@@ -74,9 +81,13 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
         for (m, r), total in sums.items():
             v.store(v.b.load(total), v.add(first, (m * TILE + r) * 64))
 
+    ahead = v.add(a.tile.codes, LEAD_BYTES)
+    if height > 1 and not variant.planes:
+        ahead = v.address(ahead, (a.tile.strips, size))
+
     def accumulate(block: Value, strip: Value, done: Value) -> None:
         for line in range(0, size, 64):
-            v.prefetch(v.address(a.ahead, (done, size), (line, 1)), near=True)
+            v.prefetch(v.address(ahead, (done, size), (line, 1)), near=True)
         own = [v.add(v.mul(block, height), r) for r in range(height)]
         strips = [strip_of(v, variant, a.tile, row, strip) for row in own]
         weights = [(unscaled_decoder if run else decoder)(v, variant, each) for each in strips]
@@ -128,8 +139,9 @@ def _expand(v: Vectors, variant: Variant, a: Arguments, narrow: bool) -> None:
     size = 2 if narrow else 4
     with v.loop(TILE) as row, v.loop(a.tile.strips) as strip:
         step = v.address(strip, (row, a.tile.strips))
+        later = v.address(step, (TILE, a.tile.strips))
         for line in range(0, STRIP * variant.bits // 8, 64):
-            v.prefetch(v.address(a.ahead, (step, STRIP * variant.bits // 8), (line, 1)))
+            v.prefetch(v.address(a.tile.codes, (later, STRIP * variant.bits // 8), (line, 1)))
         own = strip_of(v, variant, a.tile, row, strip)
         if narrow and variant.pairs:
             vectors = bfloat16_vectors(v, variant, own)

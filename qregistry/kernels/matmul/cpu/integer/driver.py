@@ -57,8 +57,6 @@ def multiply_integers(address: int) -> None:
         expert, first, last = bands[band, 0], bands[band, 1], bands[band, 2]
         tile = expert * tiles + task % tiles
         scales, zeros = t.scales + tile * s.scales_size, t.zeros + tile * s.zeros_size
-        prefetch(scales + s.scales_size, s.scales_size)
-        prefetch(zeros + s.zeros_size, s.zeros_size)
         if t.rows < s.shared_rows and band != staged_band:
             _quantize(s, t, order[first:last], work, staged + first * s.x_stride)
             staged_band = band
@@ -67,5 +65,9 @@ def multiply_integers(address: int) -> None:
             weight = t.codes + tile * s.codes_size, scales, zeros, s.width // STRIP, s.steps
             inputs = staged + start * s.x_stride, s.x_stride, stop - start
             to = destination(t, order[start:stop], expert, column, work)
-            function = s.few_rows if stop - start < s.panel_rows else s.many_rows
+            is_few = stop - start < s.panel_rows
+            if not is_few or s.scales_size <= 4 * TILE:  # else they are fetched with the codes
+                prefetch(scales + s.scales_size, s.scales_size)
+                prefetch(zeros + s.zeros_size, s.zeros_size)
+            function = s.few_rows if is_few else s.many_rows
             call(function, (*weight, *inputs, *to, panel, s.panels))

@@ -20,7 +20,7 @@ from .weights import TileReader
 FEW_ROWS = 4
 PANEL_VECTORS = 2
 LEAD_BYTES = 4096  # how far prefetching runs ahead in bit planes, beyond a tile's strip
-LEAD_STRIPS = 4  # and in each row of 8-bit codes
+LEAD_STRIPS = 4  # and in scales, and in each row of 8-bit codes
 
 Weights = Iterator[list[Value]]  # along the columns, a vector for each few weight rows
 
@@ -142,6 +142,7 @@ def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
         row = v.mul(vector, v.count)
         inputs = [v.address(a.x, (m, a.x_stride)) for m in range(rows)]
         ahead = (_later_planes if variant.planes else _later_bytes)(work.tile, row, strip)
+        ahead += work.tile.scale_lines(row, v.add(strip, LEAD_STRIPS))
         weights = _while_prefetching(v, work.tile.strip(row, strip), ahead)
         for i in range(steps):
             step = v.add(v.mul(strip, steps), i)
@@ -164,6 +165,7 @@ def _while_prefetching(v: Vectors, weights: list[Value], lines: list[Value]) -> 
     for i, weight in enumerate(weights):
         for line in lines[i * len(lines) // len(weights) : (i + 1) * len(lines) // len(weights)]:
             v.prefetch(line, near=True)
+        v.barrier()
         yield [weight]
 
 

@@ -26,6 +26,22 @@ class TileReader(NamedTuple):
         dtype = self.variant.scale
         return self.v.widen(self._per_chunk(self.scales, FLOAT_BITS[dtype], row, step), dtype)
 
+    def scale_lines(self, row: Value, strip: Value) -> list[Value]:
+        """These rows' share of the lines that hold a strip's scales and zero points."""
+        v, variant = self.v, self.variant
+        if variant.row_scales or variant.shared_scales:
+            return []
+        steps = STRIP // variant.staging.step
+        first = v.mul(v.address(row, (strip, TILE)), steps)
+        sizes = [(self.scales, FLOAT_BITS[variant.scale].width // 8)]
+        if variant.zero_point:
+            sizes.append((self.zeros, 1))
+        return [
+            v.add(v.address(base, (first, size)), at)
+            for base, size in sizes
+            for at in range(0, steps * v.count * size, 64)
+        ]
+
     def strip(self, row: Value, strip: Value) -> list[Value]:
         """A strip's vectors, in the order of its columns."""
         v, staging = self.v, self.variant.staging
