@@ -57,6 +57,10 @@ class Vectors:
         """The address of `size` bytes of the function's own, on a cache line."""
         return self.b.ptrtoint(cgutils.alloca_once(self.b, lanes(F32), -(-size // 64)), I64)
 
+    def constant(self, value: Value) -> Value:
+        """The address of a constant."""
+        return self.b.ptrtoint(cgutils.global_constant(self.b, "constant", value), I64)
+
     def variable(self, value: Value) -> Value:
         """A pointer to a value that a loop may change, which LLVM keeps in a register."""
         return cgutils.alloca_once_value(self.b, value)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qregistry.base.arrays import FLOATS
 from qregistry.kernels.cpu import host
-from qregistry.kernels.cpu.vectors import BF16, F32, I8, I16, I32, LANES, Value, Vectors, lanes
+from qregistry.kernels.cpu.vectors import BF16, F32, I8, I16, I32, I64, LANES, Value, Vectors, lanes
 from qregistry.numerics.elements import E2M1
 
 MAGIC = 2**23  # the float32 whose lowest bit is worth 1
@@ -25,7 +26,7 @@ class Variant(NamedTuple):
     chunk: int  # columns per scale within a strip
     zero_point: bool
     avx512: bool
-    pairs: bool  # nibbles meet bfloat16 inputs as bfloat16, two products to an instruction
+    pairs: bool  # codes meet bfloat16 inputs as bfloat16, two products to an instruction
     levels: tuple[float, ...] = ()  # of a table
 
     @property
@@ -50,7 +51,7 @@ class Variant(NamedTuple):
     @property
     def scales_table(self) -> bool:
         """Whether that table is scaled, once for a chunk."""
-        return self.pairs or (self.permutes and not self.mixed)
+        return self.permutes and (self.pairs or not self.mixed)
 
     @property
     def gain(self) -> int:
@@ -107,6 +108,22 @@ def _integers(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
         power = MAGIC >> shift
         raw = v.b.bitcast(v.or_(code, int(np.float32(power).view(np.int32))), v.floats)
         return v.fsub(raw, v.fsub(_zero(v, variant, strip, i, variant.mixed), float(MAGIC - power)))
+
+    return vector
+
+
+def _integer_pairs(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
+    """Codes of 5 and 6 bits are looked up among the whole numbers, from minus their zero point."""
+    octets = [v.b.bitcast(each, lanes(I16, 32)) for each in _octets(v, variant, strip)]
+    numbers = np.arange(-64, 64).astype(FLOATS["bfloat16"]).view(np.int16)
+    origin = v.add(v.constant(lanes(I16, 128)(numbers.tolist())), 128)
+
+    def vector(j: int) -> Value:
+        zero = v.b.extract_element(_zero(v, variant, strip, 2 * j, False), I32(0))
+        whole = v.b.zext(v.and_(v.b.bitcast(zero, I32), 255), I64)  # the excess over `MAGIC`
+        low, high = (v.load(lanes(I16, 32), v.address(origin, (whole, -2), (i, 64))) for i in (0, 1))
+        index = v.lshr(octets[j % 2], j // 2 * 8)
+        return v.call("llvm.x86.avx512.vpermi2var.hi.512", index.type, low, index, high)
 
     return vector
 
@@ -220,7 +237,9 @@ def _permute(v: Vectors, table: Value, words: Value, i: int) -> Value:
 
 
 def unscaled_decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
-    """The strip's weights less their zero points."""
+    """The strip's weights less their zero points, where no table is scaled."""
+    if variant.pairs:
+        return _integer_pairs(v, variant, strip)
     if not variant.permutes:
         return (_integers if variant.offset else DECODERS[variant.codes])(v, variant, strip)
     (words,), table = _nibbles(v, variant, strip), _levels(v, variant)

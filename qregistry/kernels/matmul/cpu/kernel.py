@@ -40,7 +40,7 @@ class CpuMatmul(CompiledMatmul):
             min(layout.chunk, STRIP),
             grid.zero_point,
             "+avx512f" in host.features(),
-            pairs and bool(layout.planes) and layout.bits <= 4,
+            pairs and bool(layout.planes) and (layout.bits <= 4 or layout.chunk > LANES),
             grid.number.levels,
         )
         shape = panel.PanelShape(4 if variant.avx512 else 1, pairs)

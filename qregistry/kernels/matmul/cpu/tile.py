@@ -49,15 +49,21 @@ def strip_of(v: Vectors, variant: Variant, a: PackedTile, row: Value, strip: Val
 
 def _height_of(variant: Variant, rows: int) -> int:
     """How many weight rows are read together. Memory is fastest in one stream."""
-    if variant.avx512:
-        return 1 if rows == 1 and variant.bits == 8 else 4
-    return 2 if rows == 1 else 1
+    if not variant.avx512:
+        return 2 if rows == 1 else 1
+    if rows == 1 and variant.bits == 8:
+        return 1
+    return 2 if rows > 2 and variant.bits in (5, 6) else 4
 
 
 def _run_of(variant: Variant, rows: int) -> int:
-    """How many vectors are summed before their scale applies; 0 if scaling weights is less work."""
+    """How many vectors are summed before their scale applies; 0 if the weights are scaled."""
+    if variant.scales_table:
+        return 0
+    if variant.pairs:
+        return variant.chunk // (2 * LANES)
     run = 2 if variant.mixed else variant.chunk // LANES
-    return run if run > rows and not variant.scales_table else 0
+    return run if run > rows else 0
 
 
 def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
@@ -66,6 +72,7 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
     steps, add = (4, v.dot_pairs) if variant.pairs else (8, v.fma)
     size, vector = height * STRIP * variant.bits // 8, lanes(F32)
     run = _run_of(variant, rows)
+    mixed = variant.mixed
     memory = v.stack(rows * TILE * 64)  # [rows, 64] vectors
     with v.loop(TILE * rows) as each:
         v.store(vector(0.0), v.address(memory, (each, 64)))
@@ -98,14 +105,15 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
             for r, weight in enumerate(weights):
                 values = weight(i)
                 for m in range(rows):
-                    factors = values, x[m]
-                    if run:
-                        parts[m, r] = v.fma(*factors, parts[m, r]) if i % run else v.fmul(*factors)
-                        if (i + 1) % run:
-                            continue
-                        scale = per_chunk(v, variant, strips[r].scale, i, variant.mixed)
-                        factors = parts[m, r], scale
-                    v.b.store(add(*factors, v.b.load(sums[m, r])), sums[m, r])
+                    total = v.b.load(sums[m, r])
+                    if not run:
+                        total = add(values, x[m], total)
+                    else:
+                        parts[m, r] = add(values, x[m], parts[m, r] if i % run else vector(-0.0))
+                        if (i + 1) % run == 0:
+                            scale = per_chunk(v, variant, strips[r].scale, i * 8 // steps, mixed)
+                            total = v.fma(parts[m, r], scale, total)
+                    v.b.store(total, sums[m, r])
 
     blocks = TILE // height
     if variant.planes:  # a strip's rows lie together
@@ -130,7 +138,7 @@ def float32_vectors(v: Vectors, variant: Variant, strip: Strip) -> list[Value]:
 
 def bfloat16_vectors(v: Vectors, variant: Variant, strip: Strip) -> list[Value]:
     """The same, on a processor that has bfloat16 instructions."""
-    if variant.pairs:
+    if variant.pairs and variant.scales_table:
         return list(map(decoder(v, variant, strip), range(4)))
     return [v.to_pairs(values) for values in float32_vectors(v, variant, strip)]
 
