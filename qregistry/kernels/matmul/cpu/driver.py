@@ -41,6 +41,7 @@ SETUP = record_type(
     "interleaved",  # whether a decoder's vectors are the even and the odd columns
     "columns",  # stored ones that are not all padding
     "codes_size",  # of a tile
+    "spreads_scales",  # whether `few_rows` prefetches them as it goes
     "chunks",
     "scale_rows",
     "scale_type",
@@ -63,7 +64,6 @@ def _unpack_scales(s: np.record, scales: int, zeros: int, tile: int, out: np.nda
         if not source:
             continue
         widen(source, tile * count, kind, part[:count])
-        prefetch(source + (tile + 1) * count * ITEM_SIZES[kind], count * ITEM_SIZES[kind])
         if kind != INT8 and s.gain:
             factor = from_bits(127 + s.gain << 23)
             for i in range(count):
@@ -84,10 +84,21 @@ def _packed_tile(s: np.record, codes: int, code_map: int, tile: int, scales: np.
 
 
 @njit
-def _few_rows(s: np.record, tile: tuple, x: int, rows: int, sums: int) -> None:
+def _later_scales(s: np.record, t: np.record, tile: int, at_once: bool) -> tuple[int, int, int]:
+    """The next tile's scales and zero points, and a scale's size. It may prefetch them."""
+    count, size = s.chunks * s.scale_rows, ITEM_SIZES[s.scale_type]
+    scales, zeros = t.scales + (tile + 1) * count * size, t.zeros + (tile + 1) * count
+    if at_once:
+        prefetch(scales, count * size)
+        prefetch(zeros, count if t.zeros else 0)
+    return scales, zeros, 0 if at_once else size
+
+
+@njit
+def _few_rows(s: np.record, tile: tuple, later: tuple, x: int, rows: int, sums: int) -> None:
     for first in range(0, rows, MAX_ROWS):
         inputs, out = x + first * s.x_stride, sums + first * TILE * 4
-        call(s.few_rows, (*tile, inputs, s.x_stride, min(MAX_ROWS, rows - first), out))
+        call(s.few_rows, (*tile, inputs, s.x_stride, min(MAX_ROWS, rows - first), out, *later))
 
 
 @njit
@@ -147,10 +158,12 @@ def multiply_floats(address: int) -> None:
         _unpack_scales(s, t.scales, t.zeros, tile, unpacked)
         packed = _packed_tile(s, t.codes, t.code_map, tile, unpacked)
         inputs = staged + (start - first) * s.x_stride
-        if last - first >= s.panel_rows:
+        by_panels = last - first >= s.panel_rows
+        later = _later_scales(s, t, tile, by_panels or not s.spreads_scales)
+        if by_panels:
             _many_rows(s, packed, inputs, stop - start, sums, panel)
         else:
-            _few_rows(s, packed, inputs, stop - start, sums)
+            _few_rows(s, packed, later, inputs, stop - start, sums)
         factors = t.second_scale + tile * TILE * 4 if t.second_scale else ones
         to = destination(t, order[start:stop], expert, column, offsets)
         call(s.store, (sums, stop - start, factors, *to))
@@ -165,7 +178,7 @@ def _expand_tile(s: np.record, weight: tuple, tile: int, mode: int, out: int) ->
     for i in range(s.chunks * TILE if second else 0):
         unpacked[i] *= factors[i % TILE]
     packed = _packed_tile(s, codes, code_map, tile, unpacked)
-    call(s.few_rows, (*packed, 0, 0, mode, out))
+    call(s.few_rows, (*packed, 0, 0, mode, out, 0, 0, 0))
     keep(unpacked)
 
 

@@ -63,6 +63,7 @@ class CpuMatmul(CompiledMatmul):
             panel_pairs=pairs,
             interleaved=bool(layout.planes),
             columns=layout.width if layout.gathered else ceil_div(layout.k, 32) * 32,
+            spreads_scales=bool(layout.planes) and layout.chunks > 1 and layout.scale_rows > 1,
             chunks=layout.chunks,
             scale_rows=layout.scale_rows,
             scale_type=TYPES.index(grid.scale),

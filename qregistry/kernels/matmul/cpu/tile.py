@@ -32,6 +32,9 @@ class Arguments(NamedTuple):
     x_stride: Value
     rows: Value
     out: Value  # float32 [rows, 64]; when expanding, [64, width]
+    later_scales: Value  # the next tile's, as they are stored, to prefetch
+    later_zeros: Value
+    scale_size: Value  # bytes of a stored scale
 
 
 def strip_of(v: Vectors, variant: Variant, a: PackedTile, row: Value, strip: Value) -> Strip:
@@ -53,7 +56,7 @@ def _height_of(variant: Variant, rows: int) -> int:
         return 2 if rows == 1 else 1
     if rows == 1 and variant.bits == 8:
         return 1
-    return 2 if rows > 2 and variant.bits in (5, 6) else 4
+    return 2 if rows != 2 and variant.bits in (5, 6) else 4
 
 
 def _run_of(variant: Variant, rows: int) -> int:
@@ -89,12 +92,19 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
             v.store(v.b.load(total), v.add(first, (m * TILE + r) * 64))
 
     ahead = v.add(a.tile.codes, LEAD_BYTES)
-    if height > 1 and not variant.planes:
+    if len(variant.planes) > 1:
+        ahead = v.add(ahead, TILE * STRIP * variant.planes[0] // 8)
+    elif height > 1 and not variant.planes:
         ahead = v.address(ahead, (a.tile.strips, size))
 
     def accumulate(block: Value, strip: Value, done: Value) -> None:
         for line in range(0, size, 64):
             v.prefetch(v.address(ahead, (done, size), (line, 1)), near=True)
+        if variant.planes:  # whose scales are many for their codes
+            scales = v.mul(done, height * STRIP // variant.chunk)
+            v.prefetch(v.address(a.later_scales, (scales, a.scale_size)))
+            if variant.zero_point:
+                v.prefetch(v.add(a.later_zeros, scales))
         own = [v.add(v.mul(block, height), r) for r in range(height)]
         strips = [strip_of(v, variant, a.tile, row, strip) for row in own]
         weights = [(unscaled_decoder if run else decoder)(v, variant, each) for each in strips]
