@@ -4,11 +4,13 @@ Compiled code calls `stage` for every part if `needs_staging`, waits for them al
 `multiply` for every part. Any thread may run any part, and none of this allocates or waits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import njit, prange, types
 
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cpu import pool
@@ -20,6 +22,7 @@ from qregistry.kernels.runtime import Runtime
 from .records import BUFFERS, SETUP, record_at
 from .scratch import scratch_size
 
+SERIAL_PRODUCTS = 1 << 16  # that one thread computes sooner than it wakes the others
 OPERANDS = len(BUFFERS) + 2  # with the setup before them and the bias after
 
 
@@ -52,11 +55,11 @@ class BoundMatmul:
         m = x.shape[0]
         rows = m if experts is None else experts.shape[0]
         y = runtime.empty(x, (rows, int(self.setup["n"][0])))
-        with pool.pool_guard():
-            run(
-                pool.use_threads(runtime.threads()), *self.operands.tolist(), x.data_ptr(),
-                y.data_ptr(), rows, rows // m, 0 if experts is None else experts.data_ptr(),
-            )  # fmt: skip
+        launch = launcher()  # which starts the pool
+        launch(
+            pool.use_threads(runtime.threads()), *self.operands.tolist(), x.data_ptr(),
+            y.data_ptr(), rows, rows // m, 0 if experts is None else experts.data_ptr(),
+        )  # fmt: skip
         return y
 
 
@@ -92,8 +95,21 @@ def _scratch_size(matmul: int, rows: int, parts: int) -> int:
     return scratch_size(_setup(matmul), rows, parts)
 
 
+@cache
+def launcher() -> Callable[..., None]:
+    """`_run`, without numba's dispatch on types, and within the pool's lock if it has one."""
+    guard = pool.pool_guard()
+    run = _run.compile((types.int64,) * (OPERANDS + 6))
+
+    def guarded(*arguments: int) -> None:
+        with guard:
+            run(*arguments)
+
+    return run if isinstance(guard, nullcontext) else guarded
+
+
 @kernel(parallel=True)
-def run(
+def _run(
     threads: int, setup: int,
     codes: int, scales: int, zeros: int, second_scale: int, code_map: int,
     columns: int, column_scale: int, input_scale: int, bias: int,
@@ -101,13 +117,18 @@ def run(
 ) -> None:  # fmt: skip
     """One part for each thread. Plain integers are the arguments that numba takes soonest."""
     s = record_at(setup, SETUP)
-    memory = np.empty(scratch_size(s, rows, threads), np.uint8)
+    parts = threads if rows * s.n * s.k > SERIAL_PRODUCTS else 1
+    memory = np.empty(scratch_size(s, rows, parts), np.uint8)
     scratch = address_of(memory)
+    weight = codes, scales, zeros, second_scale, code_map
+    operands = np.array((setup, *weight, columns, column_scale, input_scale, bias))
+    matmul = address_of(operands)
     for function in (s.stage if rows >= s.shared_rows else 0, s.multiply):
-        if function:
-            for part in prange(threads):
-                weight = codes, scales, zeros, second_scale, code_map
-                inputs = columns, column_scale, input_scale
-                job = x, y, rows, repeat, experts, scratch
-                call(function, (setup, *weight, *inputs, bias, *job, np.int64(part), threads))
+        if function and parts == 1:
+            _call(function, matmul, Job(x, y, rows, repeat, experts, scratch), np.int64(0), parts)
+        elif function:
+            for part in prange(parts):
+                job = Job(x, y, rows, repeat, experts, scratch)
+                _call(function, matmul, job, np.int64(part), parts)
     keep(memory)
+    keep(operands)

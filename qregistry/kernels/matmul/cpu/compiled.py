@@ -9,7 +9,7 @@ from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import TILE
 
-from .bound import BoundMatmul, run
+from .bound import BoundMatmul, launcher
 from .records import BUFFERS, make_setup
 
 
@@ -32,34 +32,22 @@ class CompiledMatmul(MatmulKernel):
         self.setup = make_setup(kind, **usual | fields)
         self.address = self.setup.ctypes.data
         self.names = [name if name in layout.buffers else None for name in BUFFERS]
-        self.guard = pool.pool_guard()
+        self.y_dtype: str | None = None  # where it is not that of x
+        self.launch = launcher()
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
     ) -> Tensor:
-        m = x.shape[0]
+        runtime, m = self.runtime, x.shape[0]
         rows = m if experts is None else experts.shape[0]
-        y = self.runtime.empty(x, (rows, self.layout.n))
-        self.multiply(x.data_ptr(), rows // m, buffers, bias, experts, y, rows)
+        y = runtime.empty(x, (rows, self.layout.n), self.y_dtype)
+        self.launch(
+            pool.use_threads(runtime.threads()), self.address,
+            *[buffers[name].data_ptr() if name else 0 for name in self.names],
+            0 if bias is None else bias.data_ptr(), x.data_ptr(), y.data_ptr(), rows, rows // m,
+            0 if experts is None else experts.data_ptr(),
+        )  # fmt: skip
         return y
-
-    def multiply(
-        self,
-        x: int,
-        repeat: int,
-        buffers: Buffers,
-        bias: Tensor | None,
-        experts: Tensor | None,
-        y: Tensor,
-        rows: int,
-    ) -> None:
-        with self.guard:
-            run(
-                pool.use_threads(self.runtime.threads()), self.address,
-                *[buffers[name].data_ptr() if name else 0 for name in self.names],
-                0 if bias is None else bias.data_ptr(), x, y.data_ptr(), rows, repeat,
-                0 if experts is None else experts.data_ptr(),
-            )  # fmt: skip
 
     def bind(self, buffers: Buffers, bias: Tensor | None) -> BoundMatmul | None:
         tensors = [buffers[name] if name else None for name in self.names]

@@ -121,7 +121,9 @@ def _integer_pairs(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     def vector(j: int) -> Value:
         zero = v.b.extract_element(_zero(v, variant, strip, 2 * j, False), I32(0))
         whole = v.b.zext(v.and_(v.b.bitcast(zero, I32), 255), I64)  # the excess over `MAGIC`
-        low, high = (v.load(lanes(I16, 32), v.address(origin, (whole, -2), (i, 64))) for i in (0, 1))
+        low, high = (
+            v.load(lanes(I16, 32), v.address(origin, (whole, -2), (i, 64))) for i in (0, 1)
+        )
         index = v.lshr(octets[j % 2], j // 2 * 8)
         return v.call("llvm.x86.avx512.vpermi2var.hi.512", index.type, low, index, high)
 
@@ -243,7 +245,9 @@ def unscaled_decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     if not variant.permutes:
         return (_integers if variant.offset else DECODERS[variant.codes])(v, variant, strip)
     (words,), table = _nibbles(v, variant, strip), _levels(v, variant)
-    return lambda i: v.fsub(_permute(v, table, words, i), _zero(v, variant, strip, i, variant.mixed))
+    return lambda i: v.fsub(
+        _permute(v, table, words, i), _zero(v, variant, strip, i, variant.mixed)
+    )
 
 
 def decoder(v: Vectors, variant: Variant, strip: Strip) -> Decoder:

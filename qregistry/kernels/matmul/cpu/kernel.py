@@ -74,6 +74,7 @@ class CpuMatmul(CompiledMatmul):
         if spec.quantize_inputs:  # by emulation in numpy, which scales and rotates them first
             self.setup["x_type"] = FLOAT32
             self.setup["hadamard"] = 0
+            self.y_dtype = spec.dtype
             self.names = [None if name == "column_scale" else name for name in self.names]
         self.vendor_rows, self.vendor_dtype = host.vendor_plan(spec.dtype, pairs)
 
@@ -82,12 +83,9 @@ class CpuMatmul(CompiledMatmul):
     ) -> Tensor:
         if x.shape[0] >= self.vendor_rows and experts is None and self.runtime.threaded_matmul:
             return self._by_vendor(x, buffers, bias)
-        if not self.spec.quantize_inputs:
-            return super().__call__(x, buffers, bias, experts)
-        inputs = np.ascontiguousarray(self.transform(x, buffers, experts))
-        y = self.runtime.empty(x, (len(inputs), self.layout.n))
-        self.multiply(inputs.ctypes.data, 1, buffers, bias, experts, y, len(inputs))
-        return y
+        if self.spec.quantize_inputs:
+            x = self.runtime.tensor(self.transform(x, buffers, experts), x)
+        return CompiledMatmul.__call__(self, x, buffers, bias, experts)
 
     def bind(self, buffers: Buffers, bias: Tensor | None) -> BoundMatmul | None:
         return None if self.spec.quantize_inputs else super().bind(buffers, bias)
@@ -128,7 +126,7 @@ class CpuMatmul(CompiledMatmul):
             buffers[name].data_ptr() if name else 0 for name in self.names[: len(WEIGHT_BUFFERS)]
         ]
         pool.use_threads(self.runtime.threads())
-        with self.guard:
+        with pool.pool_guard():
             driver.expand(
                 self.setup, *addresses, rows.start // TILE, tiles, EXPAND[dtype], out.data_ptr()
             )
