@@ -19,7 +19,7 @@ def cut_stack(
         return [cut(weight) for weight in weights]
     # Picking rows or columns leaves a last axis as it is.
     stacks = _stacks(weights, axis=-1)
-    part = cut(replace(weights[0], **stacks))
+    part = cut(QuantizedWeight(weights[0].scheme, **weights[0].arrays() | stacks))
     xp = namespace(part.codes)
     for name in stacks:
         moved = xp.moveaxis(getattr(part, name), -1, 0)
