@@ -211,6 +211,19 @@ class Backend(Runtime):
         """Whether there is memory behind all of a tensor's elements."""
         return bool(tensor.data_ptr())
 
+    def revert(
+        self, layer: Module, parent: Module, original: type, weights: Sequence[Array]
+    ) -> None:
+        """Make a quantized layer the float one that it was, with a weight [N, K] or each expert's.
+
+        `parent` is the module that its slot's name lies in, and `original` a dense layer's class.
+        """
+        raise self._lacks("calibration while loading")
+
+    def backpropagate(self, loss_of: Callable[[Tensor], Tensor]) -> None:
+        """Differentiate a function of a scalar zero. Tensors' hooks run; no parameter changes."""
+        raise self._lacks("gradients, which a size target needs")
+
     def finish(self, model: Module) -> None:
         """Called once a model's layers have been replaced."""
 

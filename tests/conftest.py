@@ -9,7 +9,14 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from calibration_fixtures import correlated, language_model  # noqa: F401
+from calibration_fixtures import (  # noqa: F401
+    correlated,
+    expert_model,
+    language_model,
+    library,
+    tied_model,
+    uneven_model,
+)
 from gpu_fixtures import gpu, launches, plant  # noqa: F401
 from qregistry.cli import main
 from qregistry.decoding import loop

@@ -18,7 +18,9 @@ from qregistry.naming.names import classify
 from . import modes, static
 from .distributed import Distributed
 from .experts import ExpertLinear, FloatStack, QuantStack, stack_slots
+from .gradients import backpropagate
 from .layers import QuantEmbedding, Quantized, QuantLinear
+from .reverting import revert
 from .runtime import PaddleRuntime
 
 _reshape = paddle._C_ops.reshape  # half the host time of the public one
@@ -81,6 +83,8 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
     library = "paddleformers"
     inference = staticmethod(modes.inference)
     full_precision = staticmethod(modes.full_precision)
+    revert = staticmethod(revert)
+    backpropagate = staticmethod(backpropagate)
 
     def linear(
         self, weight: Array, bias: Array | None = None, like: Tensor | None = None

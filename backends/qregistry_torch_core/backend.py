@@ -18,9 +18,11 @@ from qregistry.numerics.scheme import Scheme
 from . import fold_state, modes, ops
 from .distributed import Distributed
 from .experts import FloatStack, expert_inputs, is_transposed, stack_slots
+from .gradients import backpropagate
 from .layers import QuantEmbedding, Quantized, QuantLinear, QuantStack
 from .memory import has_memory, settle
 from .offloading import keep_offloaded, offloading_hook, upload
+from .reverting import revert
 from .runtime import TorchRuntime, from_array
 from .scaled_embedding import QuantScaledEmbedding, is_scaled_embedding, keep_scale
 
@@ -45,6 +47,8 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
     has_memory = staticmethod(has_memory)
     inference = staticmethod(modes.inference)
     full_precision = staticmethod(modes.full_precision)
+    revert = staticmethod(revert)
+    backpropagate = staticmethod(backpropagate)
 
     def linear(
         self, weight: Array, bias: Array | None = None, like: Tensor | None = None

@@ -20,6 +20,7 @@ from qregistry.loading import Plan
 from qregistry.loading.cache_scales import CacheScales
 from qregistry.loading.completeness import check_complete
 from qregistry.loading.quantizing import warn_of_idle_options
+from qregistry.sizing.target import SizeTarget
 from qregistry.writing.choice import FLOAT, candidates, choose, draft_or_raise, format_named
 from qregistry.writing.contents import Contents, virtual_checkpoint
 from qregistry.writing.destination import Destination
@@ -29,7 +30,7 @@ from qregistry.writing.from_model import read_model
 from qregistry.writing.readers import COMPRESSED, verdicts, wanted_options
 
 from .loading import load
-from .quantizing import quantize
+from .quantizing import require_float, sets_static_scales
 
 _STACK = re.compile(r"\.experts\.\D")
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
@@ -85,21 +86,33 @@ def quantized(
 def calibrated(
     path: str, to: Destination, format: str | None, flag: Spec, calibration: dict, **options: Any
 ) -> Draft:
-    """`options` are those of `load`. The model stays on the host; its blocks visit the device."""
+    """`options` are those of `load`."""
     checkpoint = _source(path, to, trust_remote_code=options.get("trust_remote_code", False))
-    if checkpoint.quantization_block():
-        raise QuantizationError(f"calibration starts from a float model, and {path} is not one")
-    flag = expand_policy(
-        read_flag(flag), checkpoint.config, lambda: checkpoint.tensors, calibrated=True
-    )
+    require_float(checkpoint)
+    is_static = sets_static_scales(calibration)
+    flag = expand_policy(read_flag(flag), checkpoint.config, lambda: checkpoint.tensors, is_static)
     plan = _plan(checkpoint, format, flag, calibrated=True)
     if format and (format := format_named(format)) != FLOAT:  # a refusal comes before the work
-        draft_or_raise(_as_calibrated(plan), format)
-    device = options.pop("device", "auto")
-    device = find_device(device).type if device == "auto" else device
-    model = load(path, device="cpu", **options)
-    quantize(model, plan.config, calibration | {"device": None if device == "cpu" else device})
+        draft_or_raise(_as_calibrated(plan) if is_static else read_plan(plan), format)
+    model = _load_on_host(path, calibration, quantization=plan.config, **options)
     return choose(read_model(model), format)
+
+
+def fitted(
+    path: str, to: Destination, target: SizeTarget, calibration: dict, **options: Any
+) -> tuple[Draft, dict[str, Any]]:
+    """The checkpoint that meets a size target, and its plan. `options` are those of `load`."""
+    _source(path, to, trust_remote_code=options.get("trust_remote_code", False))
+    target = replace(target, shard_bytes=to.shard_bytes)
+    model = _load_on_host(path, calibration, target_size=target, **options)
+    return choose(read_model(model), target.format), model.qregistry.size_plan
+
+
+def _load_on_host(path: str, calibration: dict, device: str = "auto", **options: Any) -> Any:
+    """The model stays there, and its blocks visit the device."""
+    device = find_device(device).type if device == "auto" else device
+    calibration = calibration | {"device": None if device == "cpu" else device}
+    return load(path, device="cpu", calibration=calibration, **options)
 
 
 def forecast(checkpoint: Checkpoint, config: QuantConfig | None) -> dict[str, object] | None:

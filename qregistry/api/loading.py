@@ -1,5 +1,6 @@
 """Loading a checkpoint into a model."""
 
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -17,9 +18,10 @@ from qregistry.loading import Loader, Plan
 from qregistry.loading.library import PipelineLibrary, signer_of, usual_library
 from qregistry.loading.mapping import Sources
 from qregistry.naming.names import without_numbers
+from qregistry.sizing.target import SizeTarget
 
 from .finishing import finish_loading
-from .quantizing import Model
+from .quantizing import Model, quantize, size_target
 
 
 def load(
@@ -32,6 +34,10 @@ def load(
     kv_cache: str | None = "auto",
     tensor_parallel_size: int = 1,
     dynamic_load_weight: bool = False,
+    calibration: object = None,
+    target_size: SizeTarget | int | str | None = None,
+    target_bits: float | None = None,
+    target_format: str | None = None,
     **options: Any,
 ) -> Any:
     """Load a folder or hub id, quantizing float weights layer by layer if that is asked for.
@@ -46,26 +52,50 @@ def load(
         kv_cache: `auto` follows the config, None keeps a float cache, or a cache type.
         tensor_parallel_size: The number of processes that share each layer.
         dynamic_load_weight: Build the model with zeros for weights; see `update_weights`.
+        calibration: As for `quantize`. Only one block at a time is in float.
+        target_size, target_bits, target_format: As for `quantize`.
         options: Passed to the model library, such as `revision` and `device_map`.
     """
     check_activations(activations)
     flag = read_flag(quantization)
+    target = size_target(flag, target_size, target_bits, target_format)
+    is_calibrated = calibration is not None or target is not None
+    is_whole = tensor_parallel_size == 1 and not dynamic_load_weight
+    if is_calibrated and not is_whole:
+        raise QuantizationError(
+            "calibration needs the whole model and its weights; write a checkpoint with qregistry "
+            "quantize, and load that"
+        )
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     file_options = {key: options[key] for key in FILE_OPTIONS if key in options}
     checkpoint = Checkpoint.of(path, **hub_options, **file_options)
     library = signer_of(checkpoint)
     if isinstance(library, PipelineLibrary):
-        is_whole = tensor_parallel_size == 1 and not dynamic_load_weight
         if backend not in (None, library.backend) or not is_whole:
             raise QuantizationError(
                 f"a {library.name} model loads on {library.backend}, whole and with its weights"
             )
         if kv_cache not in ("auto", None):
             raise QuantizationError(f"a {library.name} model has no KV cache; leave out kv_cache")
-        return library.load_folder(path, flag, device, dtype, activations, **hub_options, **options)
+        build = partial(library.load_folder, path, **hub_options, **options)
+        if not is_calibrated:
+            return build(flag, device, dtype, activations)
+        original = build(None, device, dtype, activations)
+        sizes = target_size, target_bits, target_format
+        return quantize(original, flag, calibration, activations, *sizes)
     if checkpoint.remote and not dynamic_load_weight:
         resolve_quietly(flag, checkpoint)  # a broken flag should not wait for a download
         checkpoint = Checkpoint.of(path, weights=True, **hub_options, **file_options)
+    if is_calibrated:
+        from .calibrating import load_calibrated  # `explain` never needs it
+
+        framework = get_backend(backend)
+        builder = library or usual_library(framework)
+        build = partial(builder.load, device=device, dtype=dtype, **options)
+        wanted = target or flag
+        return load_calibrated(
+            checkpoint, framework, build, wanted, calibration, activations, kv_cache
+        )
     config = resolve(flag, checkpoint, tensor_parallel_size, dynamic_load_weight)
     if dynamic_load_weight:
         checkpoint.tensors = {}

@@ -5,7 +5,7 @@ powers of two, which change no rounding: the block's output must stay the same.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from qregistry.backend import Slot
 from qregistry.base.arrays import Array, Tensor, asarray_like, to_numpy
 from qregistry.numerics.folds import Fold, fold_of, set_fold
 
@@ -109,11 +110,15 @@ class FoldSite:
 
 
 class Trace:
-    """The order in which a model calls its norms and float linear layers, and on which tensors."""
+    """The order in which a model calls its norms and float linear layers, and on which tensors.
 
-    def __init__(self, harness: Harness) -> None:
+    `packed` are the layers that are quantized now, and will be float when their turn comes.
+    """
+
+    def __init__(self, harness: Harness, packed: Sequence[Slot] = ()) -> None:
         self.harness = harness
-        self.slots = {slot.name: slot for slot in harness.backend.slots(harness.model)}
+        self.packed = packed
+        self.slots = {s.name: s for s in (*harness.backend.slots(harness.model), *packed)}
         self.calls: Counter[str] = Counter()
         self._groups: list[tuple[str, list[str]]] = []
 
@@ -158,6 +163,7 @@ class Trace:
 
     def _unshared(self) -> Iterator[str]:
         """Norms and linear layers whose tensors are theirs alone, and not offloaded."""
+        yield from (slot.name for slot in self.packed if not (slot.experts or slot.tied))
         state = self.harness.backend.state(self.harness.model).values()
         users = Counter(t.data_ptr() for t in state if self.harness.backend.is_tensor(t))
         for name, module in self.harness.modules.items():

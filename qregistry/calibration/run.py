@@ -8,7 +8,7 @@ import numpy as np
 from qregistry.backend import Slot
 from qregistry.base.arrays import Module, to_numpy
 from qregistry.base.errors import QuantizationError, abbreviate, warn
-from qregistry.config.base import Decision
+from qregistry.config.base import Decision, QuantConfig
 from qregistry.loading.quantizing import convert
 from qregistry.loading.state import AdapterNeeds, QuantizationState
 from qregistry.numerics.scheme import Scheme
@@ -16,6 +16,7 @@ from qregistry.numerics.scheme import Scheme
 from .data import batches_for
 from .folding import FoldSite, Trace
 from .harness import Harness, Tap
+from .loader import RevertingLoader
 from .options import Calibration
 from .shared_inputs import SharedInputGroup, Techniques
 from .stages import StageRunner, block_of
@@ -28,26 +29,35 @@ def calibrate(
     model: Module,
     chosen: list[tuple[Slot, Decision]],
     state: QuantizationState,
+    config: QuantConfig | None,
     calibration: object,
     activations: str,
+    loader: RevertingLoader | None = None,
 ) -> None:
-    """Quantize the chosen layers in place, and fill in the KV scales if `state` has a cache."""
+    """Quantize the chosen layers in place, and fill in the KV scales if `state` has a cache.
+
+    The layers that a `loader` has packed are quantized anew, from its checkpoint.
+    """
     options = Calibration.of(calibration)
     harness = Harness(model)
     if state.shards:
         raise QuantizationError("calibration needs the whole model; load it on one rank")
+    floats = [(slot, each.scheme) for slot, each in chosen if not each.by_own_layers]
+    packed = loader.layers() if loader else []
     layers = {
-        slot.name: (slot, scheme)
-        for slot, decision in chosen
-        if (scheme := decision.scheme) and not scheme.weight.number.has_code_map
-        if slot.kind != "embedding" and not decision.by_own_layers
+        slot.name: (slot, scheme.dynamic() if options.is_quick else scheme)
+        for slot, scheme in (*floats, *packed)
+        if scheme and not scheme.weight.number.has_code_map
+        if slot.kind != "embedding" and (not slot.tied or slot.tied[0].name == slot.name)
     }
     with harness.backend.evaluating(model):
-        _Run(harness, options, layers, state, activations).run()
-    for slot, decision in chosen:
-        if slot.name not in layers:
-            assert decision.owner is not None
-            convert(slot, decision.owner, harness.backend, activations)
+        _Run(harness, options, layers, state, activations, loader).run()
+        for slot, _ in packed:
+            if loader and slot.tied and slot.name in layers:
+                loader.share(slot)
+    for slot, _ in chosen:
+        if config and slot.name not in layers:
+            convert(slot, config, harness.backend, activations)
 
 
 class _Run:
@@ -58,7 +68,9 @@ class _Run:
         layers: dict[str, tuple[Slot, Scheme]],
         state: QuantizationState,
         activations: str,
+        loader: RevertingLoader | None,
     ) -> None:
+        self.loader = loader
         self.harness = harness
         self.options = options
         self.layers = layers
@@ -68,16 +80,23 @@ class _Run:
             name: Techniques.of(scheme, options) for name, (_, scheme) in layers.items()
         }
         self.device = None if options.device is None else harness.backend.on_device(options.device)
-        self.cached = state.cache is not None and state.cache.type != "block_wise_fp8"
+        has_scales = state.cache is not None and state.cache.type != "block_wise_fp8"
+        self.cached = has_scales and not options.is_quick
         self.ranges = {
             name: CacheRanges(harness)
             for name, module in harness.modules.items()
             if self.cached and "Attention" in type(module).__name__ and hasattr(module, "layer_idx")
         }
         widest = max((slot.shape[1] for slot, _ in layers.values()), default=0)
-        batches = batches_for(harness, options, widest, self.cached)
+        rare = self.cached or any(
+            slot.layers()[0].is_expert or (scheme.input and scheme.input.static)
+            for slot, scheme in layers.values()
+        )
+        batches = batches_for(harness, options, widest, self.cached, rare)
         self.runner = StageRunner(harness, batches, use_cache=self.cached)
-        self.trace = Trace(harness)
+        placed = (each.slot.name for each in loader.placements) if loader else ()
+        packed = [layers[name][0] for name in placed if name in layers]
+        self.trace = Trace(harness, packed)
         self.no_folds = AdapterNeeds.of(harness.model).no_folds
         self.untouched = True
         self.spoiled: list[str] = []
@@ -91,18 +110,23 @@ class _Run:
             each.gptq or each.fold or each.column_scale for each in self.techniques.values()
         )
         # A function may run a whole pipeline, which is too slow for trials.
-        if (tuned or moving) and not any(map(self.harness.is_function, self.runner.batches)):
+        has_functions = any(map(self.harness.is_function, self.runner.batches))
+        if (tuned or moving or self.loader) and not has_functions:
             with self.trace.recording():
                 self.runner.run("")
             blocks = self.runner.find_blocks(names)
         if moving and not blocks:
             warn("this model cannot be run block by block, so it is calibrated where it is")
+        if not blocks and any(block_of(slot.name) for slot in self.trace.packed):
+            warn("this model cannot be run block by block, so all of it is in float for a while")
         members: dict[str, list[str]] = {stage: [] for stage in (*blocks, "")}
         for name in names:
             members.get(block_of(name), members[""]).append(name)
         if not members[""]:
             del members[""]
         for done, (stage, own) in enumerate(members.items(), 1):
+            if self.loader:
+                self.loader.revert(own)
             with self.runner.visit(stage, self.device):
                 self._stage(stage, own)
             self.options.progress("calibrating", done, len(members))

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Array, Module, Tensor, asarray_like, namespace, to_numpy
+from qregistry.base.arrays import Array, Module, Tensor, asarray_like, cast, namespace, to_numpy
 from qregistry.base.errors import error_context
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layers.linear import PackedLinearMethod
-from qregistry.numerics.quantizers import quantize_weight
+from qregistry.numerics.quantizers import quantize_stack, quantize_weight
 from qregistry.numerics.quantizers.channels import ROWS, Channels, choose_factors, static_scales
 from qregistry.numerics.quantizers.gptq import Compensator
 from qregistry.numerics.scheme import Scheme
@@ -18,8 +19,11 @@ from qregistry.numerics.weight import QuantizedWeight
 
 from .folding import FoldSite
 from .harness import Harness, Tap
+from .loops import calibrating_loops
 from .options import Calibration
 from .statistics import InputStatistics
+
+Quantizer = Callable[[list[Array], Scheme], list[QuantizedWeight]]
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,12 @@ class Techniques:
         scaling = options.scaling
         if scaling == "auto":
             scaling = "none" if plain else "fold"
+        rounding = options.rounding
+        if rounding == "auto":
+            rounding = "nearest" if plain or options.is_quick else "gptq"
         unrotated = not scheme.hadamard  # a rotation mixes channels
         return cls(
-            gptq=options.rounding == "gptq" or (options.rounding == "auto" and not plain),
+            gptq=rounding == "gptq",
             fold=unrotated and not scheme.column_scale and scaling != "none",
             column_scale=unrotated and (scheme.column_scale or scaling == "all"),
             hadamard=scheme.hadamard,
@@ -125,43 +132,65 @@ class SharedInputGroup:
         methods = [PackedLinearMethod(s, backend, self.activations) for _, s in self.layers]
         for layer, method in zip(opened, methods, strict=True):
             method.create_weights(layer)
-        for number, expert in enumerate(experts):
-            quantizer = self._quantizer(number)
-            factors = self._factors(number)
+        for batch in methods[0].batches(opened[0], self.layers[0][0].shape):
+            factors = np.stack([self._factors(number) for number in batch])
+            quantizer = self._quantizer(batch, factors)
             for (slot, asked), layer, method in zip(self.layers, opened, methods, strict=True):
-                weight = self.harness.array(backend.float_weight(layer, expert))
+                floats = [backend.array(backend.float_weight(layer, experts[n])) for n in batch]
                 extras = {}
                 if in_layer:
-                    weight = weight * asarray_like(weight, factors)
+                    columns = asarray_like(floats[0], factors)
+                    floats = [cast(w, "float32") * f for w, f in zip(floats, columns, strict=True)]
                     extras["column_scale"] = 1 / factors
+                static = asked.input if seen and asked.input and asked.input.static else None
+                for name, value in static_scales(low, high, static).items() if static else ():
+                    extras[name] = np.tile(value, (len(batch), 1))
+                arrays = {name: asarray_like(floats[0], array) for name, array in extras.items()}
                 with error_context(slot.name or "the layer"):
-                    done = quantizer(weight, method.scheme)
-                    scheme = replace(done.scheme, column_scale=in_layer)
-                    if seen and asked.input and asked.input.static:
-                        scheme = replace(scheme, input=asked.input)
-                        extras |= static_scales(low, high, asked.input)
-                    arrays = {name: asarray_like(weight, array) for name, array in extras.items()}
-                    method.store(layer, replace(done, scheme=scheme, **arrays), first=number)
+                    done = quantizer(floats, method.scheme)
+                    scheme = done[0].scheme
+                    scheme = replace(scheme, input=static or scheme.input, column_scale=in_layer)
+                    weights = [
+                        replace(weight, scheme=scheme, **{k: a[n] for k, a in arrays.items()})
+                        for n, weight in enumerate(done)
+                    ]
+                    method.store(layer, *weights, first=batch.start)
         for layer, method in zip(opened, methods, strict=True):
             method.adopt(layer)
 
     def _factors(self, number: int) -> np.ndarray:
         return self.factors.get(number, np.ones_like(self.inputs[number].low))
 
-    def _quantizer(self, number: int) -> Callable[[Array, Scheme], QuantizedWeight]:
-        """A function from a scaled float weight and its scheme to the quantized weight."""
-        inputs = self.inputs[number]
-        factors = self._factors(number)
-        if not inputs.count:
-            return lambda w, scheme: quantize_weight(w, scheme, loops=loops_for(w))
-        if self.techniques.gptq:
-            hessian = inputs.hessian()
-            hessian /= asarray_like(hessian, factors)
-            hessian /= asarray_like(hessian, factors[:, None])
-            return Compensator(hessian, loops_for(hessian))
-        energy = inputs.energy / factors**2
-        energy /= energy.max()
-        return lambda w, scheme: quantize_weight(w, scheme, asarray_like(w, energy), loops_for(w))
+    def _quantizer(self, batch: range, factors: np.ndarray) -> Quantizer:
+        """For one batch of experts, whose columns have been multiplied by `factors`."""
+        inputs = [self.inputs[number] for number in batch]
+
+        @lru_cache(1)  # the layers of a group share one; each expert's is dropped after its turn
+        def compensator(number: int) -> Compensator:
+            hessian = inputs[number].hessian()
+            hessian /= asarray_like(hessian, factors[number])
+            hessian /= asarray_like(hessian, factors[number, :, None])
+            return Compensator(hessian, calibrating_loops(hessian))
+
+        def energy(number: int) -> np.ndarray:
+            energy = inputs[number].energy / factors[number] ** 2
+            return energy / energy.max()
+
+        def one(number: int, weight: Array, scheme: Scheme) -> QuantizedWeight:
+            if not inputs[number].count:
+                return quantize_weight(weight, scheme, loops=loops_for(weight))
+            if self.techniques.gptq:
+                return compensator(number)(weight, scheme)
+            own = asarray_like(weight, energy(number))
+            return quantize_weight(weight, scheme, own, calibrating_loops(weight))
+
+        def quantize(weights: list[Array], scheme: Scheme) -> list[QuantizedWeight]:
+            if len(batch) == 1 or self.techniques.gptq or not all(each.count for each in inputs):
+                return [one(number, weight, scheme) for number, weight in enumerate(weights)]
+            energies = asarray_like(weights[0], np.stack([*map(energy, range(len(batch)))]))
+            return quantize_stack(weights, scheme, loops_for(weights[0]), energies)
+
+        return quantize
 
     def _choose(
         self, opened: list[Module], expert: int | None, ties: np.ndarray | None = None
@@ -177,5 +206,11 @@ class SharedInputGroup:
             step = max(1, slot.shape[0] // ROWS)
             rows = self.harness.backend.float_weight(layer, expert)[::step]
             scheme = replace(scheme, input=None) if self.activations == "a16" else scheme
+            scheme = scheme.for_dtype(self.harness.backend.dtype(rows))
             layers.append((to_numpy(self.harness.array(rows)), scheme))
-        return choose_factors(layers, Channels(price, inputs.low, inputs.high, inputs.sample), ties)
+        return choose_factors(
+            layers,
+            Channels(price, inputs.low, inputs.high, inputs.sample),
+            ties,
+            calibrating_loops(layers[0][0]),
+        )

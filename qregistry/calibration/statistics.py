@@ -23,10 +23,13 @@ class InputStatistics:
     Attributes:
         count: The tokens seen.
         spoiled: The tokens left out for holding NaN or infinity.
-        sample: A random choice of the tokens.
+        sample: A random choice of `kept` of the tokens.
     """
 
-    def __init__(self, width: int, hadamard: int = 0, with_hessian: bool = False) -> None:
+    def __init__(
+        self, width: int, hadamard: int = 0, with_hessian: bool = False, kept: int = SAMPLE
+    ) -> None:
+        self.kept = kept
         self.hadamard = hadamard
         self.with_hessian = with_hessian
         self.count = self.spoiled = 0
@@ -49,9 +52,9 @@ class InputStatistics:
         rows *= asarray_like(rows, self._clipping(lengths)[:, None])
         self._squares += to_numpy(xp.sum(rows * rows, axis=0))
         draws = np.random.default_rng(self.count).random(len(rows))
-        drawn = np.argsort(draws)[:SAMPLE]
+        drawn = np.argsort(draws)[: self.kept]
         draws = np.concatenate([self._draws, draws[drawn]])
-        kept = np.argsort(draws)[:SAMPLE]
+        kept = np.argsort(draws)[: self.kept]
         self.sample = np.concatenate([self.sample, to_numpy(rows[asarray_like(rows, drawn)])])[kept]
         self._draws = draws[kept]
         self.count += len(rows)
@@ -64,7 +67,8 @@ class InputStatistics:
     @property
     def energy(self) -> np.ndarray:
         """Each channel's mean square, damped."""
-        return self._squares / self.count + self._damping()
+        energy = self._squares / self.count
+        return energy + 0.3 * _typical(energy)
 
     def hessian(self) -> Array:
         """The mean of x x', damped so that it is safely positive definite."""
@@ -90,13 +94,15 @@ class InputStatistics:
         return rows.T @ rows if self._sum is None else self._sum + rows.T @ rows
 
     def _damping(self) -> np.ndarray:
-        """The fewer tokens per channel, the less their correlations are to be trusted.
-
-        It follows the median channel, as a few massive ones can make up nearly all of the mean.
-        """
+        """The fewer tokens per channel, the less their correlations are to be trusted."""
         energy = self._squares / self.count
-        typical = float(np.median(energy[energy > 0])) if energy.any() else 1.0
-        return 0.003 * energy + typical * (0.05 + 2.5 * len(energy) / self.count)
+        doubt = len(energy) / self.count
+        return (0.003 + 0.5 * doubt) * energy + (0.05 + 1.5 * doubt) * _typical(energy)
+
+
+def _typical(energy: np.ndarray) -> float:
+    """The median channel's, as a few massive ones can make up nearly all of the mean."""
+    return float(np.median(energy[energy > 0])) if energy.any() else 1.0
 
 
 class CacheRanges:

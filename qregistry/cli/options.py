@@ -31,6 +31,13 @@ Config = Annotated[
     Path | None, typer.Option(metavar="FILE.yaml", help="Defaults for these options.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
+Calibration = Annotated[
+    str | None,
+    typer.Option(
+        metavar="quick|self|FILE",
+        help="Calibrate on random tokens, on text that the model writes, or on a file.",
+    ),
+]
 KvCache = Annotated[str | None, typer.Option(help="auto, none, or a cache type.")]
 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in one answer.")]

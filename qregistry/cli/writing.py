@@ -27,7 +27,10 @@ Overwrite = Annotated[
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The size of each file of weights.")]
 
 
-def write_and_report(context: typer.Context, draft: "Draft", to: "Destination", json: bool) -> None:
+def write_and_report(
+    context: typer.Context, draft: "Draft", to: "Destination", json: bool, **more: object
+) -> None:
+    """`more` goes into the JSON."""
     from qregistry.writing.output import write
 
     rank = f"rank {to.rank}: " if to.ranks > 1 else ""
@@ -39,7 +42,7 @@ def write_and_report(context: typer.Context, draft: "Draft", to: "Destination", 
     summary = {"output": str(to.folder), "format": draft.format, "layers": layers, "bytes": count}
     readers = {name: verdict.report() for name, verdict in draft.verdicts.items()}
     if to.rank == 0 and json:
-        print_json(summary | {"readers": readers})
+        print_json(summary | {"readers": readers} | more)
     elif to.rank == 0:
         say(f"{to.folder}: {layers} layers as {draft.format}, {size(count)} in all")
         say_readers(readers)

@@ -27,6 +27,7 @@ class QuantizationState(NeedsPatches):
     runtime: dict[str, Any] | None = None  # policies to save with it, if not its config's
     shards: dict[str, Shard] = field(default_factory=dict)  # under tensor parallelism
     variant: str | None = None  # of the weights in `folder`
+    size_plan: dict[str, Any] | None = None  # what a size target chose, with its rules
 
     @classmethod
     def of(cls, model: object) -> "QuantizationState":

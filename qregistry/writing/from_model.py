@@ -36,6 +36,7 @@ from .destination import Destination
 from .folds import model_folds
 from .fusion import layer_names, unfuse
 from .output import write
+from .replacement import RULES_FILE
 
 _PADDLE_STACK = re.compile(r"\.0(\.\w+)\.stack$")
 
@@ -87,6 +88,8 @@ def _read_model(model: Module, state: State | None) -> Contents:
         preferred=record.config.name() if record.config else None,
         folder=source_folder(model),
     )
+    if record.size_plan:
+        contents.documents[RULES_FILE] = record.size_plan["rules"]
     layers = {_PADDLE_STACK.sub(r"\1", name): layer for name, layer in quantized_layers(model)}
     _check_modules(model, modules)
     floats = _floats(model, backend, layers, state)

@@ -20,7 +20,7 @@ import numpy as np
 from qregistry.base.arrays import numpy_dtype
 from qregistry.base.errors import QuantizationError
 from qregistry.base.threads import unpin
-from qregistry.checkpoint.headers import DTYPES, ITEM_SIZES
+from qregistry.checkpoint.headers import DTYPES, ITEM_SIZES, Header
 from qregistry.checkpoint.weights import ADAPTER_CONFIG, with_variant
 
 from .card import README, with_card
@@ -92,6 +92,12 @@ def write(
             raise
 
 
+def file_bytes(draft: Draft, shard_bytes: int) -> int:
+    """The size of the weight files that `write` would make."""
+    shards = _shards(draft.items, shard_bytes)
+    return sum(len(_heading(_headers(items))[0]) + _size(items) for items in shards)
+
+
 def _size(items: list[TensorGroup]) -> int:
     return sum(header.nbytes for item in items for header in item.headers)
 
@@ -118,28 +124,39 @@ def _digest(draft: Draft, shards: list[list[TensorGroup]]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
-def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], None]) -> None:
-    """A safetensors file. Its header is known in advance, so no tensor waits in memory."""
-    headers = {header.name: header for item in items for header in item.headers}
+def _heading(headers: Mapping[str, Header]) -> tuple[bytes, dict[str, tuple[int, int]]]:
+    """How a safetensors file of these tensors begins, and where each lies in the rest of it."""
     table: dict[str, dict] = {"__metadata__": {"format": "pt"}}
-    cursors = {}  # where each tensor's next bytes go
+    spans = {}
     end = 0
     for header in sorted(headers.values(), key=lambda h: -ITEM_SIZES[h.dtype]):  # aligned
-        cursors[header.name] = end
+        spans[header.name] = end, end + header.nbytes
         end += header.nbytes
         table[header.name] = {
             "dtype": _CODES[header.dtype],
             "shape": header.shape,
-            "data_offsets": (cursors[header.name], end),
+            "data_offsets": spans[header.name],
         }
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, spans
+
+
+def _headers(items: list[TensorGroup]) -> dict[str, Header]:
+    return {header.name: header for item in items for header in item.headers}
+
+
+def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], None]) -> None:
+    """A safetensors file. Its header is known in advance, so no tensor waits in memory."""
+    headers = _headers(items)
+    heading, spans = _heading(headers)
+    cursors = {name: start for name, (start, _) in spans.items()}  # where the next bytes go
     part = path.with_suffix(f".{uuid.uuid4().hex[:8]}.part")
     for stale in path.parent.glob(f"{path.stem}.*.part"):
         stale.unlink(missing_ok=True)
     try:
         with part.open("wb") as file, ThreadPoolExecutor(1, initializer=unpin) as writer:
-            start = file.write(len(text).to_bytes(8, "little") + text)
+            start = file.write(heading)
             pending: deque[Future] = deque()  # written while the next tensors are made
             for name, array in (pair for item in items for pair in item.make()):
                 data = _bytes(name, array, headers[name].dtype)
@@ -151,7 +168,7 @@ def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], 
             for each in pending:
                 advance(each.result())
             for name, cursor in cursors.items():
-                if cursor != table[name]["data_offsets"][1]:
+                if cursor != spans[name][1]:
                     raise QuantizationError(f"{name} lacks the size that its scheme implies")
             file.flush()
             os.fsync(file.fileno())

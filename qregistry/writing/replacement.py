@@ -29,7 +29,8 @@ from qregistry.loading.folds import FOLDS_FILE
 
 RECORD = ".qregistry-files.json"
 GENERATION = "generation_config.json"
-MODEL_FILES = ("config.json", FOLDS_FILE)  # besides the weights and the formats' side files
+RULES_FILE = "qregistry_rules.json"  # what a size target chose
+MODEL_FILES = ("config.json", FOLDS_FILE, RULES_FILE)  # besides weights and formats' side files
 
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "quantization_config"}
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.)")

@@ -7,6 +7,7 @@ from qregistry.api.loading import load
 from qregistry.base.errors import QuantizationError
 from qregistry.cli import options
 from qregistry.cli.output import note, plain, say
+from qregistry.cli.progress import progress
 from qregistry.loading.generation import PrefixCache, Sampling
 from qregistry.loading.tokenizer import load_tokenizer
 
@@ -14,6 +15,7 @@ from qregistry.loading.tokenizer import load_tokenizer
 def chat(
     model: options.Model,
     quantization: options.Quantization = None,
+    calibration: options.Calibration = None,
     max_new_tokens: options.MaxNewTokens = 512,
     system: options.System = None,
     stop: options.Stop = None,
@@ -41,7 +43,9 @@ def chat(
         activations=activations,
         kv_cache=kv_cache,
     )
-    with redirect_stdout(sys.stderr):  # model libraries print as they please
+    with progress() as report, redirect_stdout(sys.stderr):  # model libraries print freely
+        if calibration is not None:
+            given["calibration"] = {"data": calibration, "progress": report}
         loaded = load(model, trust_remote_code=trust_remote_code, **given)
         tokenizer = load_tokenizer(loaded, trust_remote_code=trust_remote_code)
     generator = TextGenerator(

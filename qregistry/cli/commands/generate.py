@@ -12,6 +12,7 @@ from qregistry.api.loading import load
 from qregistry.base.errors import QuantizationError
 from qregistry.cli import options
 from qregistry.cli.output import note, plain, print_json
+from qregistry.cli.progress import progress
 from qregistry.loading.generation import Sampling
 from qregistry.loading.state import QuantizationState
 from qregistry.loading.tokenizer import load_tokenizer
@@ -24,6 +25,7 @@ def generate(
         typer.Option(help="The text to continue. May be repeated. [default: stdin]"),
     ] = None,
     quantization: options.Quantization = None,
+    calibration: options.Calibration = None,
     max_new_tokens: options.MaxNewTokens = 64,
     chat: Annotated[bool, typer.Option("--chat", help="Use the model's chat template.")] = False,
     system: options.System = None,
@@ -58,7 +60,9 @@ def generate(
     prompts = prompt or [_read_stdin(given.get("tensor_parallel_size", 1))]
     if os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0")) != "0":
         sys.stdout = io.StringIO()  # under a launcher, the first process speaks for all
-    with redirect_stdout(sys.stderr):  # model libraries print as they please
+    with progress() as report, redirect_stdout(sys.stderr):  # model libraries print freely
+        if calibration is not None:
+            given["calibration"] = {"data": calibration, "progress": report}
         loaded = load(model, trust_remote_code=trust_remote_code, **given)
         tokenizer = load_tokenizer(loaded, trust_remote_code=trust_remote_code)
     chat = chat or system is not None

@@ -6,14 +6,16 @@ from qregistry.base.arrays import Array
 from qregistry.kernels.cpu.compiling import kernel
 from qregistry.numerics.elements import round_scale
 from qregistry.numerics.quantizers.grid import Fit, extremes, fit_range
-from qregistry.numerics.quantizers.loops import Loops, Panel
+from qregistry.numerics.quantizers.loops import Panel
 from qregistry.numerics.quantizers.search import factors
 from qregistry.numerics.scheme import Grid
+
+from .rounding import RoundingLoops
 
 LANES = 128  # rows of a weight that stay in the first-level cache together
 
 
-class CompiledLoops(Loops):
+class CompiledLoops(RoundingLoops):
     def search(
         self, groups: Array, grid: Grid, second: Array | None, importance: Array | None
     ) -> Fit:

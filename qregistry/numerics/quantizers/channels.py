@@ -14,6 +14,7 @@ from qregistry.numerics.scheme import Grid, Scheme
 
 from .grid import fit_range, second_scale
 from .inputs import fake_quantize
+from .loops import PLAIN_LOOPS, Loops
 from .weights import quantize_weight
 
 ROWS = 128  # of each weight, for the estimate
@@ -46,7 +47,10 @@ def static_scales(low: np.ndarray, high: np.ndarray, grid: Grid) -> dict[str, np
 
 
 def choose_factors(
-    layers: Sequence[tuple[np.ndarray, Scheme]], channels: Channels, ties: np.ndarray | None = None
+    layers: Sequence[tuple[np.ndarray, Scheme]],
+    channels: Channels,
+    ties: np.ndarray | None = None,
+    loops: Loops = PLAIN_LOOPS,
 ) -> np.ndarray | None:
     """float32 [K] for layers that read one input, or None if scaling would not help.
 
@@ -61,7 +65,9 @@ def choose_factors(
     def error(factors: np.ndarray) -> float:
         total, inputs = 0.0, channels.sample / factors
         for (rows, scheme), size, gain in zip(layers, sizes, reach, strict=True):
-            rounded = quantize_weight(rows * factors, replace(scheme, algorithm="rtn")).values()
+            rounded = quantize_weight(
+                rows * factors, replace(scheme, algorithm="rtn"), loops=loops
+            ).values()
             total += np.sum((rounded / factors - rows) ** 2 / size, axis=0) @ channels.price
             if grid := scheme.input:
                 ends = channels.low / factors, channels.high / factors

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from qregistry.base.arrays import Array, asarray_like, namespace, to_numpy
-from qregistry.numerics.hadamard import rotate
 from qregistry.numerics.scheme import Scheme
-from qregistry.numerics.weight import QuantizedWeight
+from qregistry.numerics.weight import QuantizedWeight, concatenate
 
 from .grid import Fit, to_groups
 from .loops import PLAIN_LOOPS, Loops, Panel
-from .weights import assemble, choose_fit, weight_second_scale
+from .weights import assemble, choose_fit, prepare, weight_second_scale
 
 PANEL = 64  # columns that take in all earlier errors with one matrix product
+BAND = 2048  # rows that a CPU takes at a time
 
 
 class Factors(NamedTuple):
@@ -40,10 +40,16 @@ class Compensator:
         self.factors = cache(lambda width: factorize(moments, width))
 
     def __call__(self, weight: Array, scheme: Scheme) -> QuantizedWeight:
-        """`weight` is float32 [N, K]; the scheme's scale type is settled."""
+        """`weight` is a float [N, K]; the scheme's scale type is settled."""
         scheme = scheme.dynamic()
-        factors = self.factors(scheme.weight.group_shape(weight.shape)[1])
-        return compensate(rotate(weight, scheme.hadamard), scheme, factors, self.loops)
+        grid = scheme.weight
+        n = len(weight)
+        factors = self.factors(grid.group_shape(weight.shape)[1])
+        # GPTQ keeps several float32 copies, which for a head would outweigh a small model.
+        in_bands = isinstance(weight, np.ndarray) and grid.group[0] == 1 and not grid.second_scale
+        step = BAND if in_bands else n
+        bands = (prepare(weight[start : start + step], scheme) for start in range(0, n, step))
+        return concatenate([compensate(band, scheme, factors, self.loops) for band in bands])
 
 
 def factorize(moments: Array, width: int) -> Factors:
