@@ -47,7 +47,7 @@ class LinearMethod(LinearMethodBase):
             self.projection.add(loaded_weight, rows[filled], int(filled[0]))
 
     def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
-        return layer  # a tied head that a rule names gets a quantized copy of the table
+        return layer  # vLLM holds the table in float, and the head gets it packed
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         self.projection.check_complete()

@@ -13,16 +13,15 @@ def read_options(method: str | None, options: str | Mapping | None) -> tuple[Fla
 
     `options` are the method's. Without a method they are a whole flag, such as a YAML file's path.
     """
-    flag: Flag = method or options
-    activations = "auto"
-    if isinstance(options, Mapping):
-        block = dict(options)
-        activations = block.pop("activations", activations)
-        if method and block.setdefault("quantization", method) != method:
-            raise _two_methods(method, block["quantization"])
-        flag = block or None
-    elif method and options:
-        raise _two_methods(method, options)
+    block = dict(options) if isinstance(options, Mapping) else {}
+    activations = block.pop("activations", "auto")
+    named = block.get("quantization") if isinstance(options, Mapping) else options
+    if method and named not in (None, method):
+        raise qr.QuantizationError(
+            f"--quantization says {method}, but --hf-overrides says {named}; "
+            "use --quantization qregistry for that"
+        )
+    flag = {**block, "quantization": method} if method else block or named
     if activations not in ACTIVATIONS:
         raise qr.QuantizationError(f"activations is {', '.join(ACTIVATIONS)}, not {activations!r}")
     config = qr.resolve(flag)
@@ -33,10 +32,3 @@ def read_options(method: str | None, options: str | Mapping | None) -> tuple[Fla
             f"{config.name()} builds its own layers; vLLM takes methods that define a scheme"
         )
     return flag, activations
-
-
-def _two_methods(method: str, other: object) -> qr.QuantizationError:
-    return qr.QuantizationError(
-        f"--quantization says {method}, but --hf-overrides says {other}; "
-        "use --quantization qregistry for that"
-    )

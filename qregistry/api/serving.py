@@ -40,6 +40,9 @@ class PendingWeight:
         return self.read()
 
 
+Translated = tuple[str, Tensor | PendingWeight]
+
+
 class WeightStream:
     """For an engine that reads the files, or is sent the tensors, by itself.
 
@@ -66,6 +69,10 @@ class WeightStream:
         modules = [*self._plan.entries, *self._plan.cache_scales]
         self._engine_names = {name: _torch_name(name) for name in modules}
         self._index()
+        self._heads: dict[str, list[PlannedWeight]] = defaultdict(list)  # by their tied table
+        for entry in self._plan.entries.values():
+            if entry.tied_to:
+                self._heads[entry.tied_to].append(entry)
         # The modules that each tensor belongs to, and as what. A stack belongs to each expert.
         self._uses: dict[str, list[tuple[str, str]]] = defaultdict(list)
         planned = {name: entry.module for name, entry in self._plan.entries.items()}
@@ -98,7 +105,7 @@ class WeightStream:
         names = self._layers.get(canonical(attention))
         return self._plan.cache_scales.get(names[0]) if names else None
 
-    def translate(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor | PendingWeight]]:
+    def translate(self, name: str, tensor: Tensor) -> Iterator[Translated]:
         """What a float checkpoint for torch would have in its place, if anything.
 
         A quantized weight comes with the last of its tensors, and experts one by one, even from a
@@ -106,7 +113,8 @@ class WeightStream:
         """
         entry = self._plan.entries.get(name.removesuffix(".weight"))
         if entry and entry.format and self._backend.dtype(tensor) in FLOATS:
-            yield self._from_floats(entry, tensor)
+            for each in (entry, *self._heads.get(entry.name, ())):
+                yield self._from_floats(each, tensor)
         elif name in self._uses:
             yield from self._translate(name, tensor)
         elif name not in self._plan.checkpoint.tensors:  # else it is a KV scale
@@ -133,12 +141,12 @@ class WeightStream:
             for key in set(map(canonical, keys)):
                 self._layers[key].append(name)
 
-    def _translate(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor | PendingWeight]]:
+    def _translate(self, name: str, tensor: Tensor) -> Iterator[Translated]:
         whole = self._plan.checkpoint.tensors[name]
         stays_float = False
         for module, suffix in self._uses[name]:
             entry = self._plan.entries.get(module)
-            if not (entry and entry.scheme and (entry.format or module in self._claimed)):
+            if not (entry and entry.scheme and self._is_quantized(entry)):
                 stays_float = True
                 continue
             part = _part(tensor, whole, entry.module.tensors[suffix])
@@ -156,17 +164,18 @@ class WeightStream:
             flip = is_matrix and self._plan.paddle_layout and self._plan.modules[module].transposed
             yield _torch_name(name), tensor.T if flip else tensor
 
-    def _from_floats(self, entry: PlannedWeight, floats: Tensor) -> tuple[str, PendingWeight]:
+    def _is_quantized(self, entry: PlannedWeight) -> bool:
+        """A table is rounded even if it is then held in float, as a head may be tied to it."""
+        return bool(entry.format) or entry.name in self._claimed or entry.layer.kind == "embedding"
+
+    def _from_floats(self, entry: PlannedWeight, floats: Tensor) -> Translated:
         if tuple(floats.shape) != entry.shape:
             raise QuantizationError(
                 f"{entry.name} is {list(entry.shape)} as [out, in], not {list(floats.shape)}"
             )
-        pending = PendingWeight(entry.name, entry.shape, partial(self.quantize, entry.name, floats))
-        return f"{_torch_name(entry.name)}.weight", pending
+        return self._as_held(entry, partial(self.quantize, entry.name, floats), floats)
 
-    def _from_stored(
-        self, entry: PlannedWeight, tensors: dict[str, Tensor]
-    ) -> tuple[str, Tensor | PendingWeight]:
+    def _from_stored(self, entry: PlannedWeight, tensors: dict[str, Tensor]) -> Translated:
         def read() -> QuantizedWeight:
             headers = {
                 suffix: self._in_memory(entry.module.tensors[suffix], tensor)
@@ -174,11 +183,16 @@ class WeightStream:
             }
             return replace(entry, module=StoredModule(headers)).weight(self._place)
 
+        return self._as_held(entry, read, next(iter(tensors.values())))
+
+    def _as_held(
+        self, entry: PlannedWeight, read: Callable[[], QuantizedWeight], like: Tensor
+    ) -> Translated:
         name = f"{_torch_name(entry.name)}.weight"
         if entry.name in self._claimed or entry.layer.kind in ORDINARY:
             return name, PendingWeight(entry.name, entry.shape, read)
         # Engines hold token tables and routers in float, which loses none of their values.
-        return name, self._backend.tensor(read().effective(), next(iter(tensors.values())))
+        return name, self._backend.tensor(read().effective(), like)
 
     def _in_memory(self, header: Header, tensor: Tensor) -> Header:
         found = self._backend.dtype(tensor), tuple(tensor.shape)

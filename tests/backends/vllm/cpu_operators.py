@@ -53,6 +53,22 @@ def install_lora_on_experts():
     PunicaWrapperCPU.add_lora_w2 = second
 
 
+def install_data_parallel():
+    """Collectives over parts of any size, which vLLM has only for GPUs."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def gather(self, tensors, dim, sizes):
+        by_rank = [None] * self.world_size
+        torch.distributed.all_gather_object(by_rank, tensors, self.cpu_group)
+        return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
+
+    def scatter(self, tensor, dim, sizes):
+        return self.all_reduce(tensor.clone()).split(sizes, dim)[self.rank_in_group]
+
+    CpuCommunicator.all_gatherv = gather
+    CpuCommunicator.reduce_scatterv = scatter
+
+
 def gated(activation):
     def operator(output, x):
         gate, up = x.chunk(2, -1)

@@ -26,7 +26,8 @@ PROMPT = np.random.default_rng(0).integers(3, 32, 48).tolist()
 # Those that quantize float weights. `wint2` is `wint4` in a model's first layers.
 METHODS = [
     *("wint4", "wint8", "w8a8", "w4a8", "w4afp8", "wfp8afp8", "block_wise_fp8", "tensor_wise_fp8"),
-    *("nvfp4", "mxfp4", "wint2", "experts_int4", "wint4_per_channel", "wint4_sensitive_int8"),
+    *("nvfp4", "mxfp4", "mxfp8", "nf4", "wint2", "wint3", "wint5", "wint6"),
+    *("experts_int4", "wint4_per_channel", "wint4_sensitive_int8"),
 ]
 SETTINGS = {
     "dtype": "float32",

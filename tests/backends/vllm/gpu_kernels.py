@@ -21,9 +21,9 @@ E2M1 = torch.cat([MAGNITUDES, -MAGNITUDES])
 
 
 def unpack(packed, bits):
-    """Along the last axis, low bits first."""
-    shifts = torch.arange(0, 8 * packed.element_size(), bits)
-    return ((packed[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+    """Along the last axis, low bits first. A code may lie across two words."""
+    stream = ((packed[..., None] >> torch.arange(8 * packed.element_size())) & 1).flatten(-2)
+    return (stream.unfold(-1, bits, bits) << torch.arange(bits)).sum(-1)
 
 
 def spread(scales, shape):
@@ -79,7 +79,7 @@ class IntegerKernel(Kernel):
         return (codes - zeros) * spread(rows_first("w_s_param_name"), codes.shape)
 
 
-class Int8Kernel(Kernel):
+class ByteKernel(Kernel):
     def dequantize(self, layer):
         return layer.weight.float() * spread(layer.weight_scale.data, layer.weight.shape)
 
@@ -98,6 +98,12 @@ class FP4Kernel(Kernel):
         values = E2M1[unpack(layer.weight.data, 4)]
         values = values * spread(layer.weight_scale.data, values.shape)
         return values * getattr(layer, "weight_global_scale", 1)
+
+
+def look_up(ids, packed, scales, hidden, bits):
+    """Like vLLM's kernel, it reads whole codes from each word, and knows no zero points."""
+    codes = unpack(packed[ids, :, None], bits).flatten(-2)[:, :hidden] - 2 ** (bits - 1)
+    return codes * spread(scales[ids], codes.shape)
 
 
 class Experts:
@@ -150,18 +156,21 @@ def backend(choice):
     return lambda *_, **__: (choice, MarlinExperts)
 
 
-CHOOSERS = {
+STAND_INS = {
     "choose_mp_linear_kernel": lambda *_, **__: IntegerKernel,
-    "init_int8_linear_kernel": Int8Kernel,
+    "init_int8_linear_kernel": ByteKernel,
+    "init_mxfp8_linear_kernel": ByteKernel,
     "init_fp8_linear_kernel": FP8Kernel,
     "init_wfp8_a16_linear_kernel": FP8Kernel,
     "init_nvfp4_linear_kernel": FP4Kernel,
     "init_mxfp4_linear_kernel": FP4Kernel,
     "select_wna16_moe_backend": backend(int_wna16.WNA16MoEBackend.MARLIN),
     "select_fp8_moe_backend": backend(fp8.Fp8MoeBackend.TRITON),
+    "select_mxfp8_moe_backend": backend(fp8.Fp8MoeBackend.MARLIN),
     "select_int8_moe_backend": backend(int8.Int8MoeBackend.TRITON),
     "select_nvfp4_moe_backend": backend(nvfp4.NvFp4MoeBackend.MARLIN),
     "select_mxfp4_moe_backend": backend(mxfp4.Mxfp4MoeBackend.MARLIN),
+    "_dequant_gather_triton": look_up,
 }
 READERS = ("auto_awq", "auto_gptq", "compressed_tensors", "fp8", "modelopt", "mxfp4")
 MODULES = [
@@ -174,8 +183,8 @@ MODULES = [
 def install():
     for module in MODULES:
         for name, value in list(vars(module).items()):
-            if name in CHOOSERS:
-                setattr(module, name, CHOOSERS[name])
+            if name in STAND_INS:
+                setattr(module, name, STAND_INS[name])
             elif isinstance(value, type) and value.__module__ == module.__name__:
                 replace_methods(value)
 

@@ -75,6 +75,14 @@ def test_our_own_format_needs_no_flag_and_may_hold_tables(float_model, tmp_path)
     assert_same(in_vllm(tmp_path / "out", **options()), expected(tmp_path / "out"))
 
 
+@pytest.mark.filterwarnings("ignore:vLLM has no quantized layer for 1 ")
+@pytest.mark.parametrize("format", ["compressed-tensors", "qregistry"])
+def test_a_tied_table_that_is_stored_quantized(float_model, tmp_path, format):
+    flag = {"quantization": "wint4", "rules": {"lm_head": "wint6"}}
+    qr.save(qr.load(float_model(tie_word_embeddings=True), flag), tmp_path / "out", format=format)
+    check(tmp_path / "out", 2)
+
+
 def test_stored_kv_scales_reach_vllms_cache(tmp_path):
     def key_scale(llm):
         return model_of(llm).model.layers[0].self_attn.attn._k_scale.item()

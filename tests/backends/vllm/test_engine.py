@@ -190,6 +190,15 @@ def test_a_stored_checkpoint_reloads_from_another(float_model, tmp_path, as_floa
     assert_same(found, expected(tmp_path / "1"))
 
 
+@pytest.mark.filterwarnings("ignore:vLLM has no quantized layer for 1 ")
+def test_reloading_a_stored_table_reaches_its_tied_head(float_model, tmp_path):
+    flag = {"quantization": "wint8", "rules": {"lm_head": "wint6"}}
+    old, new = (float_model(seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    qr.save(qr.load(old, flag), tmp_path / "out", format="qregistry")
+    found = in_vllm(tmp_path / "out", reloading(weights_path=str(new)), **options())
+    assert_same(found, expected(new, flag))
+
+
 def test_half_of_a_fused_layer_cannot_be_reloaded(float_model):
     part = [("model.layers.0.mlp.up_proj.weight", torch.zeros(256, 128))]
     with pytest.raises(Refused, match="gate_up_proj got only some of its weights"):

@@ -9,6 +9,7 @@ import torch
 import qregistry as qr
 from support import TINY_SIZES
 
+from .cpu_operators import install_data_parallel
 from .engine import (
     METHODS,
     Refused,
@@ -21,7 +22,7 @@ from .engine import (
     options,
 )
 
-VLLM_HAS = {"mxfp4"}
+VLLM_HAS = {"mxfp4", "mxfp8"}
 MIXED = {"rules": {"k_proj": "wint8", "v_proj": "skip", "up_proj": "nvfp4"}}
 
 
@@ -55,6 +56,13 @@ def test_every_method_on_dense_layers_and_experts(float_model, method, ranks):
 def test_experts_of_each_family_on_two_ranks(float_model, model, by_expert):
     """They differ in names, stacking, shared experts, biases and activations."""
     check(float_model(model), "wint4", 2, enable_expert_parallel=by_expert)
+
+
+@pytest.mark.parametrize("by_expert", [False, True], ids=["tensor_parallel", "expert_parallel"])
+def test_data_parallel_ranks_share_the_experts(float_model, by_expert):
+    parallel = {"tensor_parallel_size": 1, "data_parallel_size": 2}
+    parallel |= {"enable_expert_parallel": by_expert, "prepare": install_data_parallel}
+    check(float_model("qwen3_moe"), "wint4", 2, **parallel)
 
 
 def test_experts_that_are_stored_under_other_names(float_model):
@@ -112,9 +120,11 @@ def dequantized_logprobs(model, reader):
     return logprobs_of(model)
 
 
+@pytest.mark.filterwarnings("ignore:vLLM has no quantized layer for 1 ")
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_rule_may_name_the_head(float_model, tied):
-    check(float_model(tie_word_embeddings=tied), "wint8", 2, {"rules": {"lm_head": "wint4"}})
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+def test_a_rule_may_name_the_head_or_the_table(float_model, layer, tied):
+    check(float_model(tie_word_embeddings=tied), "wint8", 2, {"rules": {layer: "wint4"}})
 
 
 def test_rules_use_the_checkpoints_names(float_model):
@@ -169,7 +179,7 @@ def test_float_weights_are_let_go_once_quantized(float_model):
         (options(kv_cache_quant_type="int8"), "--kv-cache-dtype"),
         (options(skip=["experts.*.down_proj"]), "all of a layer's experts"),
         (options(rules={"embed_tokens": "wint8"}), "no quantized layer for 1 .*embed_tokens"),
-        ({"enable_lora": True}, "--lora-target-modules"),
+        ({"enable_lora": True}, "no LoRA kernel for experts.*--lora-target-modules"),
         ({"load_format": "dummy"}, "dummies"),
     ],
 )

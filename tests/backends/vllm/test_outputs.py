@@ -8,10 +8,13 @@ import pytest
 from . import gpu_kernels
 from .engine import METHODS, Refused, assert_same, expected, in_vllm
 
+COMPRESSED = "compressed-tensors"
 MODELS = {
     "dense": {},
     "ragged": {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 6},
     "experts": {"model_type": "qwen3_moe", "moe_intermediate_size": 128, "num_key_value_heads": 4},
+    "qwen2": {"model_type": "qwen2"},
+    "tied": {"tie_word_embeddings": True},
     "narrow_experts": {"model_type": "qwen3_moe"},
     "gpt_oss": {"model_type": "gpt_oss"},
     "granite": {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2},
@@ -23,6 +26,16 @@ CASES = [
     *(f"narrow_experts -q {method}" for method in ("wint4", "block_wise_fp8")),
     *(f"gpt_oss -q {method}" for method in ("wint4", "mxfp4")),
     *(f"dense -q wint4 --format {format}" for format in ("awq", "gptq")),
+    "dense -q wint3 --format gptq",
+    *(
+        f'{model} -q {{"quantization":"wint4","rules":{{"embed_tokens":"{method}"}}}}'
+        for model in ("dense", "qwen2", "tied")  # vLLM's Llama does not tell its table's name
+        for method in ("wint6", "wint8")
+    ),
+    *(
+        f'{model} -q {{"quantization":"wint4","rules":{{"lm_head":"wint6"}}}} --format {COMPRESSED}'
+        for model in ("dense", "tied")
+    ),
     "granite -q wint8",
     'dense -q {"quantization":"wint4","skip":["v_proj"]}',
     'dense -q {"quantization":"wint4","symmetric":false} --format gptq',
