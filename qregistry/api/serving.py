@@ -9,7 +9,7 @@ from typing import cast
 
 from qregistry.backend import backend_of
 from qregistry.base.arrays import FLOATS, Array, Tensor, bitcast, to_numpy
-from qregistry.base.errors import QuantizationError, error_context
+from qregistry.base.errors import QuantizationError, abbreviate, error_context
 from qregistry.checkpoint import Checkpoint, Header
 from qregistry.checkpoint.modules import StoredModule
 from qregistry.config.flags import Spec
@@ -62,6 +62,11 @@ class WeightStream:
         checkpoint.require_weights()
         self.config = resolve(quantization, checkpoint)
         self._plan = Plan(checkpoint, self.config)
+        if stored := self._plan.dequantized:
+            raise QuantizationError(
+                f"no layer can hold {abbreviate(stored)} packed; `qregistry convert` writes a "
+                "checkpoint with such weights in float"
+            )
         self._backend = backend_of(like)
         self._place = partial(array_on, like, backend=self._backend)
         self._claimed: set[str] = set()

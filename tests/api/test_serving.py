@@ -1,10 +1,11 @@
 """`WeightStream` translates the tensors that a serving engine reads by itself."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import qregistry as qr
-from support import DATA
+from support import DATA, write_checkpoint
 
 torch = pytest.importorskip("torch")
 load_file = pytest.importorskip("safetensors.torch").load_file
@@ -59,3 +60,11 @@ def test_a_tensor_of_another_shape_is_refused():
         qr.QuantizationError, match="scales is .* in the checkpoint that was opened"
     ):
         translated(stream, tensors)[f"{name}.weight"].read()
+
+
+def test_a_quantized_convolution_is_refused_rather_than_passed_on_as_codes(tmp_path):
+    codes = np.ones((8, 4, 3), ml_dtypes.float8_e4m3fn)
+    tensors = {"conv.weight": codes, "conv.weight_scale": np.ones(1, np.float32)}
+    write_checkpoint(tmp_path, {"quantization_config": {"quant_method": "fp8"}}, tensors)
+    with pytest.raises(qr.QuantizationError, match="no layer can hold conv.weight packed"):
+        qr.WeightStream(tmp_path, None, torch.empty(0))

@@ -86,7 +86,11 @@ class EveryKind(nn.Module):
 
 @pytest.mark.parametrize(
     ("dynamo", "opset"),
-    [pytest.param(True, None, marks=pytest.mark.slow), (False, None), (False, 13)],
+    [
+        pytest.param(True, None, marks=pytest.mark.slow),
+        (False, None),
+        pytest.param(False, 13, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.usefixtures("reference_kernel")
 def test_every_kind_of_layer_stays_packed_at_any_batch_size(tmp_path, rng, dynamo, opset):
@@ -129,6 +133,8 @@ def test_a_language_model_with_experts_agrees(tmp_path, rng, dynamo):
     written = export(model, path, dynamo, {"ids": rng.integers(0, 32, (2, 3))})
     int4 = [each for each in written.graph.initializer if each.data_type == onnx.TensorProto.INT4]
     assert len(int4) == 2 * operators(written)["DequantizeLinear"] == 2 * 11  # with zero points
+    table = list(model.model.lm_head.codes.shape)
+    assert [list(each.dims) for each in written.graph.initializer].count(table) == 1
     ids = rng.integers(0, 32, (3, 8))
     assert error(run(path, {"ids": ids})[0], model(torch.from_numpy(ids)).detach()) < 1e-5
 
