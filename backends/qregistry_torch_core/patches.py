@@ -7,6 +7,7 @@ runs when one of their models takes a quantized part, which is before it can cha
 
 from collections.abc import Callable
 from functools import partial, wraps
+from os import PathLike
 
 import torch
 from torch import nn
@@ -28,7 +29,9 @@ def _patch_new_imports(parent: nn.Module, name: str, child: nn.Module) -> None:
 
 def _exporting_quantized(original: Callable) -> Callable:
     @wraps(original)
-    def export(model: object, args: object = (), f: object = None, **options: object) -> object:
+    def export(
+        model: object, args: object = (), f: str | PathLike | None = None, **options: object
+    ) -> object:
         if not _is_quantized(model):
             return original(model, args, f, **options)
         from .onnx import export_quantized

@@ -82,7 +82,9 @@ class TranslatingMapper(WeightsMapper):
                 yield name, tensor
                 continue
             for new_name, value in self.stream.translate(name, tensor):
-                result = Placeholder.of(value) if isinstance(value, qr.PendingWeight) else value
+                result: Tensor = value
+                if isinstance(value, qr.PendingWeight):
+                    result = Placeholder.of(value)
                 if result is not tensor:
                     result.is_translated = True
                 yield new_name, result

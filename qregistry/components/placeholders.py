@@ -38,7 +38,7 @@ def expand(model: ir.Model, allow_qdq: bool) -> None:
         # Q/DQ nodes would store the table of a tied head a second time.
         weight = call.qdq_weight() if allow_qdq and call.operands["codes"] not in tables else None
         if weight:
-            name = call.operands["codes"].name.removesuffix(".codes")
+            name = call.operands["codes"].name.removesuffix("codes") + "qdq"
             if name in names.values():  # equal codes are stored once, whatever their scales
                 name += f"_{len(names)}"
             name = names.setdefault((call.dtype, *call.buffers.values()), name)

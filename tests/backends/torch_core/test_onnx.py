@@ -51,12 +51,12 @@ def operators(model):
     return Counter(node.op_type for node in model.graph.node)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def reference_kernel(monkeypatch):
     """TorchScript runs the layers that it traces, and each kind would compile a kernel."""
 
     def build(spec, mode, runtime, x):
-        matmul = MatmulSpec(layout_of(spec), runtime.device(x), "float32", quantize_inputs=False)
+        matmul = MatmulSpec(layout_of(spec), runtime.device(x), "float32", mode == "native")
         return MatmulKernel(matmul, runtime)
 
     monkeypatch.setattr("qregistry_torch_core.ops.kernel_for_input", build)
@@ -92,7 +92,6 @@ class EveryKind(nn.Module):
         pytest.param(False, 13, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.usefixtures("reference_kernel")
 def test_every_kind_of_layer_stays_packed_at_any_batch_size(tmp_path, rng, dynamo, opset):
     def inputs(batch, tokens):
         return {
@@ -124,7 +123,6 @@ class Logits(nn.Module):
 
 @pytest.mark.slow
 @both_exporters
-@pytest.mark.usefixtures("reference_kernel")
 def test_a_language_model_with_experts_agrees(tmp_path, rng, dynamo):
     settings = MOE_MODELS["qwen3_moe"] | {"mlp_only_layers": [0], "tie_word_embeddings": True}
     flag = {"quantization": "wint4", "rules": {"embed_tokens": "wint6", "lm_head": "wint6"}}
