@@ -56,7 +56,7 @@ def reference_kernel(monkeypatch):
     """TorchScript runs the layers that it traces, and each kind would compile a kernel."""
 
     def build(spec, mode, runtime, x):
-        matmul = MatmulSpec(layout_of(spec), runtime.device(x), "float32", mode == "native")
+        matmul = MatmulSpec(layout_of(spec), runtime.device(x), runtime.dtype(x), mode == "native")
         return MatmulKernel(matmul, runtime)
 
     monkeypatch.setattr("qregistry_torch_core.ops.kernel_for_input", build)
