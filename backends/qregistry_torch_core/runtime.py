@@ -51,6 +51,8 @@ class TorchRuntime(Runtime):
     def empty(
         self, like: torch.Tensor, shape: tuple[int, ...], dtype: str | None = None
     ) -> torch.Tensor:
+        if dtype is None and shape:
+            return like.new_empty(*shape)  # torch parses bare sizes soonest
         return like.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
 
     def array(self, tensor: torch.Tensor) -> Array:

@@ -8,6 +8,7 @@ import pytest
 import qregistry as qr
 from qregistry.backend import get_backend
 from qregistry.base.arrays import to_numpy
+from qregistry.calibration.shared_inputs import SharedInputGroup
 from qregistry.kernels import dispatch, quantizing
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layers.linear import PackedLinearMethod
@@ -240,3 +241,23 @@ def test_a_rank_stores_and_updates_more_experts_in_as_many_launches(style, monke
         return stored, updated
 
     assert count(10) == count(2)
+
+
+def test_calibration_rounds_more_experts_in_hardly_more_launches(monkeypatch):
+    """Running the experts, and their statistics, are not counted."""
+    monkeypatch.undo()
+    counts, quantize = [], SharedInputGroup.quantize
+
+    def counted(group):
+        with machine.counting() as made:
+            quantize(group)
+        counts[-1] += sum(made.launches.values())
+
+    if not is_simulated():
+        pytest.skip("only the simulated GPU counts launches")
+    monkeypatch.setattr(SharedInputGroup, "quantize", counted)
+    for experts in (2, 6):
+        counts.append(0)
+        settings = MOE_MODELS["qwen3_moe"] | {"num_experts": experts, "num_hidden_layers": 1}
+        qr.quantize(tiny_model("qwen3_moe", **settings).cuda(), "wint4", "quick")
+    assert counts[1] - counts[0] < 4 * 20
