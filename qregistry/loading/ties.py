@@ -31,7 +31,7 @@ def find_ties(
         backend = backend_of(layer)
         if (weight := backend.parameters(layer).get("weight")) is not None:
             holders[id(weight), backend.is_transposed(slot.open())].append(slot)
-    ties = {}
+    ties: dict[str, tuple[Slot, ...]] = {}
     for members in holders.values():
         members.sort(key=lambda slot: slot.kind == "embedding")
         if len(members) > 1 and members[-1].kind == "embedding":

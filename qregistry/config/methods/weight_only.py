@@ -57,7 +57,7 @@ class WINT3Config(WeightOnlyConfig):
 
 
 class WINT4Config(WeightOnlyConfig):
-    """4-bit weights in groups, with zero points and searched scales."""
+    """4-bit weights in groups, with zero points."""
 
     algo: Annotated[Literal["weight_only_int4"], Lower] = "weight_only_int4"
 

@@ -15,8 +15,6 @@ BAND = 1 << 20  # values that stay in a cache from their extremes to their codes
 class RoundingLoops(Loops):
     """It uses one thread, as starting a second for each weight costs more than it gains."""
 
-    rounds_rows = True
-
     def round_rows(self, rows: Array, grid: Grid) -> tuple[Array, Fit]:
         codes = np.empty(rows.shape, np.int8)
         scales, zeros = np.zeros((2, *grid.scale_shape(rows.shape)), np.float32)

@@ -25,11 +25,9 @@ class Panel(NamedTuple):
 class Loops:
     """The loops in plain array operations: the path of a CPU, and the reference of the kernels."""
 
-    rounds_rows = False  # whether it has `round_rows`
-
-    def round_rows(self, rows: Array, grid: Grid) -> tuple[Array, Fit]:
-        """The codes and the fit of plain rounding to integers, from floats of any type."""
-        raise NotImplementedError
+    def round_rows(self, rows: Array, grid: Grid) -> tuple[Array, Fit] | None:
+        """The codes and the fit of plain rounding to integers, if it has one loop for both."""
+        return None
 
     def search(
         self, groups: Array, grid: Grid, second: Array | None, importance: Array | None

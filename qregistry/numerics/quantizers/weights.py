@@ -42,8 +42,9 @@ def quantize_weight(
     `energy` [K], the mean square of each input, tells a search which columns matter.
     """
     scheme = settle(scheme, weight)
-    if loops.rounds_rows and _is_plain(scheme, energy is not None):
-        codes, fit = loops.round_rows(weight, scheme.weight)
+    is_plain = _is_plain(scheme, energy is not None)
+    if is_plain and (rounded := loops.round_rows(weight, scheme.weight)):
+        codes, fit = rounded
         return assemble(scheme, codes, [fit])
     xp, grid, (n, k) = namespace(weight), scheme.weight, weight.shape
     whole = grid.group[0] == -1
