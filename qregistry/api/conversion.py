@@ -32,7 +32,7 @@ from qregistry.writing.readers import COMPRESSED, verdicts, wanted_options
 from .loading import load
 from .quantizing import require_float, sets_static_scales
 
-_STACK = re.compile(r"\.experts\.\D")
+_STACK = re.compile(r"\.experts\.(?!mlp\.)\D")  # DBRX's have no axis of experts
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
@@ -43,7 +43,7 @@ def converted(
     format = format_named(format)
     checkpoint = _source(path, to)
     plan = Plan(checkpoint, _resolve(flag, checkpoint))
-    check_complete(plan)
+    _check_source(plan)
     if floats := [name for name, e in plan.entries.items() if e.scheme and not e.format]:
         raise QuantizationError(
             f"{abbreviate(floats, 2)} would have to be quantized first; use qregistry quantize"
@@ -62,7 +62,7 @@ def quantized(
     checkpoint = _source(path, to, trust_remote_code=trust_remote_code)
     plan = _plan(checkpoint, format, flag, calibrated=False)
     assert plan.config is not None
-    check_complete(plan)
+    _check_source(plan)
     if odd := [name for name, e in plan.entries.items() if e.decision.reason == UNCLASSIFIED]:
         warn(
             f"these matrices are of no known kind and stay float: {abbreviate(odd)}. "
@@ -165,6 +165,12 @@ def _source(path: str, to: Destination, **options: Any) -> Checkpoint:
     assert checkpoint.folder is not None
     to.protect(checkpoint.folder)
     return checkpoint
+
+
+def _check_source(plan: Plan) -> None:
+    check_complete(plan)
+    if plan.dequantized:
+        warn(f"no format holds these, so they are dequantized: {abbreviate(plan.dequantized)}")
 
 
 def _resolve(flag: Spec, checkpoint: Checkpoint) -> QuantConfig | None:

@@ -111,8 +111,6 @@ class _Update:
             name = re.sub(r"\.0\.(\w+)\.stack$", r".\1", name)  # the stack of a list of experts
         if count and name in self.given:
             stack = self.unused.pop(name)
-            if stack.ndim != 3 or len(stack) != count:
-                raise QuantizationError(f"{count} experts are expected, not {list(stack.shape)}")
             yield from enumerate(self._arrangement(name, count).matrices(stack))
             return
         for expert, member in enumerate(expert_names(name, count) or [name]):

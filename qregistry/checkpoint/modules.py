@@ -91,7 +91,19 @@ def group_modules(checkpoint: Checkpoint) -> dict[str, StoredModule]:
         _add_experts(modules, name, tensors, _is_transposed(name, stacks, checkpoint), family)
     for name, module in modules.items() if family.transposed_layers else ():
         module.transposed |= name.rpartition(".")[2] in family.transposed_layers
+    if family.extra_tensors:
+        _move_extra_tensors(modules, family.extra_tensors)
     return dict(modules)
+
+
+def _move_extra_tensors(modules: dict[str, StoredModule], extras: tuple[str, ...]) -> None:
+    """From each quantized layer, whose tensors are all its format's, to the module around it."""
+    quantized = quantized_suffixes()
+    for name, module in list(modules.items()):
+        if not quantized.isdisjoint(module.tensors):
+            parent, _, leaf = name.rpartition(".")
+            for suffix in module.tensors.keys() & extras:
+                modules[parent].tensors[f"{leaf}.{suffix}"] = module.tensors.pop(suffix)
 
 
 def _unflattened(checkpoint: Checkpoint) -> dict[str, Header]:

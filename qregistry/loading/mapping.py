@@ -143,8 +143,12 @@ class Arrangement:
 
     def matrices(self, tensor: Array) -> list[Array]:
         """Each layer's values, from an undivided tensor."""
-        if self.flat:
-            tensor = tensor.reshape((len(self.layers), -1, tensor.shape[-1]))
+        count = len(self.layers)
+        if self.flat and tensor.ndim == 2 and len(tensor) % count == 0:
+            tensor = tensor.reshape((count, -1, tensor.shape[-1]))
+        axes = 3 if self.suffix == "weight" else 2
+        if self.stacked and (tensor.ndim != axes or len(tensor) != count):
+            raise QuantizationError(f"{count} experts are expected, not {list(tensor.shape)}")
         return [self._turned(each) for each in (tensor if self.stacked else [tensor])]
 
     def tensor(self, matrices: Iterable[Array]) -> Array:

@@ -23,12 +23,14 @@ OWN_FORWARD = {
     "position_embeddings": _types("prophetnet"),
     "visual_embeddings_table": _types("ovis2"),
     "vte": _types("ovis2_5"),
+    "layer": _types("granitemoe granitemoehybrid granitemoeshared"),
+    "gate": _types("hy_v3"),
     "wo_a": _types("deepseek_v4"),
     "lm_head": _types("dory idefics pi0"),
     "output": _types("ergo"),
 }
 
-# No layer of these is one of the framework's own.
+# Their blocks and tables are made of classes of their own, and not of the framework's layers.
 OWN_LAYERS = _types("ibert")
 
 # How the names end of the routers that are linear layers. The others hold a bare weight.
@@ -71,7 +73,8 @@ RENAMED = _types("""
     cosmos3_omni d_fine deepseek_v4 deit dinov2 dinov2_with_registers dory dots3_note ergo
     ernie4_5_vl_moe glm5_next_text gradium_phonon_tts gte hrm_text hunyuan_vl hy_v3 hy_v4
     hy_v4_vl_text hyperclovax_vision_v2 ijepa inkling2_loop_text inkling2_text inkling_mm_model
-    jina_embeddings_v3 kimi_k25 kimi_linear laguna lara_mini llava_onevision1_5_vision lw_detr
+    jina_embeddings_v3 kimi_k25 kimi_linear laguna lara_mini lfm3_vl_vision liquid_codec
+    llava_onevision1_5_vision lw_detr
     maskformer mimi minicpm5_moe minimax_m3_vl mistral_large4_text molmo2_text molmo3_text
     nemotron_h nomic_bert ovis2_5 paddleocr_vl pi0 pi05 pixio pp_doclayout_v3 pp_doclayout_v4
     qianfan_ocr radio rf_detr rt_detr rt_detr_v2 sam3_tracker sam3_tracker_video sapiens2 segformer
@@ -81,9 +84,9 @@ RENAMED = _types("""
 
 # After loading, their initializer asks linear layers for `weight`, which a packed one lacks.
 OWN_INITIALIZERS = _types("""
-    afmoe align altclip apertus1p5 blt bridgetower chinese_clip_vision_model clap clipseg clvp cvt
+    align altclip apertus1p5 blt bridgetower chinese_clip_vision_model clap clipseg clvp cvt
     d_fine data2vec-audio deimv2 dinov2 dinov2_with_registers dinov3_vit falcon falcon_mamba
-    fastspeech2_conformer gpt_bigcode grounding-dino groupvit hiera ijepa kosmos-2 longcat_flash
+    fastspeech2_conformer gpt_bigcode grounding-dino groupvit hiera ijepa kosmos-2
     longt5 lw_detr mamba mamba2 mask2former mgp-str mlcd_vision_model mm-grounding-dino modernbert
     modernbert-decoder mt5 nanochat neomme oneformer owlv2 owlvit phi4_multimodal pix2struct
     pp_doclayout_v3 pp_doclayout_v4 pvt pvt_v2 radio recurrent_gemma rf_detr rt_detr rt_detr_v2 rwkv
@@ -108,6 +111,9 @@ def is_among(layer: Layer, table: Mapping[str, frozenset[str]], types: Collectio
 
 def holds_only_floats(layer: Layer, types: Collection[str], has_experts: bool) -> bool:
     """Whether the module of a stored matrix cannot be turned into a quantized layer."""
-    if layer.kind == "router" and has_experts and types:
-        return not layer.name.endswith(LINEAR_ROUTERS)
-    return is_among(layer, OWN_FORWARD, types) or not OWN_LAYERS.isdisjoint(types)
+    if is_among(layer, OWN_FORWARD, types):
+        return True
+    if not OWN_LAYERS.isdisjoint(types):
+        return layer.block is not None or layer.kind == "embedding"
+    is_router = layer.kind == "router" and has_experts and bool(types)
+    return is_router and not layer.name.endswith(LINEAR_ROUTERS)

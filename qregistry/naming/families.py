@@ -46,6 +46,7 @@ class Family:
         paddle_fused: The fused layers of its Paddle checkpoints.
         paddle_layers: The layers that its torch checkpoints keep as Paddle has them, and that its
             class transposes as it loads.
+        extra_tensors: What its layers hold beside their weight and bias, quantized or not.
         reasoner_layers: Patterns of the language tower inside a denoiser.
 
     The other attributes hold in any model that shows them, as a layer may come with no config:
@@ -79,6 +80,7 @@ class Family:
     paddle_root: str | None = None
     paddle_fused: tuple[str, ...] = ()
     paddle_layers: tuple[str, ...] = ()
+    extra_tensors: tuple[str, ...] = ()
     reasoner_layers: tuple[str, ...] = ()
 
     synonyms: Mapping[str, str] = field(default_factory=dict)
@@ -119,6 +121,7 @@ FAMILIES = (
         _ERNIE,
         architectures=("Ernie4_5_VL",),
         paddle_layers=("gate",),
+        extra_tensors=("weight_1",),  # the router of image tokens
         image_experts=("vision_moe", "image_fused_moe"),
         expert_groups=("text_moe", "vision_moe"),
     ),
@@ -198,6 +201,15 @@ FAMILIES = (
     Family(("glm", "glm4"), fused_on_disk=True),
     Family(("falcon",), activation_readers=("dense_4h_to_h",), plain_classes=("FalconLinear",)),
     Family(("bloom",), activations=("gelu_impl",), activation_readers=("dense_4h_to_h",)),
+    Family(
+        ("ibert",),
+        extra_tensors=(
+            "weight_integer",
+            "bias_integer",
+            "fc_scaling_factor",
+            "weight_scaling_factor",
+        ),
+    ),
     Family(("gptj",), activation_readers=("fc_out",)),
     Family(
         architectures=("Cosmos3OmniTransformer",),

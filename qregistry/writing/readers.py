@@ -273,6 +273,12 @@ TRANSFORMERS = Reader(
             except_for=_SPLITS_EXPERTS,
         ),
         Limit(
+            (COMPRESSED, "fp8"),
+            "it parts text and image experts only in float",
+            lambda output: bool(output.experts) and output.architecture.startswith("Ernie4_5_VL"),
+            silent=True,
+        ),
+        Limit(
             ("gptq", "awq"),
             "it has no experts in this format",
             lambda output: bool(output.experts),

@@ -52,7 +52,7 @@ class Architecture:
         if not self.is_installed:
             pytest.skip(f"this release of transformers has no {self.model_class}")
         cls = getattr(transformers, self.model_class)
-        config = cls.config_class(**_shrunk(cls.config_class(), self.settings))
+        config = cls.config_class(**shrunk(cls.config_class(), self.settings))
         torch.manual_seed(0)
         return cls(config).eval()
 
@@ -61,12 +61,12 @@ class Architecture:
         return model(**self.inputs)[0]
 
 
-def _shrunk(default, own):
+def shrunk(default, own):
     stated = default.to_dict()
     settings = {key: size for key, size in SIZES.items() if key in stated} | own
     for key in default.sub_configs:
         if part := getattr(default, key):
-            settings[key] = _shrunk(part, own.get(key, {})) | {"model_type": part.model_type}
+            settings[key] = shrunk(part, own.get(key, {})) | {"model_type": part.model_type}
     return settings
 
 

@@ -78,4 +78,4 @@ def test_plain_transformers_does_what_we_say(case, outputs):
         return
     assert not isinstance(found, str), found
     ours = qr.load(folder, backend="torch", device="cpu", activations="a16")
-    assert error(found, ARCHITECTURES[case[0]].run(ours)) < 1e-4
+    assert error(found, ARCHITECTURES[case[0]].run(ours)) < 2**-6  # it decodes in bfloat16

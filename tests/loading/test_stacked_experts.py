@@ -6,6 +6,7 @@ import json
 import pytest
 
 import qregistry as qr
+from architectures.catalog import ARCHITECTURES
 from qregistry.loading.state import quantized_layers
 from support import TINY_SIZES, error, tiny_model
 
@@ -21,6 +22,7 @@ TEXT_MODELS = {
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 128, "num_experts_per_tok": 2},
     "aria_text": {"moe_num_experts": 4, "intermediate_size": 64},
 }
+OWN_STACKS = ("dbrx", "jetmoe")  # their classes hold them under names of their own
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 VISION_MODELS = {
     "qwen3_vl_moe": (
@@ -34,7 +36,9 @@ FP8 = torch.float8_e4m3fn
 
 
 def build(model_type, **settings):
-    if model_type in TEXT_MODELS:
+    if model_type in OWN_STACKS:
+        model = ARCHITECTURES[model_type].build()
+    elif model_type in TEXT_MODELS:
         model = tiny_model(model_type, **TEXT_MODELS[model_type] | settings)
     else:
         text, vision = VISION_MODELS[model_type]
@@ -46,13 +50,14 @@ def build(model_type, **settings):
         torch.manual_seed(0)
         model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 3 or name.endswith(("proj_bias", "gate.weight", "router.weight")):
+        if name in stacks(model) or name.endswith(("proj_bias", "gate.weight", "router.weight")):
             parameter.data.normal_(0, 0.1)
     return model
 
 
 def stacks(model):
-    return {name: p.data for name, p in model.named_parameters() if p.dim() == 3}
+    parameters = model.named_parameters()
+    return {name: p.data for name, p in parameters if p.dim() == 3 or ".experts.mlp." in name}
 
 
 def logits(model):
@@ -83,7 +88,7 @@ def assert_transformers_loads(folder, expected):
     return model
 
 
-@pytest.mark.parametrize("model_type", [*TEXT_MODELS, *VISION_MODELS])
+@pytest.mark.parametrize("model_type", [*TEXT_MODELS, *VISION_MODELS, *OWN_STACKS])
 def test_every_route_packs_the_same_experts_and_gives_their_floats_back(model_type, run, tmp_path):
     model = build(model_type)
     model.save_pretrained(tmp_path / "source")
@@ -122,6 +127,8 @@ def test_every_route_packs_the_same_experts_and_gives_their_floats_back(model_ty
         ("llama4_text", "gate_up_proj"),
         ("granitemoe", "down_proj"),
         ("ernie4_5_vl_moe", "vision_moe"),
+        ("dbrx", "down_proj"),
+        ("jetmoe", "input_linear"),
     ],
 )
 def test_stacks_that_a_rule_leaves_float_are_saved_beside_the_others(
@@ -158,6 +165,15 @@ def nvfp4_per_expert(stack):
     return nvfp4(stack, torch.arange(1, 5) / 512)
 
 
+def nvfp4_per_projection(stack):
+    """Gate and up each have a second scale of their own."""
+    tensors, values = nvfp4(stack, torch.ones(4))
+    seconds = torch.arange(1, 9).view(4, 2) / 512
+    seconds = seconds if stack.shape[2] == 128 else seconds[:, :1]
+    values *= seconds.repeat_interleave(stack.shape[1] // seconds.shape[1], 1)[..., None]
+    return tensors | {"_weight_scale_2": seconds.squeeze(1)}, values
+
+
 def fp8_rows(stack):
     scales = stack.abs().amax(-1, keepdim=True) / 448
     codes = (stack / scales).to(FP8)
@@ -176,6 +192,7 @@ _NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 BLOCKS = {
     nvfp4: _NVFP4,
     nvfp4_per_expert: _NVFP4,
+    nvfp4_per_projection: _NVFP4,
     fp8_rows: {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
@@ -217,6 +234,8 @@ def publish(folder, model, producer, transposed, edit=lambda tensors: None, igno
         ("granitemoeshared", fp8_rows, False),
         ("qwen3_vl_moe", fp8_blocks, True),
         ("qwen3_vl_moe", nvfp4_per_expert, False),
+        ("qwen3_vl_moe", nvfp4_per_projection, False),
+        ("jetmoe", fp8_rows, False),
     ],
 )
 def test_quantized_stacks_load_packed_and_convert(model_type, producer, transposed, run, tmp_path):
@@ -227,6 +246,38 @@ def test_quantized_stacks_load_packed_and_convert(model_type, producer, transpos
     assert error(logits(loaded), logits(model)) < 1e-5
     run("convert", source, *AS_FLOAT, "-o", tmp_path / "float")
     assert_transformers_loads(tmp_path / "float", model)
+
+
+def test_dbrxs_flat_stacks_with_a_scale_for_each_expert_load_packed(tmp_path):
+    model = build("dbrx")
+    model.save_pretrained(tmp_path)
+    tensors = files.load_file(tmp_path / "model.safetensors")
+    for name, flat in stacks(model).items():
+        scales = tensors.pop(name).view(4, -1).abs().amax(1) / 448
+        spread = scales.repeat_interleave(len(flat) // 4)[:, None]
+        codes = (flat / spread).to(FP8)
+        flat.copy_(codes.float() * spread)
+        tensors |= {f"{name}_weight": codes, f"{name}_weight_scale": scales}
+    files.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = load(tmp_path)
+    assert not stacks(loaded)
+    assert error(logits(loaded), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", OWN_STACKS)
+def test_stacks_with_names_of_their_own_are_calibrated_and_updated(model_type):
+    model = build(model_type)
+    batches = [{"input_ids": torch.arange(3, 27).view(2, 12)}]
+    rounded = qr.quantize(copy.deepcopy(model), "wint4", activations="a16")
+    calibrated = qr.quantize(copy.deepcopy(model), "wint4", batches, activations="a16")
+    assert not stacks(calibrated)
+    assert error(logits(calibrated), logits(model)) < error(logits(rounded), logits(model))
+    for stack in stacks(model).values():
+        stack.neg_()
+    qr.update_weights(rounded, stacks(model))
+    assert error(logits(rounded), logits(qr.quantize(model, "wint4", activations="a16"))) < 1e-5
 
 
 def linearize(tensors):

@@ -1,5 +1,9 @@
 """The tensors say what is quantized, whatever a config lists and whichever module holds them."""
 
+import copy
+import json
+import warnings
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -217,3 +221,117 @@ def test_a_stack_that_computes_its_own_way_is_dequantized(tmp_path, rng):
     with pytest.warns(qr.QuantizationWarning, match="dequantized: experts.down_proj"):
         qr.load_weights(torch.nn.ModuleDict({"experts": experts}), tmp_path)
     assert np.array_equal(experts.down_proj.detach(), weight)
+
+
+def as_fp8_along(weight, axis):
+    scale = abs(weight).max(axis, keepdims=True) / np.float32(448)
+    codes = (weight / scale).astype(FP8)
+    return codes, scale, codes.astype("f") * scale
+
+
+@pytest.mark.parametrize(
+    ("codes", "scale", "axis"),
+    [
+        ("moe.bank.weight", "moe.bank.weight_scale", 2),
+        ("moe.w_in", "moe.w_in_scale", 1),
+        ("experts.w_in", "experts.w_in.weight_scale", 2),
+        ("conv.weight", "conv.weight_scale", (1, 2)),
+    ],
+)
+def test_three_axes_under_an_unknown_name_are_dequantized(codes, scale, axis, tmp_path, rng, cli):
+    stored, scales, weight = as_fp8_along(rng.normal(size=(4, 16, 16)).astype("f"), axis)
+    block = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+    config = {"quantization_config": block, "dtype": "float32"}
+    source = write_checkpoint(tmp_path / "in", config, {codes: stored, scale: scales})
+    model = owner = torch.nn.Module()
+    *path, leaf = codes.split(".")
+    for part in path:
+        owner.add_module(part, torch.nn.Module())
+        owner = getattr(owner, part)
+    owner.register_parameter(leaf, torch.nn.Parameter(torch.zeros(4, 16, 16)))
+    with pytest.warns(qr.QuantizationWarning, match=f"dequantized: {codes}"):
+        qr.load_weights(model, source)
+    assert np.array_equal(model.get_parameter(codes).detach(), weight)
+    options = "--format", "float", "--dtype", "float32"
+    assert cli("convert", source, *options, "-o", tmp_path / "out")[0] == 0
+    written = read_tensors(tmp_path / "out" / "model.safetensors")
+    assert written.keys() == {codes} and np.array_equal(written[codes], weight)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "parts"),
+    [
+        (ARCHITECTURES["mamba"], ("conv1d.weight", "in_proj.weight")),
+        # transformers joins these three convolutions into one.
+        (Architecture("OlmoHybridForCausalLM"), ("q_conv1d", "v_conv1d", "down_proj")),
+        (ARCHITECTURES["ernie4_5_vl_moe"], ("mlp.gate.weight", "o_proj")),
+    ],
+    ids=["convolution", "joined", "transposed"],
+)
+def test_what_no_layer_can_pack_is_dequantized(architecture, parts, tmp_path, cli):
+    source = architecture.build()
+    source.save_pretrained(tmp_path / "in")
+    floats = read_tensors(tmp_path / "in" / "model.safetensors")
+    tensors = dict(floats)
+    for name in [n for n in floats if n.endswith("weight") and any(part in n for part in parts)]:
+        if not floats[name].any():
+            floats[name] += np.arange(floats[name].shape[-1])
+        stored, floats[name] = as_fp8(floats[name])
+        tensors |= {name: stored["weight"], f"{name}_scale": stored["weight_scale"]}
+    config = json.loads((tmp_path / "in" / "config.json").read_text())
+    expected = type(source).from_pretrained(write_checkpoint(tmp_path / "in", config, floats))
+    write_checkpoint(tmp_path / "in", config | {"quantization_config": FP8_BLOCK}, tensors)
+    with pytest.warns(qr.QuantizationWarning, match="dequantized"):
+        model = load(tmp_path / "in")
+    assert packed(model)
+    qr.save(model, tmp_path / "saved", format="qregistry")
+    code, _, messages = cli(
+        "convert", tmp_path / "in", "--format", "qregistry", "-o", tmp_path / "out"
+    )
+    assert code == 0, messages
+    with warnings.catch_warnings(action="ignore", category=qr.QuantizationWarning):
+        others = load(tmp_path / "saved"), load(tmp_path / "out")
+    for each in (model, *others):
+        assert all(p.equal(expected.get_parameter(name)) for name, p in each.named_parameters())
+        assert error(architecture.run(each), architecture.run(expected)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("qwen2_moe", ("layers",)),
+        ("qwen3_moe", ("experts.1.up_proj", "down_proj")),
+        ("opt", ("embed_positions", "fc1")),
+    ],
+)
+def test_explain_counts_what_is_dequantized_as_float(name, parts, tmp_path, cli):
+    export(ARCHITECTURES[name].build(), tmp_path, FP8_BLOCK, as_fp8, *parts)
+    totals = json.loads(cli("explain", tmp_path, "--json")[1])["totals"]
+    with pytest.warns(qr.QuantizationWarning, match="dequantized"):
+        model = load(tmp_path)
+    buffers = [each for _, layer in quantized_layers(model) for each in layer.packed()]
+    assert totals["quantized_bytes"] == sum(b.nbytes for b in buffers if not b.is_floating_point())
+    assert totals["float_bytes"] == sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_rwkv_that_has_run_is_quantized_and_saved_with_its_weights_undivided(dtype, tmp_path):
+    rwkv = ARCHITECTURES["rwkv"]
+    fresh, used = rwkv.build().to(dtype), rwkv.build().to(dtype)
+    exact = rwkv.run(used).float()
+    for model in (fresh, used):
+        qr.quantize(model, "wint8", activations="a16")
+    qr.save(used, tmp_path / "out")
+    for model in (fresh, used, load(tmp_path / "out"), copy.deepcopy(fresh).train()):
+        assert error(rwkv.run(model).float(), exact) < 0.02
+
+
+def test_a_model_with_layers_all_its_own_is_written_and_loaded(tmp_path, cli):
+    ibert = Architecture("IBertForMaskedLM")
+    source = ibert.build()
+    source.save_pretrained(tmp_path / "in")
+    code, _, messages = cli("quantize", tmp_path / "in", "-q", "wint8", "-o", tmp_path / "out")
+    assert code == 0, messages
+    with pytest.warns(qr.QuantizationWarning, match="dequantized"):
+        model = load(tmp_path / "out")
+    assert 0 < error(ibert.run(model), ibert.run(source)) < 0.02

@@ -53,6 +53,11 @@ MODELS = {
         {"text_config": TEXT, "vision_config": VISION, "image_token_index": 159}
         | {"vision_feature_layer": -1},
     ),
+    "llava_vit": (  # transformers renames the layers of this tower
+        "llava",
+        {"text_config": TEXT, "vision_config": VISION | {"model_type": "vit"}}
+        | {"image_token_index": 159, "vision_feature_layer": -1},
+    ),
     "whisper": ("whisper", WHISPER),
     "nomic_bert": ("nomic_bert", ENCODER),
     "gte": ("gte", ENCODER),
@@ -90,6 +95,7 @@ LOADED = [
     ("llava", skipping("wint8", "vision_tower", "multi_modal_projector")),
     ("llava", skipping("w8a8", "fc1", "o_proj")),
     ("llava", skipping("block_wise_fp8", "vision_tower")),
+    *(("llava_vit", skipping(method, "query")) for method in ("wint4", "w8a8", "block_wise_fp8")),
     ("whisper", "wint8"),
     ("whisper", skipping("wint4", "encoder")),
 ]
@@ -107,6 +113,7 @@ REFUSED = [
     ("gemma4", "wint8"),
     ("qwen3_vl", "wint8"),
     ("qwen3_vl", "block_wise_fp8"),
+    ("llava_vit", json.dumps({"quantization": "wint8", "rules": {"query": "wint4"}})),
     ("nomic_bert", "wint8"),
     ("gte", "wint4"),
 ]
