@@ -126,6 +126,12 @@ class Matcher:
         parts = chain.from_iterable(planned)
         return all(planned) and not any(p.scheme or p.decision.by_own_layers for p in parts)
 
+    def held_in_float(self) -> list[str]:
+        """The float weights that were to be quantized, and belong to no layer, as a router's."""
+        in_layers = {part.name for name in self.slots for part in self.planned(name)}
+        floats = [each for each in self.unplaced() if each.held_in_float and not each.format]
+        return [each.name for each in floats if each.name not in in_layers]
+
     def unclassified(self) -> list[str]:
         """Linear layers that stay float only because their names give no hint of their kind."""
         slots = [slot for slot in self.slots.values() if slot.kind == "linear"]

@@ -14,9 +14,9 @@ from qregistry.config.base import Decision
 from qregistry.formats.base import WeightFormat
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layout import Layout
-from qregistry.naming.names import Layer
+from qregistry.naming.names import FUSED, Layer
 from qregistry.numerics.quantizers import quantize_stack, quantize_weight
-from qregistry.numerics.scheme import Scheme, Shape
+from qregistry.numerics.scheme import ROW, TENSOR, Scheme, Shape
 from qregistry.numerics.weight import QuantizedWeight
 
 from .mapping import Source
@@ -57,8 +57,12 @@ class PlannedWeight:
     @property
     def layout(self) -> Layout | None:
         """How a loaded model packs it, if it does."""
-        is_packed = self.scheme and not self.held_in_float
-        return Layout.plan(self.scheme, self.shape) if self.scheme and is_packed else None
+        if self.scheme is None or self.held_in_float:
+            return None
+        is_joined = self.layer.is_expert and self.layer.leaf in FUSED["gate_up_proj"]
+        if is_joined and self.scheme.weight.group == TENSOR:  # each row then keeps its part's scale
+            return Layout.plan(self.scheme.with_weight(group=ROW), self.shape)
+        return Layout.plan(self.scheme, self.shape)
 
     def weight(self, place: Place = np.asarray) -> QuantizedWeight:
         """Read or quantize it."""

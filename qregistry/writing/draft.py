@@ -29,7 +29,7 @@ from .contents import Contents, LazyTensor, natural_order, virtual_checkpoint
 from .folds import unfolded
 from .fusion import arranged
 from .items import TensorGroup, float_items, float_model_items, quantized_items
-from .readers import TRANSFORMERS, Output, Verdict, dequantizes, verdicts
+from .readers import TRANSFORMERS, Output, Verdict, dequantizes, fitted_to_transformers, verdicts
 from .ties import untied
 
 
@@ -78,11 +78,13 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
         contents = untied(contents)
     _check_layers(contents, format)
     schemes = format.adapt(contents.schemes())
-    floats = _float_layers(contents)
+    output = output_of(contents, format.name, schemes)
+    schemes = fitted_to_transformers(output, contents.dtype())
+    output = output._replace(schemes=schemes)
+    floats = output.floats
     cache = _cache_tensors(contents, format)
     cache_size = max((math.prod(tensor.shape) for tensor in cache.values()), default=0)
     inventory = Inventory(schemes, floats, contents.cache, cache_size)
-    output = output_of(contents, format.name, schemes)
     block = format.block(inventory)
     block |= _our_keys(contents, block, schemes, format)
     if dequantizes(output):

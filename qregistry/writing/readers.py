@@ -4,11 +4,13 @@ It settles open options, chooses the default format, and is reported to the user
 transformers and vLLM against it. FastDeploy's rows follow its source, and have never been run.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from qregistry.base.arrays import FLOATS
 from qregistry.formats.checkpoint_format import Block, Schemes, common_group, shape_of
 from qregistry.formats.compressed_tensors import CompressedTensors, CompressedTensorsFormat
 from qregistry.formats.fp8 import is_misaligned
@@ -23,6 +25,7 @@ from qregistry.naming.names import Layer, fused_name
 from qregistry.numerics.scheme import NVFP4, Scheme
 
 COMPRESSED = "compressed-tensors"
+_LEAST_GROUP = 32  # that engines have kernels for
 
 
 class Output(NamedTuple):
@@ -157,17 +160,17 @@ def _is_packed(scheme: Scheme) -> bool:
     return CompressedTensorsFormat().weight_format(scheme) == CompressedTensors(packed=True)
 
 
-def _dense_forms(output: Output) -> set[tuple]:
-    """What transformers must know to decode each dense layer. Shapes show the rest."""
-    return {
-        (s.weight.element, s.weight.zero_point, s.weight.second_scale, _is_packed(s))
-        for s in set(output.dense.values())
-    }
+def _has_one_decoder(schemes: Iterable[Scheme]) -> bool:
+    grids = {(replace(s.weight, scale="float32", fit="amax"), _is_packed(s)) for s in set(schemes)}
+    return len(grids) == 1
 
 
 def _fails_to_initialize(output: Output) -> bool:
-    has_packed = any(map(_is_packed, set(output.dense.values())))
-    return has_packed and not OWN_INITIALIZERS.isdisjoint(output.quantized_types)
+    """After loading, an initializer asks for the `weight` of each table, and maybe of the rest."""
+    packed = set(filter(_is_packed, set(output.dense.values())))
+    kinds = {layer.kind for layer, scheme in output.dense.items() if scheme in packed}
+    is_own = not OWN_INITIALIZERS.isdisjoint(output.quantized_types)
+    return "embedding" in kinds or (is_own and bool(kinds))
 
 
 def _singles_out_renamed_layers(output: Output) -> bool:
@@ -177,16 +180,38 @@ def _singles_out_renamed_layers(output: Output) -> bool:
     return has_exceptions and not RENAMED.isdisjoint(output.quantized_types)
 
 
-def dequantizes(output: Output) -> bool:
-    """Whether a compressed-tensors block tells transformers to decode weights as it loads them.
+def _needs_decoding(output: Output) -> bool:
+    """transformers must decode the weights while it loads, and so keep its own linear layers.
 
-    It would do so on the first forward pass anyway, in a hook that sentence-transformers goes past.
-    This way it keeps its own layers and needs no names, but has one decoder for all dense layers.
+    It would else do so on the first forward pass, in a hook that sentence-transformers goes past.
     """
-    helps = (
+    return output.format == COMPRESSED and (
         output.embeds_text or _fails_to_initialize(output) or _singles_out_renamed_layers(output)
     )
-    return output.format == COMPRESSED and helps and len(_dense_forms(output)) == 1
+
+
+def dequantizes(output: Output) -> bool:
+    """Whether the block is to ask for that. transformers then decodes all dense layers alike."""
+    return _needs_decoding(output) and _has_one_decoder(output.dense.values())
+
+
+def fitted_to_transformers(output: Output, dtype: str) -> Schemes:
+    """The same weights, with scales widened or repeated where transformers could not load them."""
+    schemes = dict(output.schemes)
+    if output.format == COMPRESSED and dtype == "float32":
+        for layer, scheme in output.experts.items():  # it decodes them to their scales' type
+            if _is_packed(scheme) and scheme.weight.scale in FLOATS:
+                schemes[layer] = scheme.with_weight(scale=dtype)
+    if _needs_decoding(output) and output.dense and not dequantizes(output):
+        groups = [s.weight.group_shape(shape_of(layer)) for layer, s in output.dense.items()]
+        width = math.gcd(*(columns for _, columns in groups))
+        alike = {layer: s.with_weight(group=(1, width)) for layer, s in output.dense.items()}
+        is_plain = all(
+            not (s.permuted or s.input or s.weight.number.is_float) for s in alike.values()
+        )
+        if is_plain and width % _LEAST_GROUP == 0 and _has_one_decoder(alike.values()):
+            schemes |= alike
+    return schemes
 
 
 def _has_narrow_table(output: Output) -> bool:
@@ -249,13 +274,13 @@ TRANSFORMERS = Reader(
         ),
         Limit(
             (COMPRESSED,),
-            "it renames this model's layers, and so needs one type for all but the experts",
+            "it renames this model's layers, and so needs one scheme for all but the experts",
             lambda output: _singles_out_renamed_layers(output) and not dequantizes(output),
             silent=True,
         ),
         Limit(
             (COMPRESSED,),
-            "it loads this model's layers packed only if all but the experts have one type",
+            "it loads this model's layers packed only if all but the experts have one scheme",
             lambda output: _fails_to_initialize(output) and not dequantizes(output),
             silent=True,
         ),

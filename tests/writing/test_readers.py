@@ -27,6 +27,7 @@ for side in ("encoder", "decoder"):
 
 MODELS = {
     "dense": ("llama", TEXT),
+    "tied": ("llama", TEXT | {"tie_word_embeddings": True}),
     "narrow": ("llama", TEXT | {"hidden_size": 192, "intermediate_size": 320}),
     "experts": ("qwen3_moe", TEXT | MOE),
     "wide_experts": ("qwen3_moe", TEXT | MOE | {"moe_intermediate_size": 128}),
@@ -83,6 +84,7 @@ LOADED = [
     *(("experts", f"wint{bits}") for bits in (3, 5)),
     ("narrow", "block_wise_fp8"),
     ("narrow", "wint4"),
+    ("dense", '{"quantization": "wint8", "rules": {"lm_head": "wint8", "embed_tokens": "wint8"}}'),
     ("experts", "wint4_sensitive_int8"),
     ("experts", "experts_int4"),
     ("experts", skipping("wfp8afp8", "experts")),
@@ -107,6 +109,8 @@ REFUSED = [
     ("experts", '{"quantization": "wint4", "symmetric": false}'),
     ("experts", skipping("wint8", "experts")),
     ("wide_experts", json.dumps(WINT2)),
+    ("tied", '{"quantization": "wint4", "rules": {"lm_head": "wint8"}}'),
+    ("dense", '{"quantization": "wint4", "rules": {"embed_tokens": "wint8"}}'),
     ("gpt_oss", "wint4"),
     ("granite", "wint8"),
     ("llama4", skipping("wint8", "experts")),
