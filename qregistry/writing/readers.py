@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qregistry.base.arrays import FLOATS
-from qregistry.formats.checkpoint_format import Block, Schemes, common_group, shape_of
+from qregistry.formats.checkpoint_format import Block, Schemes, common_group, commonest, shape_of
 from qregistry.formats.compressed_tensors import CompressedTensors, CompressedTensorsFormat
 from qregistry.formats.fp8 import is_misaligned
 from qregistry.naming.classes import (
@@ -191,8 +191,13 @@ def _needs_decoding(output: Output) -> bool:
 
 
 def dequantizes(output: Output) -> bool:
-    """Whether the block is to ask for that. transformers then decodes all dense layers alike."""
-    return _needs_decoding(output) and _has_one_decoder(output.dense.values())
+    """Whether the block is to ask for that.
+
+    transformers then decodes every dense layer by the block's first scheme, which is the commonest.
+    """
+    if not (output.dense and _needs_decoding(output)):
+        return False
+    return _has_one_decoder([commonest(output.schemes.values()), *output.dense.values()])
 
 
 def fitted_to_transformers(output: Output, dtype: str) -> Schemes:
@@ -212,11 +217,6 @@ def fitted_to_transformers(output: Output, dtype: str) -> Schemes:
         if is_plain and width % _LEAST_GROUP == 0 and _has_one_decoder(alike.values()):
             schemes |= alike
     return schemes
-
-
-def _has_narrow_table(output: Output) -> bool:
-    tables = [scheme.weight for layer, scheme in output.dense.items() if layer.kind == "embedding"]
-    return any(grid.zero_point or 32 % grid.number.bits for grid in tables)
 
 
 def _symmetric(output: Output) -> Block:
@@ -361,13 +361,13 @@ VLLM = Reader(
         _ONE_LAYERS_EXPERTS,
         Limit(
             _FOR_TORCH,
-            "it loads this model's experts only as one matrix",
-            lambda output: bool(output.experts) and output.architecture.startswith("Dbrx"),
+            "it does not find this model's experts, even in float",
+            lambda output: output.architecture.startswith("Dbrx"),
         ),
         Limit(
             (COMPRESSED,),
-            "it takes token tables only in 2, 4 or 8 bits, without zero points",
-            _has_narrow_table,
+            "Llama's and many of its other classes take a token table only in float",
+            lambda output: any(layer.kind == "embedding" for layer in output.schemes),
         ),
         Limit(
             ("gptq",),
