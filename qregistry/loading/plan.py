@@ -118,7 +118,8 @@ class Plan:
         stacks: dict[str, set[str | None]] = defaultdict(set)
         for name, planned in self.entries.items():
             if planned.layer.is_expert:
-                stacks[_stack_of(name)].add(planned.scheme and planned.scheme.weight.element)
+                element = planned.scheme.weight.element if planned.scheme else None
+                stacks[_stack_of(name)].add(element)
         mixed = {stack for stack, elements in stacks.items() if len(elements) > 1}
         for name, planned in self.entries.items():
             if planned.layer.is_expert:

@@ -54,6 +54,10 @@ class Output(NamedTuple):
         return {layer: scheme for layer, scheme in self.schemes.items() if not layer.is_expert}
 
     @property
+    def tables(self) -> list[Scheme]:
+        return [scheme for layer, scheme in self.schemes.items() if layer.kind == "embedding"]
+
+    @property
     def experts(self) -> Schemes:
         return {layer: scheme for layer, scheme in self.schemes.items() if layer.is_expert}
 
@@ -167,10 +171,8 @@ def _has_one_decoder(schemes: Iterable[Scheme]) -> bool:
 
 def _fails_to_initialize(output: Output) -> bool:
     """After loading, an initializer asks for the `weight` of each table, and maybe of the rest."""
-    packed = set(filter(_is_packed, set(output.dense.values())))
-    kinds = {layer.kind for layer, scheme in output.dense.items() if scheme in packed}
     is_own = not OWN_INITIALIZERS.isdisjoint(output.quantized_types)
-    return "embedding" in kinds or (is_own and bool(kinds))
+    return any(map(_is_packed, set(output.dense.values() if is_own else output.tables)))
 
 
 def _singles_out_renamed_layers(output: Output) -> bool:
@@ -366,8 +368,16 @@ VLLM = Reader(
         ),
         Limit(
             (COMPRESSED,),
-            "Llama's and many of its other classes take a token table only in float",
-            lambda output: any(layer.kind == "embedding" for layer in output.schemes),
+            "it takes this model's token table only in float",
+            lambda output: bool(output.tables),
+            except_for=("Qwen2For", "Qwen3For", "Qwen3MoeFor", "Gemma3For", "Ernie4_5_MoeFor"),
+        ),
+        Limit(
+            (COMPRESSED,),
+            "it takes token tables only in 2, 4 or 8 bits, without zero points",
+            lambda output: any(
+                s.weight.zero_point or 32 % s.weight.number.bits for s in output.tables
+            ),
         ),
         Limit(
             ("gptq",),
