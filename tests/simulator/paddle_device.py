@@ -6,12 +6,14 @@ strict about what they are given.
 """
 
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core
+from paddle.device.cuda import graphs
 
 from qregistry.base.arrays import numpy_dtype
 
@@ -25,7 +27,7 @@ _real = SimpleNamespace(
     from_dlpack=paddle.from_dlpack,
     set_device=paddle.set_device,
 )
-_selected = SimpleNamespace(gpu=None)
+_selected = SimpleNamespace(gpu=None, graph=None)
 _residences = weakref.WeakValueDictionary()
 
 
@@ -61,6 +63,35 @@ class Residence:
         weakref.finalize(self, machine.release, machine.register(address, size, _selected.gpu))
 
 
+class Graph:
+    """It replays kernels, and of Paddle's own operators only those of a float linear layer."""
+
+    def __init__(self, place=None):
+        self.pool = []  # what it has seen the address of
+
+    def capture_begin(self):
+        machine.begin_capture()
+        _selected.graph = self
+
+    def capture_end(self):
+        _selected.graph = None
+        self.captured = machine.end_capture()
+
+    def replay(self):
+        machine.replay(self.captured)
+
+
+def _replayable(operator):
+    def call(*arguments, **options):
+        result = operator(*arguments, **options)
+        if _selected.graph:
+            again = partial(operator, *arguments, **options)
+            machine.enqueue(operator.__name__, lambda: paddle.assign(again(), result))
+        return result
+
+    return call
+
+
 def _on_gpu(tensor):
     return _selected.gpu is not None and not vars(tensor).get("on_host")
 
@@ -80,6 +111,8 @@ def _data_ptr(tensor):
         if known is None or known.size < size:
             known = _residences[start] = Residence(start, size)
         tensor.residence = known
+        if _selected.graph:
+            _selected.graph.pool.append(tensor)
     return address
 
 
@@ -166,6 +199,10 @@ def install():
     paddle.to_tensor = _keeping_host(paddle.to_tensor)
     paddle._C_ops.empty = _keeping_host(paddle._C_ops.empty)
     paddle.from_dlpack = _from_dlpack
+    paddle.CUDAPlace = GpuPlace
+    graphs.CUDAGraph = Graph
+    paddle.matmul = _replayable(paddle.matmul)
+    Tensor.__add__ = _replayable(Tensor.__add__)
     paddle.set_device = paddle.device.set_device = _set_device
     paddle.get_device = paddle.device.get_device = _get_device
     paddle.device.current_stream = _current_stream
