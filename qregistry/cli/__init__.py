@@ -56,10 +56,16 @@ def _show_warning(message: object, category: type, *_: object, **__: object) -> 
         note(f"warning: {message}")
 
 
+def _skip_last_collection() -> None:
+    """It takes 0.3 s after numba. Frameworks' extension modules would report the rest as leaks."""
+    if sys.modules.keys().isdisjoint(("torch", "paddle", "triton", "onnx")):
+        gc.freeze()
+
+
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is our own
         reuse_heap()
-        atexit.register(gc.freeze)  # a last collection of all that numba has made takes 0.3 s
+        atexit.register(_skip_last_collection)
     logging.disable(logging.WARNING)  # model libraries would talk over the results
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
