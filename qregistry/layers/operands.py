@@ -12,7 +12,8 @@ _WAY_OUT = (
     "qregistry.update_weights"
 )
 _MAX_PASSED = 1 << 14
-_passed: dict[int, list] = {}  # by the address of the codes or bias; it holds no tensors
+# By a hash of what was asked, as the answers themselves would have left the cache by the next call.
+_passed: dict[int, Layout] = {}
 
 
 def check_buffers(layout: Layout, buffers: Mapping[str, Tensor], backend: Backend) -> None:
@@ -21,28 +22,30 @@ def check_buffers(layout: Layout, buffers: Mapping[str, Tensor], backend: Backen
     No hook sees `.data =` or `resize_`, so the tensors themselves are asked at each call.
     """
     try:
-        facts: list = [layout]
+        facts: list = [id(layout)]
         for name in layout.buffers:
             tensor = buffers[name]
-            facts += tensor.data_ptr(), tensor.shape, tensor.dtype, tensor.is_contiguous()
-        if _passed.get(facts[1]) == facts:
+            facts += tensor.data_ptr(), tensor.dtype, tensor.is_contiguous(), *tensor.shape
+        key = hash(tuple(facts))
+        if key in _passed:
             return
     except (KeyError, AttributeError, RuntimeError):  # missing, None, or without storage
-        facts = []
+        key = None
     for name in layout.buffers:
         if fault := _fault(layout, name, buffers, backend):
             raise QuantizationError(
                 f"the buffer `{name}` of a quantized {layout.n} x {layout.k} layer {fault}. "
                 f"{_WAY_OUT}"
             )
-    if facts:
-        _remember(facts)
+    if key is not None:
+        _remember(key, layout)
 
 
-def _remember(facts: list) -> None:
+def _remember(key: int, layout: Layout) -> None:
+    """The layout is kept, so that no other gets its `id`."""
     if len(_passed) > _MAX_PASSED:
         _passed.clear()
-    _passed[facts[1]] = facts
+    _passed[key] = layout
 
 
 def _fault(
@@ -70,8 +73,8 @@ def _content_fault(layout: Layout, name: str, tensor: Tensor, backend: Backend) 
 
 
 def check_bias(layout: Layout, bias: Tensor, backend: Backend) -> None:
-    facts: list = [layout, bias.data_ptr(), bias.shape]
-    if _passed.get(facts[1]) == facts:
+    key = hash((id(layout), bias.data_ptr(), *bias.shape))
+    if key in _passed:
         return
     shape = (layout.experts, layout.n) if layout.experts else (layout.n,)
     if tuple(bias.shape) != shape:
@@ -80,7 +83,7 @@ def check_bias(layout: Layout, bias: Tensor, backend: Backend) -> None:
         )
     if not backend.has_memory(bias):
         raise QuantizationError("this layer's bias was emptied, or is on the meta device")
-    _remember(facts)
+    _remember(key, layout)
 
 
 def wrong_width(layout: Layout, x: Tensor) -> QuantizationError:

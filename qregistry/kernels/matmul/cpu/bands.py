@@ -3,13 +3,14 @@
 import numpy as np
 from numba import njit
 
-from qregistry.kernels.cpu.memory import ITEM_SIZES, address_of, view, widen
+from qregistry.kernels.cpu.memory import ITEM_SIZES, address_of, prefetch, view, widen
 from qregistry.layout import TILE
 
 from .records import setup_of
 
 BLOCK_ROWS = 6  # that pass over a panel together; with its vectors, they fill the registers
 TILE_COST = 6  # reading a tile takes about as long as multiplying it by this many rows
+START_BYTES = 8192
 BIAS_SIZE = 4 * TILE
 
 
@@ -79,6 +80,17 @@ def rows_of(band: np.ndarray, task: int, own: tuple[range, int, int]) -> tuple[i
     tasks, skipped, taken = own
     start = band[1] + (skipped if task == tasks.start else 0)
     return start, min(band[2], band[1] + taken) if task == tasks.stop - 1 else band[2]
+
+
+@njit
+def prefetch_start(t: np.record, bands: np.ndarray, tiles: int, tasks: range) -> None:
+    """Fetch the first codes and scales of a part, which then arrive while it stages its inputs."""
+    if tasks.start < tasks.stop:
+        s = setup_of(t)
+        tile = bands[tasks.start // tiles, 0] * tiles + tasks.start % tiles
+        prefetch(t.scales + tile * s.scales_size, min(s.scales_size, START_BYTES // 8))
+        prefetch(t.zeros + tile * s.zeros_size, min(s.zeros_size, START_BYTES // 8))
+        prefetch(t.codes + tile * s.codes_size, min(s.codes_size, START_BYTES))
 
 
 @njit

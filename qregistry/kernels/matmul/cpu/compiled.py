@@ -4,7 +4,7 @@ import numpy as np
 
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cpu import pool
-from qregistry.kernels.cpu.memory import TYPES
+from qregistry.kernels.cpu.memory import ITEM_SIZES, TYPES
 from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import TILE
@@ -18,7 +18,8 @@ class CompiledMatmul(MatmulKernel):
 
     def __init__(self, spec: MatmulSpec, runtime: Runtime, kind: np.dtype, **fields: float) -> None:
         super().__init__(spec, runtime)
-        layout = self.layout
+        layout, grid = self.layout, self.layout.scheme.weight
+        scales = layout.chunks * layout.scale_rows
         usual = {
             "n": layout.n,
             "k": layout.k,
@@ -28,6 +29,8 @@ class CompiledMatmul(MatmulKernel):
             "x_type": TYPES.index(spec.dtype),
             "y_type": TYPES.index(spec.dtype),
             "codes_size": TILE * layout.width * layout.bits // 8,
+            "scales_size": scales * ITEM_SIZES[TYPES.index(grid.scale)],
+            "zeros_size": scales if grid.zero_point else 0,
         }
         self.setup = make_setup(kind, **usual | fields)
         self.address = self.setup.ctypes.data

@@ -21,7 +21,7 @@ from qregistry.kernels.cpu.memory import (
 from qregistry.layout import STRIP, TILE, Layout
 
 from . import records
-from .bands import BIAS_SIZE, BLOCK_ROWS, destination, rows_of, share, sort_rows
+from .bands import BIAS_SIZE, BLOCK_ROWS, destination, prefetch_start, rows_of, share, sort_rows
 from .inputs import row_size, stored_row
 from .panel import PANEL_STRIPS
 from .records import TASK, record_at, record_type
@@ -40,7 +40,6 @@ SETUP = record_type(
     "panel_pairs",  # and many
     "interleaved",  # whether a decoder's vectors are the even and the odd columns
     "columns",  # stored ones that are not all padding
-    "codes_size",  # of a tile
     "spreads_scales",  # whether `few_rows` prefetches them as it goes
     "chunks",
     "scale_rows",
@@ -86,12 +85,11 @@ def _packed_tile(s: np.record, codes: int, code_map: int, tile: int, scales: np.
 @njit
 def _later_scales(s: np.record, t: np.record, tile: int, at_once: bool) -> tuple[int, int, int]:
     """The next tile's scales and zero points, and a scale's size. It may prefetch them."""
-    count, size = s.chunks * s.scale_rows, ITEM_SIZES[s.scale_type]
-    scales, zeros = t.scales + (tile + 1) * count * size, t.zeros + (tile + 1) * count
+    scales, zeros = t.scales + (tile + 1) * s.scales_size, t.zeros + (tile + 1) * s.zeros_size
     if at_once:
-        prefetch(scales, count * size)
-        prefetch(zeros, count if t.zeros else 0)
-    return scales, zeros, 0 if at_once else size
+        prefetch(scales, s.scales_size)
+        prefetch(zeros, s.zeros_size)
+    return scales, zeros, 0 if at_once else ITEM_SIZES[s.scale_type]
 
 
 @njit
@@ -144,6 +142,7 @@ def multiply_floats(address: int) -> None:
     order, bands = sort_rows(t, sorting)
     tiles = -(-s.n // TILE)
     own = share(bands, tiles, t.part, t.parts)
+    prefetch_start(t, bands, tiles, own[0])
     staged_band = -1
     for task in own[0]:
         band, column = task // tiles, task % tiles * TILE

@@ -28,6 +28,9 @@ SETUP = record_type(
     "width",
     "hadamard",
     "experts",
+    "codes_size",  # bytes of a tile
+    "scales_size",
+    "zeros_size",
     "x_type",
     "y_type",
     "x_stride",  # bytes from one staged input row to the next

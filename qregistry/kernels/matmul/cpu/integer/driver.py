@@ -6,7 +6,14 @@ from numba import njit
 from qregistry.kernels.cpu.generated import call
 from qregistry.kernels.cpu.memory import prefetch, view
 from qregistry.kernels.matmul.cpu import records
-from qregistry.kernels.matmul.cpu.bands import BIAS_SIZE, destination, rows_of, share, sort_rows
+from qregistry.kernels.matmul.cpu.bands import (
+    BIAS_SIZE,
+    destination,
+    prefetch_start,
+    rows_of,
+    share,
+    sort_rows,
+)
 from qregistry.kernels.matmul.cpu.inputs import stored_row
 from qregistry.kernels.matmul.cpu.records import TASK, record_at, record_type
 from qregistry.kernels.matmul.cpu.scratch import divide
@@ -19,9 +26,6 @@ SETUP = record_type(
     "many_rows",
     "steps",
     "panels",
-    "codes_size",  # of a tile
-    "scales_size",
-    "zeros_size",
 )
 
 
@@ -51,6 +55,7 @@ def multiply_integers(address: int) -> None:
     order, bands = sort_rows(t, sorting)
     tiles = -(-s.n // TILE)
     own = share(bands, tiles, t.part, t.parts)
+    prefetch_start(t, bands, tiles, own[0])
     staged_band = -1
     for task in own[0]:
         band, column = task // tiles, task % tiles * TILE

@@ -4,9 +4,7 @@ import math
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
-from qregistry.base.arrays import FLOATS, Array, ceil_div
+from qregistry.base.arrays import Array, ceil_div
 from qregistry.kernels.cpu import host
 from qregistry.kernels.cpu.generated import generate
 from qregistry.kernels.matmul.cpu.bands import BIAS_SIZE, BLOCK_ROWS
@@ -35,7 +33,7 @@ class IntegerMatmul(CompiledMatmul):
     def __init__(
         self, spec: MatmulSpec, runtime: Runtime, features: list[str] | None = None
     ) -> None:
-        layout, scheme, grid = spec.layout, spec.layout.scheme, spec.input_grid
+        layout, grid = spec.layout, spec.input_grid
         assert grid is not None
         features = host.features() if features is None else features
         count = 16 if "+avx512bw" in features else 8
@@ -44,7 +42,6 @@ class IntegerMatmul(CompiledMatmul):
         variant = variant_of(layout, group, vnni)
         staging = variant.staging
         inputs = InputVariant(staging, 127.5 if grid.fit == "range" else 127.0, group, grid.static)
-        scales = layout.chunks * layout.scale_rows
         row_lines = ceil_div(layout.width // STRIP * staging.strip_size, 64)
         panel_size = PANEL_VECTORS * count * layout.width * staging.code_size
         panels = min(max(PANEL_BYTES[count] // panel_size, 1), TILE // (PANEL_VECTORS * count))
@@ -61,8 +58,6 @@ class IntegerMatmul(CompiledMatmul):
             band=BAND,
             shared_rows=SHARED_ROWS,
             panel_rows=FEW_ROWS + 1,
-            scales_size=scales * np.dtype(FLOATS[scheme.weight.scale]).itemsize,
-            zeros_size=scales if scheme.weight.zero_point else 0,
             panels=panels,
             panel_size=panels * panel_size,
             work_size=BIAS_SIZE + row_size(layout.k, layout.width),
