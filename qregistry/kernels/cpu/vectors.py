@@ -178,9 +178,12 @@ class Vectors:
         )
         return [column for pair in zip(even, odd, strict=True) for column in pair]
 
-    def totals(self, vectors: Sequence[Value]) -> Value:
+    def totals(
+        self, vectors: Sequence[Value], add: Callable[[Value, Value], Value] | None = None
+    ) -> Value:
         """One lane per vector, holding the sum of its lanes. The count is a power of two."""
-        vectors, per_sum = list(vectors), LANES
+        vectors, per_sum = list(vectors), vectors[0].type.count
+        add = add or self.fadd
         while per_sum > 1:
             per_sum //= 2
             paired = len(vectors) > 1
@@ -188,5 +191,5 @@ class Vectors:
             low = [i for i in range(count) if not i & per_sum]
             high = [i + per_sum for i in low]
             pairs = zip(vectors[::2], vectors[1::2] if paired else vectors, strict=True)
-            vectors = [self.fadd(self.shuffle(*p, low), self.shuffle(*p, high)) for p in pairs]
+            vectors = [add(self.shuffle(*p, low), self.shuffle(*p, high)) for p in pairs]
         return vectors[0]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import qregistry as qr
 from qregistry.backend import get_backend
 from qregistry.kernels import matmul_for, problem_for
 from qregistry.kernels.runtime import Device
@@ -20,13 +21,13 @@ N, K, EXPERTS = 130, 200, 3
 
 def in_parts(bound, x, y, experts, parts):
     """The parts run last to first, in scratch memory that is full of NaNs and has a guard."""
-    from qregistry.kernels.matmul.cpu.bound import Job, multiply, needs_staging, stage
+    from qregistry.kernels.matmul.cpu.bound import Job, multiply, stage
 
     rows = y.shape[0]
     memory = np.full(bound.scratch_size(rows, parts) + 64, 255, np.uint8)
     owners = 0 if experts is None else experts.data_ptr()
     job = Job(x.data_ptr(), y.data_ptr(), rows, rows // x.shape[0], owners, memory.ctypes.data + 1)
-    for function in (stage, multiply) if needs_staging(bound.address, rows) else (multiply,):
+    for function in (stage, multiply) if bound.needs_staging(rows, parts) else (multiply,):
         for part in reversed(range(parts)):
             function(bound.address, job, part, parts)
     assert (memory[-63:] == 255).all()
@@ -71,6 +72,24 @@ def test_any_number_of_parts_gives_the_same_bits(tokens, activations, tolerance,
     for parts in (1, 2, 5, 40):
         y = framework.tensor(np.full(whole.shape, np.nan))
         np.testing.assert_array_equal(in_parts(bound, x, y, experts, parts), whole)
+
+
+@pytest.mark.parametrize(
+    ("rows", "parts"), [(1, 40), (23, 16), (30, 2), (31, 16), (1101, 2), (1101, 6)]
+)
+def test_a_dense_integer_layer_is_the_same_however_its_rows_are_shared(rows, parts, framework, rng):
+    """Parts stage all inputs for themselves, or a run of them, or all for each other."""
+    layer = framework.linear(rng.normal(size=(N, K)))
+    qr.quantize(framework.tree({"proj": layer}), "wint4")
+    backend, x = get_backend(framework.name), framework.tensor(rng.normal(size=(rows, K)))
+    spec = problem_for(layer.quant_method.layout, Device(), "float32", "auto")
+    bound = matmul_for(spec, backend, x).bind(backend.buffers(layer), None)
+    whole, found = (
+        in_parts(bound, x, framework.tensor(np.full((rows, N), np.nan)), None, count).copy()
+        for count in (1, parts)
+    )
+    assert error(whole, to_numpy(x) @ to_numpy(layer.dequantize()).T) < 8e-3
+    np.testing.assert_array_equal(found, whole)
 
 
 def test_emulated_inputs_need_python(framework, rng):

@@ -11,7 +11,44 @@ from .records import setup_of
 BLOCK_ROWS = 6  # that pass over a panel together; with its vectors, they fill the registers
 TILE_COST = 6  # reading a tile takes about as long as multiplying it by this many rows
 START_BYTES = 8192
+STAGING_COST = 80  # quantizing a row takes about as long as multiplying it by this many outputs
+SHARED_ROWS = 24  # every part stages fewer sooner than the parts can wait for each other
 BIAS_SIZE = 4 * TILE
+
+
+@njit
+def row_groups(s: np.record, rows: int, parts: int) -> int:
+    """Into how many runs of rows a dense integer matmul is cut, each for as many of the parts.
+
+    Every run reads all the weights, and every part of a run needs all its inputs.
+    """
+    best, least = 1, np.inf
+    for groups in range(1, parts + 1 if s.stage and not s.experts else 1):
+        cost = TILE_COST * s.n * groups / parts + STAGING_COST * rows / groups
+        if parts % groups == 0 and cost < least:
+            best, least = groups, cost
+    return best
+
+
+@njit
+def shares_inputs(s: np.record, rows: int, parts: int) -> bool:
+    """Whether inputs are staged once for all. Two parts do it twice sooner than they trade them."""
+    if not s.stage or s.experts or rows < SHARED_ROWS:
+        return False
+    return parts > 2 * row_groups(s, rows, parts)
+
+
+@njit
+def take_row_group(t: np.record) -> None:
+    """Turn a task into the same part's task in its own run of rows."""
+    s = setup_of(t)
+    groups = row_groups(s, t.rows, t.parts)
+    t.parts //= groups
+    group, t.part = divmod(t.part, t.parts)
+    start, stop = t.rows * group // groups, t.rows * (group + 1) // groups
+    t.x += start * s.k * ITEM_SIZES[s.x_type]
+    t.y += start * s.n * ITEM_SIZES[s.y_type]
+    t.rows = stop - start
 
 
 @njit

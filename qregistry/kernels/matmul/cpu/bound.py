@@ -19,6 +19,7 @@ from qregistry.kernels.cpu.generated import call
 from qregistry.kernels.cpu.memory import address_of, keep, view
 from qregistry.kernels.runtime import Runtime
 
+from .bands import shares_inputs
 from .records import BUFFERS, SETUP, record_at
 from .scratch import scratch_size
 
@@ -48,8 +49,11 @@ class BoundMatmul:
         self.address = self.operands.ctypes.data
 
     def scratch_size(self, rows: int, parts: int) -> int:
-        """In bytes. It also serves fewer rows or parts."""
+        """In bytes. It also serves fewer rows."""
         return _scratch_size(self.address, rows, parts)
+
+    def needs_staging(self, rows: int, parts: int) -> bool:
+        return _shares_inputs(self.address, rows, parts)
 
     def __call__(self, runtime: Runtime, x: Tensor, experts: Tensor | None = None) -> Tensor:
         m = x.shape[0]
@@ -76,11 +80,6 @@ def _call(function: int, matmul: int, job: Job, part: int, parts: int) -> None:
 
 
 @njit
-def needs_staging(matmul: int, rows: int) -> bool:
-    return rows >= _setup(matmul).shared_rows
-
-
-@njit
 def stage(matmul: int, job: Job, part: int, parts: int) -> None:
     _call(_setup(matmul).stage, matmul, job, part, parts)
 
@@ -93,6 +92,11 @@ def multiply(matmul: int, job: Job, part: int, parts: int) -> None:
 @kernel()
 def _scratch_size(matmul: int, rows: int, parts: int) -> int:
     return scratch_size(_setup(matmul), rows, parts)
+
+
+@kernel()
+def _shares_inputs(matmul: int, rows: int, parts: int) -> bool:
+    return shares_inputs(_setup(matmul), rows, parts)
 
 
 @cache
@@ -123,7 +127,7 @@ def _run(
     weight = codes, scales, zeros, second_scale, code_map
     operands = np.array((setup, *weight, columns, column_scale, input_scale, bias))
     matmul = address_of(operands)
-    for function in (s.stage if rows >= s.shared_rows else 0, s.multiply):
+    for function in (s.stage if shares_inputs(s, rows, parts) else 0, s.multiply):
         if function and parts == 1:
             _call(function, matmul, Job(x, y, rows, repeat, experts, scratch), np.int64(0), parts)
         elif function:

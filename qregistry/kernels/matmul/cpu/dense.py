@@ -11,7 +11,7 @@ from qregistry.kernels.runtime import Runtime
 
 from . import records
 from .bound import BoundMatmul
-from .records import BUFFERS, NEVER, TASK, make_setup, phase, record_at, record_type
+from .records import BUFFERS, TASK, make_setup, phase, record_at, record_type
 from .scratch import divide
 
 SETUP = record_type(*records.SETUP.names, "transposed")
@@ -33,7 +33,6 @@ def bind(
         n=n,
         k=k,
         x_type=kind,
-        shared_rows=NEVER,
         work_size=4 * (k + n),
         transposed=transposed,
     )

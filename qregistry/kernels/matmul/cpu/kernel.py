@@ -19,7 +19,7 @@ from .bound import BoundMatmul
 from .compiled import CompiledMatmul
 from .decoders import Variant
 from .outputs import SumsArguments, store_sums
-from .records import NEVER, phase
+from .records import phase
 from .tile import EXPAND, Arguments, multiply_or_expand, scale_stride
 
 _scratch = threading.local()
@@ -54,7 +54,6 @@ class CpuMatmul(CompiledMatmul):
             many_rows=generate(panel.multiply, panel.PanelArguments, shape, LANES).address,
             store=generate(store_sums, SumsArguments, None, LANES).address,
             band=driver.BAND,
-            shared_rows=NEVER,
             panel_rows=panel.fewest_rows(variant, shape),
             panel_size=panel.PANEL_SIZE,
             work_size=driver.work_size(layout),

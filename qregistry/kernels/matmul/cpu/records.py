@@ -12,7 +12,6 @@ from qregistry.kernels.cpu.memory import view
 from qregistry.kernels.matmul.reference import WEIGHT_BUFFERS
 
 BUFFERS = (*WEIGHT_BUFFERS, "columns", "column_scale", "input_scale")
-NEVER = 1 << 62  # a number of rows
 
 
 def record_type(*names: str) -> np.dtype:
@@ -21,7 +20,7 @@ def record_type(*names: str) -> np.dtype:
 
 # What stays the same from call to call: the `s` of a driver, which appends fields of its own.
 SETUP = record_type(
-    "stage",  # the address of a `phase`
+    "stage",  # the address of a `phase`, or 0 where parts always stage their own inputs
     "multiply",
     "n",
     "k",
@@ -35,7 +34,6 @@ SETUP = record_type(
     "y_type",
     "x_stride",  # bytes from one staged input row to the next
     "band",  # input rows that share the decoding of a tile
-    "shared_rows",  # from this many, inputs are staged once for all parts
     "panel_rows",  # from this many, weights are decoded into a panel
     "panel_size",  # bytes of scratch memory, for each part
     "work_size",

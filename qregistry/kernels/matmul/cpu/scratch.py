@@ -6,6 +6,7 @@ A part's own memory holds its work area, a panel, its staged inputs, and the sor
 import numpy as np
 from numba import njit
 
+from .bands import SHARED_ROWS, shares_inputs
 from .records import setup_of
 
 
@@ -15,18 +16,24 @@ def _whole_lines(size: int) -> int:
 
 
 @njit
-def _sizes(s: np.record, rows: int) -> tuple[int, int, int, int]:
-    """Of the shared inputs, a panel, a part's own inputs, and all that a part has."""
-    shared = (rows + 1) * s.x_stride if rows >= s.shared_rows else 0  # panels read rows in pairs
-    own = (min(rows, s.band, s.shared_rows) + 1) * s.x_stride
+def _sizes(s: np.record, rows: int, parts: int) -> tuple[int, int, int, int]:
+    """Of the shared inputs, a panel, a part's own inputs, and all that a part has.
+
+    None shrinks as rows grow. Panels read rows in pairs, so inputs have a spare one.
+    """
+    shared, own = 0, min(rows, s.band)
+    if s.stage and not s.experts and parts > 2:
+        shared = rows + 1
+        own = min(own, max(SHARED_ROWS, 2 * rows // parts + 1))
     panel = s.panel_size if rows >= s.panel_rows else 0
     sorting = 8 * (4 * rows + s.experts + 2)
-    return shared, panel, own, _whole_lines(s.work_size + panel + own + sorting)
+    inputs = (own + 1) * s.x_stride
+    return shared * s.x_stride, panel, inputs, _whole_lines(s.work_size + panel + inputs + sorting)
 
 
 @njit
 def scratch_size(s: np.record, rows: int, parts: int) -> int:
-    shared, _, _, each = _sizes(s, rows)
+    shared, _, _, each = _sizes(s, rows, parts)
     return 64 + shared + parts * each
 
 
@@ -34,8 +41,9 @@ def scratch_size(s: np.record, rows: int, parts: int) -> int:
 def divide(t: np.record) -> tuple[int, int, int, int]:
     """The addresses of a task's work area, panel, staged inputs and sorted rows."""
     s = setup_of(t)
-    shared, panel_size, own, each = _sizes(s, t.rows)
+    shared, panel_size, own, each = _sizes(s, t.rows, t.parts)
     first = _whole_lines(t.scratch)
     work = first + shared + t.part * each
     panel = work + s.work_size
-    return work, panel, first if shared else panel + panel_size, panel + panel_size + own
+    inputs = panel + panel_size
+    return work, panel, first if shares_inputs(s, t.rows, t.parts) else inputs, inputs + own

@@ -12,10 +12,12 @@ from qregistry.kernels.matmul.cpu.bands import (
     prefetch_start,
     rows_of,
     share,
+    shares_inputs,
     sort_rows,
+    take_row_group,
 )
 from qregistry.kernels.matmul.cpu.inputs import stored_row
-from qregistry.kernels.matmul.cpu.records import TASK, record_at, record_type
+from qregistry.kernels.matmul.cpu.records import TASK, record_at, record_type, setup_of
 from qregistry.kernels.matmul.cpu.scratch import divide
 from qregistry.layout import STRIP, TILE
 
@@ -44,7 +46,7 @@ def stage_integers(address: int) -> None:
     s = record_at(t.setup, SETUP)
     work, _, staged, sorting = divide(t)
     order, _ = sort_rows(t, sorting)
-    start, stop = len(order) * t.part // t.parts, len(order) * (t.part + 1) // t.parts
+    start, stop = t.rows * t.part // t.parts, t.rows * (t.part + 1) // t.parts
     _quantize(s, t, order[start:stop], work, staged + start * s.x_stride)
 
 
@@ -52,6 +54,9 @@ def multiply_integers(address: int) -> None:
     t = record_at(address, TASK)
     s = record_at(t.setup, SETUP)
     work, panel, staged, sorting = divide(t)
+    is_shared = shares_inputs(setup_of(t), t.rows, t.parts)
+    if not is_shared:
+        take_row_group(t)
     order, bands = sort_rows(t, sorting)
     tiles = -(-s.n // TILE)
     own = share(bands, tiles, t.part, t.parts)
@@ -62,13 +67,14 @@ def multiply_integers(address: int) -> None:
         expert, first, last = bands[band, 0], bands[band, 1], bands[band, 2]
         tile = expert * tiles + task % tiles
         scales, zeros = t.scales + tile * s.scales_size, t.zeros + tile * s.zeros_size
-        if t.rows < s.shared_rows and band != staged_band:
-            _quantize(s, t, order[first:last], work, staged + first * s.x_stride)
+        if not is_shared and band != staged_band:
+            _quantize(s, t, order[first:last], work, staged)
             staged_band = band
         start, stop = rows_of(bands[band], task, own)
         if start < stop:
             weight = t.codes + tile * s.codes_size, scales, zeros, s.width // STRIP, s.steps
-            inputs = staged + start * s.x_stride, s.x_stride, stop - start
+            place = start if is_shared else start - first
+            inputs = staged + place * s.x_stride, s.x_stride, stop - start
             to = destination(t, order[start:stop], expert, column, work)
             is_few = stop - start < s.panel_rows
             if not is_few or s.scales_size <= 4 * TILE:  # else they are fetched with the codes

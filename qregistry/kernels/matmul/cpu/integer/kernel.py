@@ -24,7 +24,6 @@ from .variant import IntegerVariant, Staging, safe_products
 
 BAND = 86 * BLOCK_ROWS
 PANEL_BYTES = {8: 256 << 10, 16: 512 << 10}  # by lanes: half of a usual second-level cache
-SHARED_ROWS = 24  # fewer are quantized sooner by every part than the parts can wait for each other
 
 
 class IntegerMatmul(CompiledMatmul):
@@ -56,7 +55,6 @@ class IntegerMatmul(CompiledMatmul):
             many_rows=generate(many_rows, TileArguments, variant, count).address,
             steps=ceil_div(layout.width if layout.gathered else layout.k, staging.step),
             band=BAND,
-            shared_rows=SHARED_ROWS,
             panel_rows=FEW_ROWS + 1,
             panels=panels,
             panel_size=panels * panel_size,
