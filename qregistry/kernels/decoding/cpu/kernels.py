@@ -73,7 +73,7 @@ class CpuStepKernels(StepKernels):
             scratch = self._scratch(index, compiled.scratch_size(rows, self.threads))
             job = bound.Job(x.data_ptr(), y.data_ptr(), rows, rows // tokens, owners, scratch)
             multiplying.append(stages.MatmulArguments(compiled.address, job))
-            if rows >= compiled.setup["shared_rows"][0]:
+            if compiled.needs_staging(rows, self.threads):
                 preparing.append(multiplying[-1])
         for function, jobs in ((stages.prepare_inputs, preparing), (stages.multiply, multiplying)):
             self.work += [Stage(function, job, self.threads, i == 0) for i, job in enumerate(jobs)]
