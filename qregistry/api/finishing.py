@@ -43,6 +43,8 @@ def finish_loading(
                 for slot, _ in chosen:
                     convert(slot, config, backend, loader.activations)
     if config:
+        if held := loader.held_in_float():
+            warn(f"these weights stay float, as no module holds them packed: {abbreviate(held)}")
         if unknown_layers := loader.unclassified():
             warn(
                 f"these layers are of no known kind and stay float: {abbreviate(unknown_layers)}. "

@@ -21,7 +21,7 @@ from qregistry.config.blocks import flatten
 from qregistry.formats.base import FP8, WeightFormat
 from qregistry.formats.gptq import ACTIVATION_SCALES
 from qregistry.formats.unscaled import UNSCALED, UnscaledFP8
-from qregistry.naming.classes import holds_only_floats, model_types
+from qregistry.naming.classes import OWN_FORWARD, holds_only_floats, is_among, model_types
 from qregistry.naming.families import ACTIVATION_READERS, ACTIVATIONS, family_of
 from qregistry.naming.names import ORDINARY, Kind, Layer, classify, fused_name, text_expert_count
 from qregistry.numerics.scheme import Scheme, Shape
@@ -126,10 +126,14 @@ class Plan:
                 is_float = bool(mixed and planned.format) and _stack_of(name) in mixed
             else:
                 is_float = holds_only_floats(planned.layer, types, has_experts=bool(stacks))
-            if is_float and planned.scheme:
-                reason = f"{planned.decision.reason}, but its module holds only floats"
-                decision = planned.decision._replace(reason=reason)
-                self.entries[name] = replace(planned, decision=decision, held_in_float=True)
+            if not (is_float and planned.scheme):
+                continue
+            reason = f"{planned.decision.reason}, but its module holds only floats"
+            decision = planned.decision._replace(reason=reason)
+            is_linear = planned.layer.kind == "linear" and not planned.format
+            if is_linear and is_among(planned.layer, OWN_FORWARD, types):
+                decision = Decision(None, reason)  # in files too, so that every route agrees
+            self.entries[name] = replace(planned, decision=decision, held_in_float=True)
 
     def _add(self, name: str, module: StoredModule) -> None:
         tensors = module.tensors

@@ -335,3 +335,17 @@ def test_a_model_with_layers_all_its_own_is_written_and_loaded(tmp_path, cli):
     with pytest.warns(qr.QuantizationWarning, match="dequantized"):
         model = load(tmp_path / "out")
     assert 0 < error(ibert.run(model), ibert.run(source)) < 0.02
+
+
+def test_a_linear_layer_with_its_own_forward_pass_stays_float_by_every_route(tmp_path, cli):
+    deepseek = Architecture("DeepseekV4ForCausalLM")
+    deepseek.build().save_pretrained(tmp_path / "in")
+    assert cli("quantize", tmp_path / "in", "-q", "wint8", "-o", tmp_path / "out")[0] == 0
+    loaded, written = load(tmp_path / "in", "wint8"), load(tmp_path / "out")
+    assert error(deepseek.run(written), deepseek.run(loaded)) < 1e-5
+
+
+def test_a_rule_for_a_router_that_is_no_layer_is_not_dropped_in_silence(tmp_path):
+    tiny_model("qwen3_moe", **MOE_MODELS["qwen3_moe"]).save_pretrained(tmp_path)
+    with pytest.warns(qr.QuantizationWarning, match=r"stay float.*layers.0.mlp.gate"):
+        load(tmp_path, {"quantization": "wint8", "rules": {"mlp.gate": "wint8"}})

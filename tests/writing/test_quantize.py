@@ -219,12 +219,9 @@ def test_on_a_gpu(llama, run, tmp_path):
 
 
 def test_experts_that_the_plan_cannot_see_are_reported(run, tmp_path):
-    tiny_model("jetmoe", num_local_experts=2, num_experts_per_tok=2).save_pretrained(
-        tmp_path / "in"
-    )
-    assert "input_linear.weight" in run(
-        "quantize", tmp_path / "in", "-q", "wint8", "-o", tmp_path / "o"
-    )
+    tensors = {"fc.weight": np.ones((64, 64), "f"), "moe.bank": np.ones((2, 64, 64), "f")}
+    source = write_checkpoint(tmp_path / "in", {}, tensors)
+    assert "moe.bank" in run("quantize", source, "-q", "wint8", "-o", tmp_path / "out")
 
 
 @pytest.mark.parametrize(
