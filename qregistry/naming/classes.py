@@ -26,7 +26,7 @@ OWN_FORWARD = {
     "layer": _types("granitemoe granitemoehybrid granitemoeshared"),
     "gate": _types("hy_v3"),
     "wo_a": _types("deepseek_v4"),
-    "lm_head": _types("dory idefics pi0"),
+    "lm_head": _types("dory idefics"),
     "output": _types("ergo"),
 }
 

@@ -85,7 +85,7 @@ FROM_HEADERS = [
     ("ct-w4a16", setting(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity"),
     ("ct-w4a16-asym", drop(f"{UP}.weight_zero_point"), "weight_zero_point is missing"),
     ("gptq-int4", setting(bits=8), "but the config"),
-    ("gptq-int4", setting(bits=3), "bits.*got 3"),
+    ("gptq-int4", setting(bits=5), "bits.*got 5"),
     ("gptq-int4", setting(checkpoint_format="marlin"), "marlin"),
     ("awq-gemm", setting(version="GEMV"), "gemv"),
     ("gptq-int4-desc-act", drop(f"{UP}.g_idx"), "up_proj: its g_idx is missing"),

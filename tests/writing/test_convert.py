@@ -168,8 +168,8 @@ def test_a_newer_native_version_is_refused_by_name(run, tmp_path):
     run("convert", source("ct-mixed"), "--format", "qregistry", "-o", tmp_path / "out")
     config = json.loads((tmp_path / "out" / "config.json").read_text())
     block = config["quantization_config"]
-    with pytest.raises(qr.QuantizationError, match="version 2 of the qregistry format.*upgrade"):
-        qr.resolve(None, {"quantization_config": block | {"version": 2, "groups": "new"}})
+    with pytest.raises(qr.QuantizationError, match="version 9 of the qregistry format.*upgrade"):
+        qr.resolve(None, {"quantization_config": block | {"version": 9, "groups": "new"}})
     for scheme in (None, [], {"weight": None}, {"weight": {"element": "int4", "group": [1.5, 1]}}):
         with pytest.raises(qr.QuantizationError, match="groups"):
             qr.resolve(
