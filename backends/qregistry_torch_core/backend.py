@@ -16,6 +16,7 @@ from qregistry.naming.names import classify
 from qregistry.numerics.scheme import Scheme
 
 from . import fold_state, modes, ops
+from .direct import multiply_directly
 from .distributed import Distributed
 from .experts import FloatStack, expert_inputs, is_transposed, stack_slots
 from .gradients import backpropagate
@@ -214,6 +215,10 @@ class TorchBackend(TorchRuntime, Distributed, Backend):
         experts: Tensor | None,
         activations: str,
     ) -> Tensor:
+        if experts is None:
+            y = multiply_directly(self, packing, buffers, x, bias, activations)
+            if y is not None:
+                return y
         layout = packing.layout
         shape = x.shape
         device = x.device

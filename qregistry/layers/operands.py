@@ -1,6 +1,6 @@
 """Checks between a layer's tensors, which users can change, and kernels, which trust addresses."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from qregistry.backend import Backend
 from qregistry.base.arrays import Tensor
@@ -16,21 +16,26 @@ _MAX_PASSED = 1 << 14
 _passed: dict[int, Layout] = {}
 
 
-def check_buffers(layout: Layout, buffers: Mapping[str, Tensor], backend: Backend) -> None:
-    """Refuse buffers that are not the layout's. It is cheap for those that passed before.
+def fingerprint(layout: Layout, buffers: Mapping[str, Tensor], *facts: Hashable) -> int | None:
+    """A hash of all that a check of these buffers depends on, and of other `facts`.
 
-    No hook sees `.data =` or `resize_`, so the tensors themselves are asked at each call.
+    No hook sees `.data =` or `resize_`, so the tensors themselves are asked at each call. Whoever
+    remembers the hash must keep the layout, so that no other gets its `id`.
     """
     try:
-        facts: list = [id(layout)]
         for name in layout.buffers:
             tensor = buffers[name]
             facts += tensor.data_ptr(), tensor.dtype, tensor.is_contiguous(), *tensor.shape
-        key = hash(tuple(facts))
-        if key in _passed:
-            return
     except (KeyError, AttributeError, RuntimeError):  # missing, None, or without storage
-        key = None
+        return None
+    return hash((id(layout), facts))
+
+
+def check_buffers(layout: Layout, buffers: Mapping[str, Tensor], backend: Backend) -> None:
+    """Refuse buffers that are not the layout's. It is cheap for those that passed before."""
+    key = fingerprint(layout, buffers)
+    if key in _passed:
+        return
     for name in layout.buffers:
         if fault := _fault(layout, name, buffers, backend):
             raise QuantizationError(
@@ -42,7 +47,6 @@ def check_buffers(layout: Layout, buffers: Mapping[str, Tensor], backend: Backen
 
 
 def _remember(key: int, layout: Layout) -> None:
-    """The layout is kept, so that no other gets its `id`."""
     if len(_passed) > _MAX_PASSED:
         _passed.clear()
     _passed[key] = layout

@@ -1,5 +1,6 @@
 """Dequantize and multiply: the last resort, the oracle of every other kernel, and their base."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -48,6 +49,8 @@ class MatmulSpec:
 
 class MatmulKernel:
     """One spec's matmul. It holds no weights, so all layers of one layout share it."""
+
+    vendor_rows = math.inf  # from this many, a call uses the framework's matmul and beats `bind`'s
 
     def __init__(self, spec: MatmulSpec, runtime: Runtime) -> None:
         self.spec = spec

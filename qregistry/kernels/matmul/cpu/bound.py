@@ -6,7 +6,7 @@ Compiled code calls `stage` for every part if `needs_staging`, waits for them al
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -55,16 +55,19 @@ class BoundMatmul:
     def needs_staging(self, rows: int, parts: int) -> bool:
         return _shares_inputs(self.address, rows, parts)
 
-    def __call__(self, runtime: Runtime, x: Tensor, experts: Tensor | None = None) -> Tensor:
-        m = x.shape[0]
-        rows = m if experts is None else experts.shape[0]
-        y = runtime.empty(x, (rows, int(self.setup["n"][0])))
-        launch = launcher()  # which starts the pool
-        launch(
-            pool.use_threads(runtime.threads()), *self.operands.tolist(), x.data_ptr(),
-            y.data_ptr(), rows, rows // m, 0 if experts is None else experts.data_ptr(),
-        )  # fmt: skip
-        return y
+    def launcher(self, runtime: Runtime) -> Callable[[int, int, int], None]:
+        """A dense layer's call from Python: of x's address, y's, and the rows.
+
+        It does not keep the layer's tensors alive.
+        """
+        return partial(_launch, runner(), runtime, self.setup, self.operands.tolist())
+
+
+def _launch(
+    run: Callable[..., None], runtime: Runtime, held_setup: np.ndarray, operands: list[int],
+    x: int, y: int, rows: int,
+) -> None:  # fmt: skip
+    run(pool.use_threads(runtime.threads()), *operands, x, y, rows, 1, 0)
 
 
 @njit(inline="always")
@@ -100,7 +103,7 @@ def _shares_inputs(matmul: int, rows: int, parts: int) -> bool:
 
 
 @cache
-def launcher() -> Callable[..., None]:
+def runner() -> Callable[..., None]:
     """`_run`, without numba's dispatch on types, and within the pool's lock if it has one."""
     guard = pool.pool_guard()
     run = _run.compile((types.int64,) * (OPERANDS + 6))

@@ -9,7 +9,7 @@ from qregistry.kernels.matmul.reference import Buffers, MatmulKernel, MatmulSpec
 from qregistry.kernels.runtime import Runtime
 from qregistry.layout import TILE
 
-from .bound import BoundMatmul, launcher
+from .bound import BoundMatmul, runner
 from .records import BUFFERS, make_setup
 
 
@@ -36,7 +36,7 @@ class CompiledMatmul(MatmulKernel):
         self.address = self.setup.ctypes.data
         self.names = [name if name in layout.buffers else None for name in BUFFERS]
         self.y_dtype: str | None = None  # where it is not that of x
-        self.launch = launcher()
+        self.run = runner()
 
     def __call__(
         self, x: Tensor, buffers: Buffers, bias: Tensor | None, experts: Tensor | None = None
@@ -44,7 +44,7 @@ class CompiledMatmul(MatmulKernel):
         runtime, m = self.runtime, x.shape[0]
         rows = m if experts is None else experts.shape[0]
         y = runtime.empty(x, (rows, self.layout.n), self.y_dtype)
-        self.launch(
+        self.run(
             pool.use_threads(runtime.threads()), self.address,
             *[buffers[name].data_ptr() if name else 0 for name in self.names],
             0 if bias is None else bias.data_ptr(), x.data_ptr(), y.data_ptr(), rows, rows // m,

@@ -41,7 +41,9 @@ def bind(
 
 def linear(runtime: Runtime, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """[1, N] from contiguous tensors of one type: x with K values, and a weight [N, K]."""
-    return bind(runtime, weight, bias)(runtime, x.reshape([1, -1]))
+    y = runtime.empty(x, (1, weight.shape[0]))
+    bind(runtime, weight, bias).launcher(runtime)(x.data_ptr(), y.data_ptr(), 1)
+    return y
 
 
 @njit(**FAST)
