@@ -21,6 +21,7 @@ class Tensor(Protocol):
 
     shape: Sequence[int]
     dtype: object
+    itemsize: int
     requires_grad: bool
     T: "Tensor"
     mT: "Tensor"

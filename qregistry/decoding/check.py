@@ -11,6 +11,7 @@ from qregistry.base.arrays import Module
 from qregistry.base.errors import QuantizationError
 from qregistry.base.performance import warn_once
 from qregistry.cache.attach import float_caches
+from qregistry.kernels.cpu.huge_pages import prefer_huge_pages
 from qregistry.kernels.decoding.cache import StepCache
 from qregistry.kernels.decoding.decoder import Decoder
 from qregistry.kernels.decoding.step import Capture, Step, run_once
@@ -60,6 +61,8 @@ def checked(model: Module, library: StepLibrary, length: int) -> tuple[Descripti
     device = backend.device(description.decoder.norm.weight)
     with _checking:
         dispatcher = _dispatchers.setdefault(model, Dispatcher("decoding"))
+        if device.type == "cpu" and description.signature not in dispatcher.chosen:
+            prefer_huge_pages(description.decoder.weights())
         usable = dispatcher.choose(description.signature, candidates, device, backend)
     return (description, usable) if usable else None
 

@@ -87,52 +87,67 @@ def attend_tokens(
     """
     rows, size = _up(len(queries), QUERIES), keys.size
     width = _up(values.size, LANES)
-    tile_size = _up(TILE * max(size, values.size) + LANES, LANES)
-    sizes = 2 * tile_size + TILE * LANES, 5 * BAND, rows * STRIDE, rows * (width + LANES)
-    memory = aligned(sizes[0] + sizes[1] + sizes[2] + sizes[3] + rows * size)
-    tile = memory[:tile_size]
-    turned = address_of(memory) + 4 * tile_size
-    fields = memory[sizes[0] :][: sizes[1]].reshape(5, BAND)
-    logits = memory[sizes[0] + sizes[1] :][: sizes[2]].reshape(rows, STRIDE)
-    sums = memory[sizes[0] + sizes[1] + sizes[2] :][: sizes[3]].reshape(rows, width + LANES)
-    padded = memory[len(memory) - rows * size :].reshape(rows, size)
-    tile[:], fields[:], sums[:], padded[:] = 0, 0, 0, 0  # subnormal rubbish would be slow
+    tile_size = _up(TILE * max(size, values.size) + TILE * LANES, LANES)
+    memory = aligned(2 * tile_size + 5 * BAND + rows * (STRIDE + width + LANES + size))
+    tile = address_of(memory)
+    turned = tile + 4 * tile_size
+    fields = turned + 4 * tile_size
+    logits = fields + 4 * 5 * BAND
+    sums = logits + 4 * rows * STRIDE
+    padded = sums + 4 * rows * (width + LANES)
+    _clear(sums, rows * (width + LANES + size))
+    _clear(fields, 5 * BAND)
+    state, own = view(sums, (rows, width + LANES), f32), view(padded, (rows, size), f32)
     for q in range(len(queries)):
         total = f32(0)
         for i in range(size):
-            padded[q, i] = queries[q, i]
+            own[q, i] = queries[q, i]
             total += queries[q, i]
-        sums[q, width + 1], sums[q, width + 2] = LOWEST, total
+        state[q, width + 1], state[q, width + 2] = LOWEST, total
 
-    tile_at, logits_at, sums_at = address_of(tile), address_of(logits), address_of(sums)
+    per_token, floats = view(fields, (5, BAND), f32), view(tile, tile_size, f32)
     for band in range(0, count, BAND):
         length, first = min(BAND, count - band), token + band
         for t in range(0, length, TILE):
             tokens = min(TILE, length - t)
-            load_codes(keys, first + t, tokens, tile)
             columns = _up(tokens, LANES)
-            call(tiles.transpose, (tile_at, size, columns, turned))
-            ahead = (keys, first + t + TILE) if t + TILE < length else (values, first)
-            operands = address_of(padded), size, turned, TILE, logits_at + 4 * t, STRIDE
-            call(tiles.multiply, (*operands, rows, size, columns, 0, *_extent(*ahead)))
-        load_fields(keys, first, fields[0, :length], fields[1, :length])
-        load_fields(values, first, fields[2, :length], fields[3, :length])
+            load_codes(keys, first + t, tokens, floats)
+            _clear(tile + 4 * tokens * size, (columns - tokens) * size + LANES)
+            ahead, extent = _extent(
+                *((keys, first + t + TILE) if t + TILE < length else (values, first))
+            )
+            call(tiles.transpose, (tile, size, columns, turned, ahead, extent // 2))
+            operands = padded, size, turned, TILE, logits + 4 * t, STRIDE
+            call(
+                tiles.multiply,
+                (*operands, rows, size, columns, 0, ahead + extent // 2, extent // 2),
+            )
+        load_fields(keys, first, per_token[0, :length], per_token[1, :length])
+        load_fields(values, first, per_token[2, :length], per_token[3, :length])
         if bias:
-            widen(bias, band, np.int64(0), fields[4, :length])
-        where = address_of(visible), band, length, address_of(fields), BAND
-        call(tiles.softmax, (logits_at, STRIDE, len(queries), *where, sums_at, width))
+            widen(bias, band, np.int64(0), per_token[4, :length])
+        where = address_of(visible), band, length, fields, BAND
+        call(tiles.softmax, (logits, STRIDE, len(queries), *where, sums, width))
         for t in range(0, length, TILE):
             tokens = min(TILE, length - t)
-            load_codes(values, first + t, tokens, tile)
-            ahead = (values, first + t + TILE) if t + TILE < length else (keys, first + BAND)
-            operands = logits_at + 4 * t, STRIDE, tile_at, values.size, sums_at, width + LANES
-            call(tiles.multiply, (*operands, rows, tokens, width, 1, *_extent(*ahead)))
+            load_codes(values, first + t, tokens, floats)
+            following = (values, first + t + TILE) if t + TILE < length else (keys, first + BAND)
+            operands = logits + 4 * t, STRIDE, tile, values.size, sums, width + LANES
+            call(tiles.multiply, (*operands, rows, tokens, width, 1, *_extent(*following)))
 
     for q in range(len(queries)):
         for i in range(values.size):
-            out[q, i] = sums[q, i]
-        out[q, values.size], out[q, values.size + 1] = sums[q, width], sums[q, width + 1]
+            out[q, i] = state[q, i]
+        out[q, values.size], out[q, values.size + 1] = state[q, width], state[q, width + 1]
     keep(memory)
+
+
+@exact
+def _clear(address: int, count: int) -> None:
+    """Also where the result is never used, since subnormal rubbish would be slow."""
+    floats = view(address, count, f32)
+    for i in range(count):
+        floats[i] = 0
 
 
 @exact

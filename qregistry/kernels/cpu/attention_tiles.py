@@ -31,16 +31,36 @@ def tiles() -> Tiles:
     return Tiles(*(generate(*each, None, count).address for each in functions))
 
 
+def _fetching(
+    v: Vectors, start: Value, size: Value, turns: Value, lines: int
+) -> Callable[[], None]:
+    """Emits, for each turn of a loop, the prefetching of its share of some memory."""
+    pace, cursor = v.minimum(v.sdiv(size, turns), 64 * lines), v.variable(start)
+
+    def fetch() -> None:
+        address = v.b.load(cursor)
+        for line in range(lines):
+            v.prefetch(v.add(address, 64 * line))
+        v.b.store(v.add(address, pace), cursor)
+
+    return fetch
+
+
 class Transposition(NamedTuple):
     source: Value  # [tokens, size]
     size: Value
     tokens: Value  # a multiple of 16
     target: Value  # [size, TILE], and the rows up to a multiple of 16
+    ahead: Value  # memory to fetch meanwhile
+    ahead_size: Value
 
 
 def transpose(v: Vectors, _: None, a: Transposition) -> None:
     n = v.count
-    with v.loop(v.sdiv(a.tokens, n)) as t, v.loop(v.sdiv(v.add(a.size, n - 1), n)) as i:
+    down, across = v.sdiv(a.tokens, n), v.sdiv(v.add(a.size, n - 1), n)
+    fetch = _fetching(v, a.ahead, a.ahead_size, v.mul(down, across), n // 4)
+    with v.loop(down) as t, v.loop(across) as i:
+        fetch()
         corner = v.address(a.source, (v.mul(t, a.size), 4 * n), (i, 4 * n))
         rows = [v.load(v.floats, v.address(corner, (a.size, 4 * row))) for row in range(n)]
         target = v.address(a.target, (i, 4 * n * TILE), (t, 4 * n))
@@ -71,8 +91,7 @@ def multiply(v: Vectors, _: None, p: Product) -> None:
     narrow = v.sdiv(v.srem(p.columns, most * v.count), v.count)
     bands = v.sdiv(p.rows, QUERIES)
     turns = v.mul(v.mul(bands, v.add(wide, narrow)), p.depth)
-    pace = v.minimum(v.sdiv(p.ahead_size, turns), 128)
-    ahead = v.variable(p.ahead)
+    fetch = _fetching(v, p.ahead, p.ahead_size, turns, 2)
     adds = v.b.icmp_signed("!=", p.adds, I64(0))
 
     def block(band: Value, column: Value, vectors: int) -> None:
@@ -84,10 +103,7 @@ def multiply(v: Vectors, _: None, p: Product) -> None:
             for row in places
         ]
         with v.loop(p.depth) as k:
-            line = v.b.load(ahead)
-            v.prefetch(line)
-            v.prefetch(v.add(line, 64))
-            v.b.store(v.add(line, pace), ahead)
+            fetch()
             start = v.address(p.b, (v.mul(k, p.b_stride), 4), (column, 4))
             right = [v.load(v.floats, v.add(start, 4 * v.count * j)) for j in range(vectors)]
             for row, own in zip(rows, sums, strict=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qregistry.base.arrays import Tensor
+from qregistry.kernels.cpu.huge_pages import prefer_huge_pages
 from qregistry.kernels.runtime import Runtime
 
 from .decoder import Attention, Decoder
@@ -73,6 +74,8 @@ class StepCache:
             for source, copy in zip(old.tensors(), new.tensors(), strict=True):
                 array(copy)[:, : self.length - first] = array(source)[:, kept]
             self.blocks[index] = new
+        if self.runtime.device(decoder.norm.weight).type == "cpu":
+            prefer_huge_pages(tensor for block in self.blocks for tensor in block.tensors())
 
     def last(self, decoder: Decoder, index: int, count: int) -> Iterator[np.ndarray]:
         """A block's last keys, then values, as float32 [key heads, count, head] on the host."""

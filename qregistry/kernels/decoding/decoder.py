@@ -161,6 +161,10 @@ class Decoder:
         """Of the packed matmuls that a step runs."""
         return [each.kernel for each in self._matmuls() if isinstance(each, PackedMatmul)]
 
+    def weights(self) -> Iterator[Tensor]:
+        for each in self._matmuls():
+            yield from each.buffers.values() if isinstance(each, PackedMatmul) else [each.weight]
+
     def cache_layout(self) -> Hashable:
         """Equal for decoders that can continue each other's caches."""
         attentions = [block.attention for block in self.blocks]

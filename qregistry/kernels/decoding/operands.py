@@ -84,14 +84,14 @@ class StepKernels(ABC):
         self.sizes = sizes
         self.like = like
         self.runtime = runtime
-        self._buffers: dict[tuple, Tensor] = {}
+        self.buffers: dict[tuple, Tensor] = {}
 
     def buffer(self, role: str, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
         """Uninitialized memory, the same in every block."""
         key = role, shape, dtype
-        if key not in self._buffers:
-            self._buffers[key] = self.runtime.empty(self.like, shape, dtype)
-        return self._buffers[key]
+        if key not in self.buffers:
+            self.buffers[key] = self.runtime.empty(self.like, shape, dtype)
+        return self.buffers[key]
 
     @abstractmethod
     def record(self, launch: Callable[[], None]) -> Callable[[], None]:

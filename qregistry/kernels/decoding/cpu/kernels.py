@@ -12,6 +12,7 @@ from qregistry.kernels.cache.codec import CacheCodec
 from qregistry.kernels.cache.cpu import coding_of
 from qregistry.kernels.cpu.attention import RawBuffer
 from qregistry.kernels.cpu.attention_tiles import tiles
+from qregistry.kernels.cpu.huge_pages import prefer_huge_pages
 from qregistry.kernels.cpu.memory import TYPES
 from qregistry.kernels.cpu.stages import ByAddress, Program, Stage
 from qregistry.kernels.decoding.decoder import Matmul, PackedMatmul, Routing, Sizes
@@ -49,6 +50,7 @@ class CpuStepKernels(StepKernels):
     def record(self, launch: Callable[[], None]) -> Callable[[], None]:
         self.work, self.held, self.scratches = [], [], {}
         launch()
+        prefer_huge_pages(self.buffers.values())
         calls: list = []
         for is_compiled, group in groupby(self.work, lambda each: isinstance(each, Stage)):
             work: list = list(group)
