@@ -32,6 +32,7 @@ from qregistry.layers.linear import packed_method
 from qregistry.naming.names import FUSED, canonical
 
 from . import guards
+from .embedding import Embedding
 from .families import ACTIVATIONS, FIXED_ROTATIONS
 from .library import NotCovered, StepLibrary, require
 from .rotary import Rotary
@@ -53,7 +54,7 @@ class Description:
     model: Module
     library: StepLibrary
     decoder: Decoder
-    embedding: Module
+    embedding: Embedding
     slots: list[int]
     original_context: float
     signature: Hashable
@@ -88,15 +89,18 @@ class _Describer:
         model, body, config, library = self.model, self.body, self.config, self.library
         library.require_plain_generation(model)
         guards.require_undisturbed(self.modules, model, body.embed_tokens, config, library)
-        for key in self.family.unset:
-            require(not getattr(config, key, None), f"its config sets {key}")
+        for key, usual in self.family.expects.items():
+            found = getattr(config, key, usual)
+            require((found or None) == usual, f"its config sets {key} to {found!r}")
         # The library takes the text's length from slot 0, and layers in one slot both fill it.
         slots = [layer.self_attn.layer_idx for layer in self.layers]
         distinct = 0 in slots and len(set(slots)) == len(slots)
         require(distinct, "its layers' `layer_idx` repeat, or leave out 0")
         kernels_for(self.device)
         self.sizes = sizes = self._sizes()
-        rotate = inspect.getmodule(guards.forward_of(model)).apply_rotary_pos_emb  # type: ignore[union-attr]
+        rotate = attrgetter("apply_rotary_pos_emb")(
+            inspect.getmodule(guards.forward_of(self.layers[0].self_attn))
+        )
         original_context = self._original_context()
         decoder = Decoder(
             sizes,
@@ -111,7 +115,7 @@ class _Describer:
         require(is_fast, "a layer runs on the reference kernel")
         code = frozenset(getattr(cls, "forward", None) for cls in set(map(type, self.modules)))
         signature = decoder.cache_layout(), self.device, code, rotate, kernels
-        parts = decoder, body.embed_tokens, slots, original_context
+        parts = decoder, Embedding(body.embed_tokens, library), slots, original_context
         return Description(model, library, *parts, signature)
 
     def _sizes(self) -> Sizes:
@@ -217,49 +221,46 @@ class _Describer:
         )
 
     def _experts(self, module: Part) -> Experts:
-        backend, family = self.backend, self.family
-        projections = self.library.projections
-        # A router that is a plain layer leaves its settings to its parent.
-        is_layer = projections.takes(module.gate)
-        settings = module if is_layer else self._own(module.gate)
-        count = settings.num_experts
-        router = self._router(module.gate, is_layer, count)
-        dtype = (
-            backend.dtype(router.weight) if isinstance(router, FloatMatmul) else self.sizes.dtype
-        )
-        least_sum = getattr(settings, "norm_min", None)
+        gate = module.gate
+        # The libraries keep these settings in the router, or in its parent.
+        settings = gate if hasattr(gate, "top_k") else module
+        count, least_sum = settings.num_experts, getattr(settings, "norm_min", None)
         if least_sum is None:
             least_sum = 0 if settings.norm_topk_prob else 1
         require(0 < settings.top_k <= count, "it routes a token to more experts than it has")
-        correction = np.zeros(count, np.float32)
-        if family.correction:
-            correction = backend.array(self._dense(attrgetter(family.correction)(module)))
-            require(
-                math.prod(correction.shape) == count, "its correction bias has an unusual shape"
-            )
-        expert, stacks = projections.stacks(module.experts)
+        has_room = all(capacity >= count for capacity in getattr(gate, "cap", ()))
+        require(has_room, "its experts drop tokens beyond their capacity")
+        router = self._router(gate, count)
+        expert, stacks = self.library.projections.stacks(module.experts)
         is_packed = "down_proj" in stacks and len(stacks) > 1
         require(is_packed, "some of its experts are not quantized, or have biases")
         shared = getattr(module, "shared_experts", None)
         return Experts(
             router,
-            Routing(count, settings.top_k, float(least_sum), dtype),
-            backend.tensor(correction, self.like, "float32"),
+            Routing(count, settings.top_k, float(least_sum), self.backend.dtype(router.weight)),
+            self._correction(module, gate, count),
             self._mlp(expert, stacks, count),
             None if shared is None else self._mlp(self._own(shared)),
         )
 
-    def _router(self, module: Part, is_layer: bool, count: int) -> Matmul:
-        if packed_method(module):
-            return self._matmuls({"gate": module}, [count], self.sizes.hidden)[0]
-        backend, weight = self.backend, self._dense(module.weight)
+    def _router(self, module: Part, count: int) -> FloatMatmul:
+        backend, projections = self.backend, self.library.projections
+        require(not packed_method(module), "its router is quantized")
+        weight = self._dense((module if projections.takes(module) else self._own(module)).weight)
         if self.family.routes_in_float32 or backend.dtype(weight) != self.sizes.dtype:
             weight = backend.tensor(backend.array(weight), self.like, "float32")
-        transposed = is_layer and backend.is_transposed(module)
-        router = FloatMatmul(self.library.projections.linear, weight, None, transposed)
+        router = FloatMatmul(projections.linear, weight, None, backend.is_transposed(module))
         is_usual = router.shape == (count, self.sizes.hidden) and backend.bias(module) is None
         require(is_usual, "its router has an unusual shape, or a bias")
         return router
+
+    def _correction(self, module: Part, gate: Part, count: int) -> Tensor:
+        values = np.zeros(count, np.float32)
+        if name := self.family.correction:
+            owner = gate if hasattr(gate, name.partition(".")[0]) else module
+            values = self.backend.array(self._dense(attrgetter(name)(owner)))
+            require(math.prod(values.shape) == count, "its correction bias has an unusual shape")
+        return self.backend.tensor(values, self.like, "float32")
 
     def _projection(
         self,
@@ -308,7 +309,7 @@ class _Describer:
         return Norm(weight, float(epsilon), self.family.norm_offset)
 
     def _own(self, module: Part) -> Part:
-        guards.require_own_code(module, self.model, self.library)
+        guards.require_own_code(module, self.model, self.family, self.library)
         return module
 
     def _dense(self, tensor: Tensor) -> Tensor:

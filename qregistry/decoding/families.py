@@ -4,6 +4,7 @@ A numerical check on a short text would miss a clamp, or a scale that starts far
 a model gets the step only if its code is that of a family named here.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -20,17 +21,20 @@ class Family(NamedTuple):
     Attributes:
         slides: It heeds its config's `sliding_window`.
         norm_offset: Added to the weight of each norm.
-        unset: Keys of its config that ask for what the step does not compute.
+        expects: Keys of its config with which it computes something else, unless they are absent
+            or have these values. None stands for any that is false.
+        reuses: Another family whose modules it is built of.
         plain_qkv: In every library, its `qkv_proj` gives all queries, then keys, then values.
         rereads: A `longrope` text is read anew once it outgrows the original context.
-        correction: Within an MLP of experts, the bias by which they are chosen.
+        correction: Within its router or an MLP of experts, the bias by which they are chosen.
         routes_in_float32: Whatever the model's type.
     """
 
     slides: bool = False
     norms: NormNames = NormNames()
     norm_offset: float = 0.0
-    unset: tuple[str, ...] = ()
+    expects: Mapping[str, object] = {}
+    reuses: str | None = None
     plain_qkv: bool = False
     rereads: bool = False
     correction: str | None = None
@@ -45,7 +49,20 @@ _GEMMA3 = Family(
         after_mlp="post_feedforward_layernorm",
     ),
     norm_offset=1.0,
-    unset=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
+    expects=dict.fromkeys(
+        ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+    ),
+)
+_ERNIE_EXPERTS = Family(
+    expects={
+        "scoring_func": "softmax",
+        "moe_norm_gate_logits": True,
+        **dict.fromkeys(("moe_group_experts", "multimodel_experts", "moe_use_token_type_bias")),
+        **dict.fromkeys(("moe_dropout_prob", "moe_all_to_all_dropout", "apply_rope_fusion")),
+    },
+    reuses="ernie4_5",
+    correction="moe_statics.e_score_correction_bias",
+    routes_in_float32=True,
 )
 
 # By the name of the library's package that holds the model's code.
@@ -60,10 +77,8 @@ FAMILIES = {
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "phi3": Family(slides=True, plain_qkv=True, rereads=True),
-    "ernie4_5": Family(unset=("apply_rope_fusion",)),
-    "ernie4_5_moe": Family(
-        correction="gate.moe_statics.e_score_correction_bias", routes_in_float32=True
-    ),
+    "ernie4_5": Family(expects={"apply_rope_fusion": None}),
+    "ernie4_5_moe": _ERNIE_EXPERTS,
 }
 
 # By the name of their class, in either library.

@@ -16,17 +16,22 @@ def forward_of(module: Module) -> Callable:
     return inspect.unwrap(type(module).forward)  # type: ignore[attr-defined]
 
 
+def _package_of(module: Module, library: StepLibrary) -> str | None:
+    """The library's package in which a forward pass is written. A class may have any name."""
+    path = forward_of(module).__module__.split(".")
+    return path[-2] if path[0] == library.name else None
+
+
 def family_of(model: Module, library: StepLibrary) -> Family:
-    """By where the model's forward pass is written: remote code or a subclass may have any name."""
-    package = forward_of(model).__module__.split(".")[:-1]
-    is_known = package[:1] == [library.name] and package[-1] in FAMILIES
-    require(is_known, "its code is not that of an architecture that the step knows")
-    return FAMILIES[package[-1]]
+    package = _package_of(model, library) or ""
+    require(package in FAMILIES, "its code is not that of an architecture that the step knows")
+    return FAMILIES[package]
 
 
-def require_own_code(module: Module, model: Module, library: StepLibrary) -> None:
-    places = forward_of(model).__module__, *library.shared_code
-    is_own = forward_of(module).__module__ in places
+def require_own_code(module: Module, model: Module, family: Family, library: StepLibrary) -> None:
+    package = _package_of(module, library)
+    is_shared = forward_of(module).__module__ in library.shared_code
+    is_own = is_shared or (package and package in (_package_of(model, library), family.reuses))
     require(is_own, f"{type(module).__name__} does not compute as {library.name}' own class does")
 
 

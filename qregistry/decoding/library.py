@@ -1,7 +1,7 @@
 """What the fused step needs from a model library, beyond its backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 
 from qregistry.base.arrays import Module, Tensor
@@ -23,12 +23,14 @@ class StepLibrary(ABC):
     Attributes:
         name: The library's top package.
         shared_code: Its modules whose layers all families use.
+        packed_tables: The exact classes of quantized embeddings that at most scale their rows.
         qkv_by_key_head: Whether its `qkv_proj` gives each key head's queries, key and value.
     """
 
     name: str
     projections: Projections
-    shared_code: Sequence[str] = ()
+    packed_tables: Collection[type]
+    shared_code: Collection[str] = ()
     qkv_by_key_head = False
 
     @abstractmethod
@@ -36,7 +38,7 @@ class StepLibrary(ABC):
         """Raise `NotCovered` if a setting or a mode, such as autocast, would be ignored."""
 
     @abstractmethod
-    def hooks(self, module: Module) -> Iterable[Callable]:
+    def hooks(self, module: Module) -> Collection[Callable]:
         """Those that a call of the module would run, and that may change something."""
 
     @abstractmethod

@@ -8,6 +8,7 @@ import numpy as np
 from qregistry.base.arrays import Tensor, namespace
 from qregistry.kernels.decoding.cache import StepCache
 from qregistry.kernels.decoding.step import Step
+from qregistry.kernels.runtime import Runtime
 from qregistry.loading.generation import Emit, PrefixCache
 
 from .check import Modes, captures_of
@@ -32,6 +33,18 @@ def end_tokens(setting: int | list | None) -> set[int]:
     if isinstance(setting, list | tuple):
         return set().union(*map(end_tokens, setting))
     return set() if setting is None else {int(setting)}
+
+
+def among_kept(
+    runtime: Runtime, narrow: Callable[[Tensor], Tensor], scores: Tensor, dropped: float
+) -> Tensor:
+    """A library's top-p on what its top-k left. A CPU would sort for longer than a token takes."""
+    if runtime.device(scores).type != "cpu":
+        return narrow(scores)
+    values = runtime.array(scores)
+    kept = np.flatnonzero(values != dropped)
+    values[:, kept] = runtime.array(narrow(runtime.tensor(values[:, kept], scores)))
+    return scores
 
 
 def decode(

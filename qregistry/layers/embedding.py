@@ -34,14 +34,14 @@ def look_up(layout: Layout, buffers: Mapping[str, Tensor], ids: Tensor, backend:
     inside = rows.clip(0, layout.n - 1)
     if device.type == "cpu" and (inside != rows).any():
         raise QuantizationError(f"an embedding of {layout.n} rows got an id outside that range")
-    values = _effective_rows(layout, arrays, inside)
+    values = effective_rows(layout, arrays, inside)
     if device.type != "cpu":
         backend.assert_in_range(ids, layout.n)
         values = namespace(values).where((inside == rows)[:, None], values, math.nan)
     return backend.tensor(values, codes, dtype)
 
 
-def _effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Array:
+def effective_rows(layout: Layout, arrays: Mapping[str, Array], rows: Array) -> Array:
     """`layout.unpack(arrays, rows).effective()`, without the index arrays that it would upload."""
     scheme = layout.scheme
     count = len(rows)

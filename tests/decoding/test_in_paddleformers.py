@@ -14,6 +14,8 @@ from support import TINY_SIZES, error
 formers = pytest.importorskip("paddleformers.transformers")
 paddle = pytest.importorskip("paddle")
 
+from paddleformers.nn.moe.moe_allgather_layer import MOEAllGatherLayerV2  # noqa: E402
+
 from qregistry_paddle.paddleformers import decoding  # noqa: E402
 from qregistry_paddle.paddleformers.step import STEP  # noqa: E402
 
@@ -23,8 +25,34 @@ MODELS = {
     "Ernie4_5ForCausalLM": {},
     "Gemma3ForCausalLM": WINDOWS | {"query_pre_attn_scalar": 20},
     "Phi3ForCausalLM": {"sliding_window": 6, "partial_rotary_factor": 0.5},
+    "Ernie4_5_MoeForCausalLM": {
+        "moe_num_experts": 6,
+        "moe_k": 3,
+        "moe_intermediate_size": 64,
+        "moe_layer_start_index": 1,
+        "moe_num_shared_experts": 1,
+        "moe_capacity": [6, 6, 6],
+        "num_nextn_predict_layers": 0,
+    },
 }
 ENDS = [9, 10, 11, 90, 91, 92]
+
+
+@pytest.fixture(autouse=True)
+def _dispatch_to_experts_on_a_cpu(monkeypatch):
+    """Paddle has the operators that move tokens to ERNIE's experts only for a GPU."""
+
+    def forward(block, x):
+        rows = x.reshape([-1, x.shape[-1]])
+        shares = block.gate.act(block.gate(rows)[0])
+        chosen = (shares + block.moe_statics.e_score_correction_bias[0]).topk(block.k)[1]
+        kept = shares * paddle.nn.functional.one_hot(chosen, len(block.experts)).sum(1)
+        kept /= kept.sum(-1, keepdim=True)
+        y = sum(kept[:, i : i + 1] * expert(rows) for i, expert in enumerate(block.experts))
+        return (y + block.shared_experts(rows)).reshape(x.shape), None, None, None
+
+    forward.__module__ = MOEAllGatherLayerV2.__module__
+    monkeypatch.setattr(MOEAllGatherLayerV2, "forward", forward)
 
 
 def lively(name="LlamaForCausalLM", **settings):
@@ -71,9 +99,11 @@ def test_logits_and_tokens_are_those_of_paddleformers(fast, monkeypatch, name, s
     assert ours(model) == theirs(model) and fast
 
 
-def test_a_quantized_cache_and_head(fast):
+def test_a_quantized_cache_and_table(fast):
     spec = {"quantization": "wint8", "rules": {"lm_head": "wint8"}, "kv_cache_quant_type": "int8"}
-    model = qr.quantize(lively(), spec)
+    model = qr.quantize(lively(tie_word_embeddings=True, pad_token_id=40), spec)
+    text = [40, 7, 40]  # Paddle's embedding gives zeros for padding
+    assert error(stepped(model, STEP, text, [1, 2, 3]), own_logits(model, text)) < 0.01
     assert ours(model) == theirs(model, use_cache=True) and fast
 
 

@@ -21,6 +21,7 @@ from qregistry.loading.generation import (
     TokenStreamer,
     crop_library_cache,
 )
+from qregistry_paddle.backend import BACKEND
 
 from .step import STEP
 
@@ -80,7 +81,7 @@ def _draw(
     if top_k:
         chances = TopKProcess(chances, top_k, 1)
     if top_p is not None and top_p < 1:
-        chances = TopPProcess(chances, top_p, 1)
+        chances = loop.among_kept(BACKEND, lambda kept: TopPProcess(kept, top_p, 1), chances, 0)
     return paddle.multinomial(chances)
 
 

@@ -1,6 +1,6 @@
 """paddleformers' part in the fused step."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import paddle
 from paddle import Tensor, nn
@@ -15,7 +15,7 @@ from qregistry.layers.projections import Projections
 from qregistry.naming.names import canonical
 from qregistry_paddle.backend import BACKEND, QuantHead
 from qregistry_paddle.experts import ExpertLinear, QuantStack
-from qregistry_paddle.layers import QuantLinear
+from qregistry_paddle.layers import QuantEmbedding, QuantLinear
 
 from .loading import head_forward
 
@@ -51,7 +51,13 @@ class PaddleProjections(Projections):
 class PaddleFormersStep(StepLibrary):
     name = "paddleformers"
     projections = PaddleProjections()
-    shared_code = "paddleformers.nn.mlp", "paddleformers.nn.norm"
+    packed_tables = (QuantEmbedding,)
+    shared_code = (
+        "paddleformers.nn.mlp",
+        "paddleformers.nn.norm",
+        "paddleformers.nn.moe.moe_allgather_layer",
+        "paddleformers.nn.moe.topk_gate",
+    )
     qkv_by_key_head = True
 
     def require_plain_generation(self, model: PretrainedModel) -> None:
@@ -65,7 +71,7 @@ class PaddleFormersStep(StepLibrary):
         require(model.config.tensor_model_parallel_size <= 1, "it is split among processes")
         require(not paddle.is_autocast_enabled(), "autocast is on")
 
-    def hooks(self, module: nn.Layer) -> Iterable[Callable]:
+    def hooks(self, module: nn.Layer) -> Collection[Callable]:
         return *module._forward_pre_hooks.values(), *module._forward_post_hooks.values()
 
     def is_harmless(self, forward: Callable, module: nn.Layer, model: PretrainedModel) -> bool:

@@ -86,12 +86,16 @@ class Program:
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         words: list[int] = []
+        starts: dict[int, int] = {}  # stages in a row often share their arguments
         rows = []
         first = needed = 0
         for each in stages:
             needed = first if each.waits else needed
-            rows.append((each.function.address, 8 * len(words), first, first + each.parts, needed))
-            _flatten(each.arguments, words)
+            if id(each.arguments) not in starts:
+                starts[id(each.arguments)] = 8 * len(words)
+                _flatten(each.arguments, words)
+            start = starts[id(each.arguments)]
+            rows.append((each.function.address, start, first, first + each.parts, needed))
             first += each.parts
         self.arguments = np.array(words, np.int64)
         self.table = np.array(rows, np.int64)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from qregistry.base.arrays import FLOATS, Tensor
+from qregistry.base.arrays import FLOATS, Array, Tensor
 from qregistry.kernels.cuda.support import cuda_refusal
 from qregistry.kernels.dispatch import Candidate, Dispatcher, KernelFailure, missing_package
 from qregistry.kernels.runtime import Device
@@ -65,9 +65,8 @@ class Step:
         self.rotations: dict[str | None, Rotation] = {}
         self.replay: Launch | None = None
 
-    def run(self, embeddings: Tensor) -> None:
-        """Add tokens to the text, from their embeddings [1, rows, hidden]."""
-        x = self.runtime.array(embeddings)[0]
+    def run(self, x: Array) -> None:
+        """Add tokens to the text, from their embeddings [rows, hidden]."""
         rows = len(x)
         if self.cache.length + rows > self.positions.stop:
             self._make_room(rows)
@@ -95,7 +94,7 @@ class Step:
         }
         self.runtime.array(self.counter)[...] = 0
 
-    def _run_and_record(self, x: np.ndarray) -> Launch:
+    def _run_and_record(self, x: Array) -> Launch:
         launch = self.kernels.record(_Pass(self, self.kernels, self.token))
 
         def attempt(capture: Capture) -> Launch:

@@ -16,6 +16,7 @@ from transformers import (
     MaxLengthCriteria,
     PreTrainedModel,
     StoppingCriteriaList,
+    TopPLogitsWarper,
 )
 
 from qregistry.base.errors import QuantizationError
@@ -29,6 +30,7 @@ from qregistry.loading.generation import (
     TokenStreamer,
     crop_library_cache,
 )
+from qregistry_torch_core.backend import BACKEND
 
 from .library import STEP
 
@@ -98,9 +100,18 @@ def _by_step(
     def emit_or_stop(token: int) -> bool:
         return emit(token) or any(criterion(input_ids, None) for criterion in others)
 
-    ends = loop.end_tokens(generation_config.eos_token_id)
+    def process(ids: Tensor, scores: Tensor) -> Tensor:
+        for each in logits_processor:
+            if type(each) is TopPLogitsWarper:
+                scores = loop.among_kept(BACKEND, partial(each, ids), scores, -torch.inf)
+            else:
+                scores = each(ids, scores)
+        return scores
+
     sampler = loop.Sampler(
-        ends, logits_processor or None, _draw if generation_config.do_sample else None
+        loop.end_tokens(generation_config.eos_token_id),
+        process if logits_processor else None,
+        _draw if generation_config.do_sample else None,
     )
     count = generation_config.max_new_tokens
     loop.decode(description, modes, prompt, count, emit_or_stop, sampler, prefix)

@@ -1,7 +1,7 @@
 """transformers' part in the fused step."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from functools import cache
 
 import torch
@@ -13,6 +13,8 @@ from qregistry.decoding.library import StepLibrary, require
 from qregistry.kernels.decoding.step import Launch
 from qregistry_torch_core import experts
 from qregistry_torch_core.fusion import PROJECTIONS
+from qregistry_torch_core.layers import QuantEmbedding
+from qregistry_torch_core.scaled_embedding import QuantScaledEmbedding
 
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 IDLE_HOOKS = "transformers.utils.output_capturing"  # left behind by `output_hidden_states`
@@ -23,6 +25,7 @@ _capturing = threading.Lock()
 class TransformersStep(StepLibrary):
     name = "transformers"
     projections = PROJECTIONS
+    packed_tables = QuantEmbedding, QuantScaledEmbedding
 
     def require_plain_generation(self, model: PreTrainedModel) -> None:
         settings = model.generation_config
@@ -41,7 +44,7 @@ class TransformersStep(StepLibrary):
         require(not any(everywhere), "it has hooks")
         require(not torch._C._is_any_autocast_enabled(), "autocast is on")
 
-    def hooks(self, module: nn.Module) -> Iterable[Callable]:
+    def hooks(self, module: nn.Module) -> Collection[Callable]:
         hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
         return [hook for hook in hooks if getattr(hook, "__module__", None) != IDLE_HOOKS]
 
