@@ -80,10 +80,19 @@ def _modes(description: Description) -> Modes:
 def _check(description: Description, modes: Modes) -> None:
     """A quantized cache's rounding would hide small faults, so a float cache is checked first."""
     decoder = description.decoder
+    first, later = _tolerances(decoder)
     with float_caches():
-        _compare(description, decoder.with_float_cache(), modes[:1], *_tolerances(decoder))
-    if decoder.has_packed_cache():
-        _compare(description, decoder, modes[:1], ROUNDED[1], ROUNDED[1])
+        results = _results(description, decoder.with_float_cache(), modes[:1])
+    for block, what, found, expected in results:
+        compare(what, found, expected, later if block else first)
+    packed = [i for i, block in enumerate(decoder.blocks) if block.attention.packing]
+    if not packed:
+        return
+    # Each block rounds both texts further apart. The first shows the packing, and the next the
+    # attention over it.
+    for block, what, found, expected in _results(description, decoder, modes[:1]):
+        if block <= packed[0] + 1:
+            compare(what, found, expected, ROUNDED[1])
 
 
 def _tolerances(decoder: Decoder) -> tuple[float, float]:
@@ -96,10 +105,10 @@ def _tolerances(decoder: Decoder) -> tuple[float, float]:
     return (1e-4, 1e-3) if decoder.sizes.dtype == "float32" else (0.02, 0.1)
 
 
-def _compare(
-    description: Description, decoder: Decoder, modes: Modes, first: float, later: float
-) -> None:
-    """The logits, keys and values at the end of a fixed text."""
+def _results(
+    description: Description, decoder: Decoder, modes: Modes
+) -> list[tuple[int, str, np.ndarray, np.ndarray]]:
+    """Keys, values and logits at the end of a fixed text: the block, a name, ours and theirs."""
     backend, like = description.library.projections.backend, decoder.norm.weight
     length = LENGTHS[backend.device(like).type]
     text = (np.arange(length, dtype=np.int64)[None] * 37 + 11) % decoder.sizes.vocabulary
@@ -116,10 +125,11 @@ def _compare(
         step.run(description.embedding(backend.tensor(tokens, like)))
         found.append(backend.to_floats(step.logits))
     filled = next(each for each in output.values() if hasattr(each, "layers"))  # its name varies
+    results = []
     for block, slot in enumerate(description.slots):
         layer = filled.layers[slot]
         theirs = [backend.to_floats(each[0, :, -COMPARED:]) for each in (layer.keys, layer.values)]
         ours = step.cache.last(decoder, block, theirs[0].shape[1])
         for name, a, b in zip(("keys", "values"), ours, theirs, strict=True):
-            compare(f"{name} in block {block}", a.ravel(), b.ravel(), later if block else first)
-    compare("logits", np.concatenate(found), expected, later)
+            results.append((block, f"{name} in block {block}", a.ravel(), b.ravel()))
+    return [*results, (len(decoder.blocks), "logits", np.concatenate(found), expected)]

@@ -7,6 +7,7 @@ import qregistry as qr
 from generating import FAMILIES, lively, ours, theirs
 from qregistry.base import performance
 from qregistry.kernels.decoding import step
+from qregistry.kernels.decoding.cpu import packed
 from stepping import stepped, words
 from support import TINY_SIZES, error
 
@@ -74,6 +75,13 @@ def test_a_quantized_cache_gives_the_logits_of_the_models_own(fast, monkeypatch,
     # A few values round the other way, which is much less than all the rounding.
     assert error(stepped(model, STEP, text, ENDS), expected) < 0.2 * error(unquantized, expected)
     assert ours(model) == theirs(model) and fast
+
+
+def test_a_fault_in_attention_over_a_quantized_cache_fails_the_check(fast, monkeypatch):
+    monkeypatch.setattr(packed, "restore", packed.meet)
+    model = qr.quantize(lively(), {"kv_cache_quant_type": "int8"})
+    with pytest.warns(qr.QuantizationWarning, match="keys in block 1 differ"):
+        assert ours(model) == theirs(model) and not fast
 
 
 @pytest.mark.parametrize("length", [5, 12, 13])

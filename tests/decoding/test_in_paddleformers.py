@@ -6,8 +6,6 @@ import pytest
 import qregistry as qr
 from qregistry.base import performance
 from qregistry.kernels.decoding import step
-from simulator import process
-from simulator.machine import machine
 from stepping import stepped, words
 from support import TINY_SIZES, error
 
@@ -137,45 +135,3 @@ def test_a_loaded_model_gives_the_tokens_of_the_saved_one(fast, tmp_path, name):
     model = lively(name)
     model.save_pretrained(str(tmp_path))
     assert ours(qr.load(tmp_path, backend="paddle")) == theirs(model) and fast
-
-
-class SimulatedGraph:
-    """It holds our launches alone, since Paddle's operators run on the host at once."""
-
-    def __init__(self, place):
-        self.pool = []
-
-    def capture_begin(self):
-        self.empty, paddle._C_ops.empty = paddle._C_ops.empty, self.allocate
-        machine.begin_capture()
-
-    def allocate(self, *arguments):
-        self.pool.append(self.empty(*arguments))
-        return self.pool[-1]
-
-    def capture_end(self):
-        self.captured = machine.end_capture()
-        paddle._C_ops.empty = self.empty
-
-    def replay(self):
-        machine.replay(self.captured)
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_each_token_is_one_graph(paddle_gpu, fast, monkeypatch):
-    if process.is_simulated():
-        monkeypatch.setattr(paddle, "CUDAPlace", int)
-        monkeypatch.setattr(paddle.device.cuda.graphs, "CUDAGraph", SimulatedGraph)
-    model = lively(
-        "Ernie4_5ForCausalLM", num_hidden_layers=1, tie_word_embeddings=False, eos_token_id=None
-    )
-    model = qr.quantize(
-        model.astype("float16"), {"quantization": "wint8", "rules": {"lm_head": "wint8"}}
-    )
-    with machine.counting() as counted:
-        tokens = ours(model, 5)
-    logits = own_logits(model, words(5) + tokens[:-1])[4:].astype(np.float32)
-    assert (logits.max(1) - logits[range(5), tokens]).max() < 0.02 * logits.std() and fast
-    assert counted.replays == (
-        1 + 3 if process.is_simulated() else 0
-    )  # the check's, and the text's

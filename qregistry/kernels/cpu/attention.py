@@ -168,7 +168,8 @@ def merge(parts: np.ndarray) -> np.ndarray:
         for part in range(count):
             top = max(top, parts[part, q, size + 1])
         for part in range(count):
-            weights[part] = np.exp(parts[part, q, size + 1] - top)
+            below = parts[part, q, size + 1] - top
+            weights[part] = np.exp(below) if below else 1
             total += weights[part] * parts[part, q, size]
         for part in range(count):
             weight = weights[part] / max(total, TINY)

@@ -174,9 +174,6 @@ class Decoder:
         blocks = [b._replace(attention=b.attention._replace(packing=None)) for b in self.blocks]
         return replace(self, blocks=blocks)
 
-    def has_packed_cache(self) -> bool:
-        return any(block.attention.packing for block in self.blocks)
-
     def _matmuls(self) -> Iterator[Matmul]:
         yield self.head
         for block in self.blocks:

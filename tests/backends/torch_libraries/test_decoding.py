@@ -35,6 +35,11 @@ LLAMA3_ROPE = {
 }
 
 
+def quantized(model, spec="wint4"):
+    """With exact inputs: rounded ones turn a difference in the last bit into another token."""
+    return qr.quantize(model, spec, activations="a16")
+
+
 @pytest.fixture(autouse=True)
 def _warn_anew():
     dispatch._warned.clear()
@@ -57,7 +62,7 @@ def _warn_anew():
     ],
 )
 def test_it_gives_the_tokens_of_transformers(fast, kind, settings, spec):
-    model = qr.quantize(lively(kind, **settings), spec)
+    model = quantized(lively(kind, **settings), spec)
     assert ours(model) == theirs(model) and fast
 
 
@@ -72,6 +77,16 @@ def test_16_bit_logits_are_as_near_to_float32_as_the_models_own(dtype, bound):
         own = model.to(getattr(torch, dtype))(ids).logits[0, 5:]
     found = torch.tensor(stepped(model, STEP, ids[0].tolist(), range(6, 81)))
     assert (found - exact).norm() < min(1.1 * (own - exact).norm(), bound * exact.norm())
+
+
+@pytest.mark.parametrize("activations", ["auto", "native"])
+@pytest.mark.parametrize("spec", ["wint4", "w8a8", "wfp8afp8"])
+def test_rounded_inputs_give_the_models_own_logits(spec, activations):
+    """Most tokens round alike in both, and so agree to the last bits."""
+    model, text = qr.quantize(lively(), spec, activations=activations), words(7)
+    expected = model(torch.tensor([text])).logits[0, 2:].detach()
+    errors = (torch.tensor(stepped(model, STEP, text, range(3, 8))) - expected).norm(dim=1)
+    assert errors.min() < 1e-4 * expected.norm() and errors.max() < 0.03 * expected.norm()
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 130])
@@ -196,7 +211,7 @@ def with_swapped_projections(model):
     "change", [reordered, shortened, with_a_new_layer, with_swapped_projections]
 )
 def test_it_follows_rearranged_layers(fast, change, served):
-    model = qr.quantize(lively(num_hidden_layers=3), "wint4")
+    model = quantized(lively(num_hidden_layers=3))
     before = ours(model) if served else theirs(model)
     change(model)
     assert ours(model) == theirs(model) != before and len(fast) == 1 + served
@@ -222,7 +237,7 @@ def test_a_step_that_gives_nan_is_not_taken_for_an_empty_model(fast, monkeypatch
 
 def test_an_empty_model_gets_the_step_once_it_is_filled(fast, tmp_path):
     lively().save_pretrained(tmp_path)
-    model = qr.load(tmp_path, "wint4", dynamic_load_weight=True)
+    model = qr.load(tmp_path, "wint4", activations="a16", dynamic_load_weight=True)
     with pytest.warns(qr.QuantizationWarning, match="cannot be checked"):
         ours(model)
     qr.update_weights(model, lively().state_dict())
@@ -274,31 +289,35 @@ def test_it_follows_changed_weights(fast):
     first = ours(model)
     model.model.norm.weight = torch.nn.Parameter(torch.randn(128))
     assert ours(model) == theirs(model) != first
-    assert ours(qr.quantize(model, "wint4")) == theirs(model) and len(fast) == 3
+    assert ours(quantized(model)) == theirs(model) and len(fast) == 3
 
 
 def test_loading_fuses_and_updates_and_saving_see_ordinary_layers(fast, tmp_path):
     lively().save_pretrained(tmp_path / "float")
     model, trained = (
-        qr.load(tmp_path / "float", "wint4", device="cpu"),
+        qr.load(tmp_path / "float", "wint4", device="cpu", activations="a16"),
         lively(initializer_range=0.2),
     )
     before = ours(model)
     qr.update_weights(model, trained.state_dict().items())
     assert len(describe(model, STEP, 20).decoder.kernels()) == 2 * 4
-    assert ours(model) == theirs(qr.quantize(trained, "wint4")) != before
+    assert ours(model) == theirs(quantized(trained)) != before
     qr.save(model, tmp_path / "saved")
-    assert ours(qr.load(tmp_path / "saved", device="cpu")) == ours(model) and len(fast) == 4
+    assert (
+        ours(qr.load(tmp_path / "saved", device="cpu", activations="a16")) == ours(model)
+        and len(fast) == 4
+    )
 
 
 def test_threads_share_a_model(fast):
-    model, prompts = qr.quantize(lively(), "wint4"), [[i, i + 1, 9] for i in range(3, 9)]
+    model, prompts = quantized(lively()), [[i, i + 1, 9] for i in range(3, 9)]
     with ThreadPoolExecutor(6) as pool:
         found = list(pool.map(lambda prompt: ours(model, 20, prompt), prompts))
     assert found == [theirs(model, 20, prompt) for prompt in prompts] and len(fast) == 6
 
 
 @pytest.mark.hub
-def test_a_real_model_passes_the_proof_in_bfloat16(fast):
-    model = qr.load(SMOLLM, device="cpu")
+@pytest.mark.parametrize("cache", [None, "int4_zp"])
+def test_a_real_model_passes_the_proof_in_bfloat16(fast, cache):
+    model = qr.load(SMOLLM, device="cpu", kv_cache=cache)
     assert "Paris" in qr.generate(model, "The capital of France is", 4) and fast

@@ -9,7 +9,7 @@ from qregistry.kernels.cpu.attention import RawBuffer, attend_tokens, merge
 from qregistry.kernels.cpu.attention_tiles import TILE, Tiles
 from qregistry.kernels.cpu.compiling import FAST
 from qregistry.kernels.cpu.generated import call
-from qregistry.kernels.cpu.memory import address_of, narrow, view, widen
+from qregistry.kernels.cpu.memory import ITEM_SIZES, address_of, keep, narrow, view, widen
 from qregistry.kernels.cpu.stages import ByAddress, unpack
 from qregistry.kernels.decoding.operands import AttentionOperands, Heads
 
@@ -60,20 +60,39 @@ def _counted(a: Arguments) -> int:
 
 
 @njit(inline="always")
-def _start_of(heads: Heads, row: int, key_head: int) -> int:
-    return row * heads.stride + key_head * heads.step
+def _address(heads: Heads, row: int, key_head: int, kind: int) -> int:
+    return heads.address + (row * heads.stride + key_head * heads.step) * ITEM_SIZES[kind]
 
 
 @njit(**FAST)
-def _rotate(tables: tuple, token: int, x: np.ndarray, factor: np.float32, out: np.ndarray) -> None:
-    size = len(x)
+def _rotate(
+    a: Arguments, token: int, source: int, norm: tuple, factor: np.float32, spare: int, out: int,
+    heads: int,
+) -> None:  # fmt: skip
+    """Normalize and rotate neighbouring heads into float32 `out`.
+
+    Partners are all one distance apart, before or after, so no column has to be gathered. `spare`
+    has zeros for a head on either side of these.
+    """
+    size, given = a.keys.size, a.given
     cos, sin = (
-        view(tables[0] + 4 * token * size, size, f32),
-        view(tables[1] + 4 * token * size, size, f32),
+        view(given.cos + 4 * token * size, size, f32),
+        view(given.sin + 4 * token * size, size, f32),
     )
-    partners = view(tables[2], size, np.uint32)
-    for i in range(size):
-        out[i] = (cos[i] * x[i] + sin[i] * x[partners[i]]) * factor
+    partners = view(given.partner, size, np.int32)
+    widen(source, np.int64(0), a.kind, view(spare + 4 * size, heads * size, f32))
+    for head in range(heads):
+        start = spare + 4 * (head + 1) * size
+        x, rotated = view(start, size, f32), view(out + 4 * head * size, size, f32)
+        before, after = (
+            view(start - 4 * partners[0], size, f32),
+            view(start + 4 * partners[0], size, f32),
+        )
+        if norm[0]:
+            normalize(x, view(norm[0], size, f32), norm[1])
+        for i in range(size):
+            earlier, later = before[i], after[i]
+            rotated[i] = (cos[i] * x[i] + sin[i] * (later if partners[i] > i else earlier)) * factor
 
 
 @njit(inline="always")
@@ -97,22 +116,24 @@ def _convert(
 def append(arguments: int, part: int, parts: int) -> None:
     a = unpack(Arguments, arguments)
     given, size, counted = a.given, a.keys.size, _counted(a)
-    x, new = np.empty(size, f32), np.empty((2, 1, size), f32)
-    key, value = new[0], new[1]
-    factors = gains(given.k_norm, size, a.kind)
+    memory, factors = np.zeros(5 * size, f32), gains(given.k_norm, size, a.kind)
+    spare, new = address_of(memory), address_of(memory) + 12 * size
+    key, value = view(new, (1, size), f32), view(new + 4 * size, (1, size), f32)
+    norm = address_of(factors) if given.k_norm.weight else 0, given.k_norm.epsilon
     for task in share(a.rows * a.key_heads, part, parts):
         row, head = task // a.key_heads, task % a.key_heads
         token = head * given.capacity + given.start + counted + row
-        widen(given.k.address, _start_of(given.k, row, head), a.kind, x)
-        normalize(x, factors, given.k_norm.epsilon)
-        _rotate((given.cos, given.sin, given.partner), counted + row, x, f32(1), key[0])
-        widen(given.v.address, _start_of(given.v, row, head), a.kind, value[0])
+        source = _address(given.k, row, head, a.kind)
+        _rotate(a, counted + row, source, norm, f32(1), spare, new, np.int64(1))
+        widen(_address(given.v, row, head, a.kind), np.int64(0), a.kind, value[0])
         if a.codec.pack:
             _convert(a.codec.pack, a.codec, a.keys, given.keys.table, head, key, token)
             _convert(a.codec.pack, a.codec, a.values, given.values.table, head, value, token)
         else:
             narrow(key[0], a.keys.codes, token * size, a.kind)
             narrow(value[0], a.values.codes, token * size, a.kind)
+    keep(memory)
+    keep(factors)
 
 
 @njit(inline="always")
@@ -152,7 +173,8 @@ def attend(arguments: int, part: int, parts: int) -> None:
     origin = given.start + counted  # the first row's slot
     bands = -(-(a.rows - a.skip) // a.band)
     spans, span = _spans(a, origin + a.rows - _first_seen(a, origin + a.skip))
-    x, factors = np.empty(size, f32), gains(given.q_norm, size, a.kind)
+    spare, factors = np.zeros((a.group + 2) * size, f32), gains(given.q_norm, size, a.kind)
+    norm = address_of(factors) if given.q_norm.weight else 0, given.q_norm.epsilon
     for task in share(bands * a.key_heads * spans, part, parts):
         band, head, split = task // spans // a.key_heads, task // spans % a.key_heads, task % spans
         stop = a.rows - band * a.band
@@ -160,14 +182,22 @@ def attend(arguments: int, part: int, parts: int) -> None:
         begin = _first_seen(a, origin + first) + split * span
         queries = np.empty(((stop - first) * a.group, size), f32)
         visible = np.empty((len(queries), 2), np.int64)
-        for i in range(len(queries)):
-            row = first + i // a.group
-            widen(given.q.address, _start_of(given.q, row, head) + i % a.group * size, a.kind, x)
-            normalize(x, factors, given.q_norm.epsilon)
-            tables = given.cos, given.sin, given.partner
-            _rotate(tables, counted + row, x, f32(given.scaling), queries[i])
-            visible[i, 0] = _first_seen(a, origin + row) - begin
-            visible[i, 1] = origin + row + 1 - begin
+        for row in range(first, stop):
+            source, own = _address(given.q, row, head, a.kind), (row - first) * a.group
+            rotated = address_of(queries) + 4 * own * size
+            _rotate(
+                a,
+                counted + row,
+                source,
+                norm,
+                f32(given.scaling),
+                address_of(spare),
+                rotated,
+                a.group,
+            )
+            for i in range(own, own + a.group):
+                visible[i, 0] = _first_seen(a, origin + row) - begin
+                visible[i, 1] = origin + row + 1 - begin
         if a.codec.meet:
             _convert(a.codec.meet, a.codec, a.keys, given.keys.table, head, queries, 0)
         out = np.empty((1, len(queries), size + 2), f32) if spans == 1 else _parts(a, head)
@@ -178,6 +208,8 @@ def attend(arguments: int, part: int, parts: int) -> None:
         )
         if spans == 1:
             _finish(a, head, first, out)
+    keep(spare)
+    keep(factors)
 
 
 @ByAddress
