@@ -211,13 +211,8 @@ class Backend(Runtime):
         """Whether there is memory behind all of a tensor's elements."""
         return bool(tensor.data_ptr())
 
-    def revert(
-        self, layer: Module, parent: Module, original: type, weights: Sequence[Array]
-    ) -> None:
-        """Make a quantized layer the float one that it was, with a weight [N, K] or each expert's.
-
-        `parent` is the module that its slot's name lies in, and `original` a dense layer's class.
-        """
+    def revert(self, model: Module, name: str, weights: Sequence[Array]) -> None:
+        """Make the slot of this name float again, with a weight [N, K] or each expert's."""
         raise self._lacks("calibration while loading")
 
     def backpropagate(self, loss_of: Callable[[Tensor], Tensor]) -> None:

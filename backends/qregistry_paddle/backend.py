@@ -170,6 +170,7 @@ class PaddleBackend(PaddleRuntime, Distributed, Backend):
     def adopt(self, layer: nn.Layer, method: object) -> None:
         kinds = {FloatStack: QuantStack, nn.Embedding: QuantEmbedding, nn.Linear: QuantLinear}
         layer.quant_method = method
+        vars(layer).setdefault("float_class", type(layer))
         cls = next((new for old, new in kinds.items() if isinstance(layer, old)), QuantHead)
         object.__setattr__(layer, "__class__", cls)
 

@@ -32,6 +32,10 @@ def load_calibrated(
     """`build` makes the checkpoint's model through a loader."""
     require_float(checkpoint)
     if isinstance(wanted, SizeTarget):
+        if kv_cache not in ("auto", None):
+            raise QuantizationError(
+                "a size target counts no KV scales; save the model, and load that with kv_cache"
+            )
         options = calibration_for(calibration)
         allocation = fit_checkpoint(checkpoint, backend, build, wanted, options)
         rules = read_flag(allocation.rules())

@@ -72,7 +72,9 @@ def quantized(
         header.name
         for name, module in plan.modules.items()
         for header in module.tensors.values()
-        if len(header.shape) == 3 and name not in plan.entries and re.search("moe|expert", name)
+        if len(header.shape) == 3
+        and name not in plan.entries
+        and re.search("moe|expert|feed_forward", name)
     ]:
         warn(
             f"these experts are stacked in a way that only their model class knows, and stay "

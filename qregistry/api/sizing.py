@@ -65,7 +65,7 @@ def fit_checkpoint(
 
 def fit_model(model: Module, target: SizeTarget, options: Calibration) -> Allocation:
     """The model is left as it is."""
-    if any(quantized_layers(model)):
+    if any(quantized_layers(model)) or QuantizationState.of(model).cache:
         raise QuantizationError("a size target starts from a float model, and this is not one")
     backend = backend_of(model)
     slots = [slot for slot in backend.slots(model) if not slot.obstacle]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Array, Tensor, asarray_like, to_numpy
+from qregistry.base.arrays import Array, Tensor, to_numpy
 from qregistry.numerics.folds import Fold, fold_of, set_fold
 
 from .harness import Harness, alike
@@ -95,8 +95,9 @@ class FoldSite:
         return factors[np.unique(self.ties, return_index=True)[1]]
 
     def _scale(self, tensor: Tensor, factors: np.ndarray) -> None:
-        values = self.harness.array(tensor)
-        self.harness.backend.write(tensor, values * asarray_like(values, factors))
+        backend = self.harness.backend  # a framework converts 16-bit floats faster than numpy
+        product = tensor * backend.tensor(factors, tensor)  # type: ignore[operator]
+        backend.write(tensor, backend.array(product))
 
     def _weight(self, name: str) -> Tensor:
         backend = self.harness.backend

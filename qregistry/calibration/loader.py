@@ -20,10 +20,6 @@ from qregistry.numerics.scheme import Scheme
 class RevertingLoader(Loader):
     """A loader of float checkpoints, which can make the layers that it has packed float again."""
 
-    def prepare(self) -> None:
-        self._classes = {name: type(module) for name, module in self.modules.items()}
-        super().prepare()
-
     def layers(self) -> list[tuple[Slot, Scheme]]:
         """Each packed layer with the scheme that was asked for. Loading made it a dynamic one."""
         found = []
@@ -77,6 +73,4 @@ class RevertingLoader(Loader):
                 f"{name} is offloaded, so it cannot be calibrated; leave out device_map, load on "
                 "the CPU, and name a device among the calibration's options"
             )
-        weights = [self._read(source) for source in placement.sources]
-        parent = self.modules[name.rpartition(".")[0]]
-        backend.revert(layer, parent, self._classes.get(name, object), weights)
+        backend.revert(self.model, name, [self._read(source) for source in placement.sources])

@@ -185,10 +185,18 @@ class SharedInputGroup:
             return quantize_weight(weight, scheme, own, calibrating_loops(weight))
 
         def quantize(weights: list[Array], scheme: Scheme) -> list[QuantizedWeight]:
-            if len(batch) == 1 or self.techniques.gptq or not all(each.count for each in inputs):
+            if len(batch) == 1 or self.techniques.gptq:
                 return [one(number, weight, scheme) for number, weight in enumerate(weights)]
-            energies = asarray_like(weights[0], np.stack([*map(energy, range(len(batch)))]))
-            return quantize_stack(weights, scheme, loops_for(weights[0]), energies)
+            loops = loops_for(weights[0])
+            done: dict[int, QuantizedWeight] = {}
+            if seen := [n for n, each in enumerate(inputs) if each.count]:
+                energies = asarray_like(weights[0], np.stack([*map(energy, seen)]))
+                found = quantize_stack([weights[n] for n in seen], scheme, loops, energies)
+                done |= zip(seen, found, strict=True)
+            if idle := [n for n in range(len(batch)) if n not in seen]:
+                found = quantize_stack([weights[n] for n in idle], scheme, loops)
+                done |= zip(idle, found, strict=True)
+            return [done[number] for number in range(len(batch))]
 
         return quantize
 

@@ -12,6 +12,14 @@ from qregistry.loading.state import quantized_layers
 from support import MOE_MODELS, error, tiny_model, to_numpy
 
 SMALL = {"tokens": 256, "length": 16}
+UNUSUAL = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
+        "ffn_config": {"ffn_hidden_size": 64, "moe_top_k": 2},
+    },
+    "jetmoe": {"kv_channels": 32},
+    "gemma3_text": {"tie_word_embeddings": True},
+}
 IDS = np.random.default_rng(1).integers(3, 160, (4, 32))
 
 
@@ -40,6 +48,15 @@ def test_transposed_fused_and_stacked_weights_are_read_as_the_model_holds_them(k
     tiny_model(kind, **MOE_MODELS.get(kind, {})).save_pretrained(tmp_path)
     whole = qr.quantize(qr.load(tmp_path), "wint4", "quick")
     assert differing(qr.load(tmp_path, "wint4", calibration="quick"), whole) == []
+
+
+@pytest.mark.parametrize("kind", ["dbrx", "jetmoe", "gemma3_text"])
+def test_unusual_stacks_and_tables_are_made_float_too(kind, tmp_path):
+    tiny_model(kind, **UNUSUAL[kind]).save_pretrained(tmp_path)
+    spec = {"quantization": "wint8", "rules": {"lm_head": "wint8"}}
+    model, plain = (qr.load(tmp_path, spec, calibration=each) for each in ("quick", None))
+    assert dict(quantized_layers(model)).keys() == dict(quantized_layers(plain)).keys()
+    assert differing(model, plain) and error(logits(model), logits(qr.load(tmp_path))) < 0.03
 
 
 def test_experts_are_calibrated_while_loading(library, expert_model):

@@ -170,6 +170,7 @@ def test_the_least_size_that_a_refusal_names_is_possible(tied_model, monkeypatch
         ({"target_size": "1MB", "target_bits": 4}, "not both"),
         ({"target_size": "big"}, "such as 500MB"),
         ({"target_bits": float("nan")}, "such as 4.5"),
+        ({"target_bits": 8, "kv_cache": "int8"}, "no KV scales"),
         ({"target_format": "gptq"}, "needs target_size"),
         ({"target_bits": 8, "target_format": "fp8"}, "holds none"),
         ({"target_bits": 8, "target_format": "float"}, "one size"),

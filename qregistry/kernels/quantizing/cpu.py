@@ -27,7 +27,8 @@ class CompiledLoops(RoundingLoops):
         low, high = extremes(values)
         middle = low / 2 + high / 2 if grid.zero_point else 0.0
         widths = np.array([1, *factors(grid)], np.float32)[:, None]
-        scales, zeros, _ = fit_range(*(middle + (e - middle) * widths for e in (low, high)), grid)
+        below, above = (middle + (end - middle) * widths for end in (low, high))
+        scales, zeros, _ = fit_range(below, above, grid)
         zeros = np.zeros_like(scales) if zeros is None else zeros
         weights = np.ascontiguousarray(np.broadcast_to(importance, groups.shape)).reshape(size, -1)
         square, cross = _products(values, weights, scales, zeros, *_limits(grid))
