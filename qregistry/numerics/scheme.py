@@ -125,7 +125,7 @@ class Scheme:
         """Settle `model` scales for a float weight of this type."""
         if self.weight.scale != "model":
             return self
-        # A search makes up for rounded scales, and a float32 copy of a model then gets its codes.
+        # Short scales cost no accuracy, and a float32 copy of a model then gets its codes.
         narrow = dtype == "float32" and self.algorithm == "search"
         return self.with_weight(scale="bfloat16" if narrow else dtype)
 

@@ -43,7 +43,7 @@ def test_torch_rounds_as_numpy_does_and_searching_helps(rng):
     plain = qr.Scheme(SCHEME.weight, algorithm="rtn")
     ours = quantize_weight(weight, plain)
     np.testing.assert_array_equal(quantize_weight(torch.tensor(weight), plain).codes, ours.codes)
-    searched = quantize_weight(weight, SCHEME)
+    searched = quantize_weight(weight, SCHEME, np.ones(weight.shape[1], np.float32))
     assert error(searched.values(), weight) < error(ours.values(), weight) < 0.11
 
 

@@ -31,11 +31,11 @@ def factors(grid: Grid) -> tuple[float, ...]:
 
 
 def gains_without_data(grid: Grid) -> bool:
-    """Whether a search that knows nothing of the inputs beats plain rounding on every text.
+    """Whether a search that knows nothing of the inputs reliably beats plain rounding.
 
     Fine grids gain so little that clipping one weight which meets large inputs can undo it.
     """
-    if grid.number.bits > 4:
+    if grid.number.bits > 4 or grid.number.levels:
         return False
     return not (grid.zero_point and grid.number.bits == 4 and grid.group[1] > 0)
 
