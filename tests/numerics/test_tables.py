@@ -47,7 +47,7 @@ def test_torch_rounds_as_numpy_does_and_searching_helps(rng):
     assert error(searched.values(), weight) < error(ours.values(), weight) < 0.11
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:No ccache found")  # as Paddle is imported
 def test_methods_conform(plugin):
     for method in (plugin, "nf4", "mxfp8"):
         qr.testing.check_method(method, max_error=0.11)
