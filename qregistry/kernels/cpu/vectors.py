@@ -9,6 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 LANES = 16
+PAGE, PAGE_LEAD = 4096, 8
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 FLOAT_BITS = {"float32": I32, "bfloat16": I16, "float16": I16}
@@ -110,6 +111,12 @@ class Vectors:
         """Into the second-level cache, or if it is `near`, the first."""
         pointer = self.b.inttoptr(address, I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
+
+    def prefetch_pages(self, address: Value, size: Value | int) -> None:
+        """Touch each page of as many bytes further on, so that no read waits for a page walk."""
+        size = I64(size) if isinstance(size, int) else size
+        with self.loop(self.udiv(self.add(size, PAGE - 1), PAGE)) as page:
+            self.prefetch(self.address(address, (page, PAGE), (PAGE_LEAD, PAGE)))
 
     def barrier(self) -> None:
         """LLVM moves no load or prefetch across this. It is no instruction."""

@@ -128,6 +128,7 @@ def test_w8a8_sums_are_exact(torch, rng):
         ("AVX2", "int3"),
         ("AVX2", "w6a8"),
         ("AVX-VNNI", "wint4"),
+        ("AVX-VNNI", "w8a8"),
         ("AVX-512", "wint4"),
     ],
 )

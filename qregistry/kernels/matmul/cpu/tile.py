@@ -127,11 +127,16 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
 
     blocks = TILE // height
     if variant.planes:  # a strip's rows lie together
-        with v.loop(a.tile.strips) as strip, v.loop(blocks) as block, in_registers(block):
-            accumulate(block, strip, v.address(block, (strip, blocks)))
+        with v.loop(a.tile.strips) as strip:
+            v.prefetch_pages(v.address(a.tile.codes, (strip, blocks * size)), blocks * size)
+            with v.loop(blocks) as block, in_registers(block):
+                accumulate(block, strip, v.address(block, (strip, blocks)))
     else:
-        with v.loop(blocks) as block, in_registers(block), v.loop(a.tile.strips) as strip:
-            accumulate(block, strip, v.address(strip, (block, a.tile.strips)))
+        stride = v.mul(a.tile.strips, size)
+        with v.loop(blocks) as block:
+            v.prefetch_pages(v.address(ahead, (block, stride)), stride)
+            with in_registers(block), v.loop(a.tile.strips) as strip:
+                accumulate(block, strip, v.address(strip, (block, a.tile.strips)))
 
     with v.loop(TILE * rows // LANES) as part:
         first = v.address(memory, (part, LANES * 64))

@@ -6,6 +6,7 @@ does not depend on the rows beside it.
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
@@ -152,12 +153,46 @@ def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
         with v.when(a.rows, ">", fewer), v.when(a.rows, "<=", rows):
             work.clear(rows)
             if variant.planes:  # a strip's rows lie together
-                with v.loop(a.strips) as strip, v.loop(vectors) as vector:
-                    visit(rows, vector, strip)
+                with v.loop(a.strips) as strip:
+                    size = TILE * STRIP * variant.bits // 8
+                    v.prefetch_pages(v.address(a.codes, (strip, size)), size)
+                    with v.loop(vectors) as vector:
+                        visit(rows, vector, strip)
+            elif rows == 1 and variant.integer_totals and variant.vnni and not variant.zero_point:
+                _one_row_of_bytes(work)
             else:
                 with v.loop(vectors) as vector, v.loop(a.strips) as strip:
                     visit(rows, vector, strip)
     work.finish(I64(0), a.rows, I64(0))
+
+
+def _one_row_of_bytes(work: Totals) -> None:
+    """In one stream, without transposing: sums that stay integers may take any order."""
+    v, a, staging = work.v, work.a, work.variant.staging
+    size, stride = 4 * v.count, v.mul(a.strips, STRIP)
+    by_lane = v.stack(TILE * size)
+    with v.loop(TILE) as row:
+        first = v.address(a.codes, (row, stride))
+        v.prefetch_pages(first, stride)
+        sums = [v.variable(v.integers(0)) for _ in range(0, STRIP, size)]
+        with v.loop(a.strips) as strip:
+            codes, x = v.address(first, (strip, STRIP)), v.address(a.x, (strip, staging.strip_size))
+            for line in range(0, STRIP, 64):
+                v.prefetch(v.add(codes, 2 * LEAD_BYTES + line), near=True)
+            for at, total in zip(range(0, STRIP, size), sums, strict=True):
+                octets = v.add(v.load(lanes(I8, size), v.add(codes, at)), staging.offset)
+                operands = v.b.bitcast(octets, v.integers), v.load(v.integers, v.add(x, at))
+                v.b.store(_dot_quads(v, *operands, v.b.load(total)), total)
+        v.store(reduce(v.add, map(v.b.load, sums)), v.address(by_lane, (row, size)))
+    correction = v.variable(v.integers(0))
+    with v.loop(a.strips) as strip:
+        at = v.address(v.add(a.x, staging.correction_at(0)), (strip, staging.strip_size))
+        v.b.store(v.add(v.b.load(correction), v.broadcast(at, I32)), correction)
+    with v.loop(TILE // v.count) as vector:
+        square = v.address(by_lane, (vector, v.count * size))
+        rows = [v.load(v.integers, v.add(square, lane * size)) for lane in range(v.count)]
+        totals = v.add(v.totals(rows, v.add), v.b.load(correction))
+        v.store(totals, v.address(work.totals, (vector, size)))
 
 
 def _while_prefetching(v: Vectors, weights: list[Value], lines: list[Value]) -> Weights:
