@@ -36,7 +36,6 @@ from qregistry.writing.from_model import read_model
 
 from .agreement import Agreement, outputs_of
 from .loading import load
-from .quantizing import quantize
 from .samples import Sample, Samples, add_answer, from_arrays, from_text, invented
 
 TOKENS_PER_LAYER = 64  # on which each layer's own error is measured
@@ -96,7 +95,7 @@ def evaluate(
             its own text, and any other gets synthetic inputs.
         inputs: Arrays by the names of the model's arguments, a row for each sample; or an .npz.
         reference: The float model, if `model` is a quantized checkpoint.
-        calibration: As for `quantize`; never the same text.
+        calibration: As for `load`; never the same text.
         windows: The number of samples; those of a text have `length` tokens.
         load_options: As for `load`, but the dtype is float32 by default.
     """
@@ -137,10 +136,7 @@ def evaluate(
     with tempfile.TemporaryFile() as spool:
         truth = Reference(original, samples.items, spool, progress)
         for spec in specs:
-            if options is None:
-                quantized = load_model(model, spec, activations=activations)
-            else:
-                quantized = quantize(load_model(model), spec, options, activations)
+            quantized = load_model(model, spec, activations=activations, calibration=options)
             config = QuantizationState.of(quantized).config
             assert config is not None
             label = json.dumps(spec) if isinstance(spec, dict) else str(spec or config.name())

@@ -50,7 +50,7 @@ def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
         raise QuantizationError(f"cannot be read as Parquet: {error}") from error
 
 
-def texts_in(rows: Iterable[Row], tokenizer: Any) -> list[str]:
+def joined_text(rows: Iterable[Row], tokenizer: Any) -> str:
     """Each row's text, or else its messages in the chat template. Empty rows are left out."""
     texts = []
     columns: dict[str, object] = {}
@@ -70,7 +70,7 @@ def texts_in(rows: Iterable[Row], tokenizer: Any) -> list[str]:
         raise _no_column(columns)
     if not texts:
         raise QuantizationError("none of its rows holds text or messages")
-    return texts
+    return "\n\n".join(texts)
 
 
 def _conversation(messages: object, tokenizer: Any) -> str:

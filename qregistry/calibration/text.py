@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from qregistry.base.arrays import ceil_div
 from qregistry.base.errors import QuantizationError, error_context
 
-from .datasets import JSON_SUFFIXES, json_rows, parquet_rows, texts_in
+from .datasets import JSON_SUFFIXES, joined_text, json_rows, parquet_rows
 
 FEWEST_TOKENS, FEWEST_DISTINCT = 256, 8  # less would set scales that clip ordinary inputs
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{0,6}|.{1,200}\.(txt|jsonl|parquet)")
@@ -21,16 +21,15 @@ _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{0,6}|.{1,200}\.(txt|jsonl|parquet)")
 def read_text(path: str | PathLike, tokenizer: Any = None) -> str:
     """A text file, or the rows of a data set. Messages need a `tokenizer` with a chat template."""
     suffix = Path(path).suffix.lower()
-    is_parquet = suffix == ".parquet"
-    file: IO[Any]
     try:
         place = Path(path).expanduser()
-        with place.open("rb") if is_parquet else place.open(encoding="utf-8-sig") as file:
-            if is_parquet or suffix in JSON_SUFFIXES:
-                with error_context(path):
-                    rows = parquet_rows(file) if is_parquet else json_rows(file)
-                    return "\n\n".join(texts_in(rows, tokenizer))
-            text = file.read()
+        if suffix == ".parquet":
+            with place.open("rb") as binary, error_context(path):
+                return joined_text(parquet_rows(binary), tokenizer)
+        with place.open(encoding="utf-8-sig") as file, error_context(path):
+            text = (
+                joined_text(json_rows(file), tokenizer) if suffix in JSON_SUFFIXES else file.read()
+            )
     except QuantizationError:
         raise
     except (OSError, RuntimeError, ValueError) as error:

@@ -105,6 +105,14 @@ def test_without_text_the_float_model_writes_its_own(tmp_path):
     assert four.float_perplexity < 20 and 0 < eight.kl < four.kl / 20
 
 
+def test_quick_calibration_is_measured(cli, language_model):
+    command = ("eval", language_model, "-q", "wint4", "--windows", 4, "--length", 32, "--json")
+    plain, quick = (
+        json.loads(cli(*command, *more)[1])[0] for more in ((), ("--calibration", "quick"))
+    )
+    assert quick["float_perplexity"] == plain["float_perplexity"] and quick["kl"] < plain["kl"]
+
+
 def test_messages_go_through_the_chat_template(tmp_path):
     for part in (tiny_model(), word_tokenizer()):
         part.save_pretrained(tmp_path)

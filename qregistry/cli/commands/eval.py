@@ -47,9 +47,7 @@ def eval(
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The float model of a quantized checkpoint.")
     ] = None,
-    calibration: Annotated[
-        str | None, typer.Option(metavar="self|FILE", help="Other text, to calibrate on.")
-    ] = None,
+    calibration: options.Calibration = None,
     windows: Annotated[int, typer.Option(min=1, help="Samples, or windows of the text.")] = 8,
     length: Annotated[int, typer.Option(min=2, help="Tokens per window.")] = 512,
     backend: options.Backend = None,
