@@ -26,7 +26,14 @@ def _num_parameters(
 
 
 def _dequantize(original: Callable, model: nn.Module, dtype: object = None) -> nn.Module:
-    dequantize(model, parse_dtype(dtype))
+    dtype = parse_dtype(dtype)
+    dequantize(model)
+    if dtype:
+        model.to(dtype)
+    for module in model.modules():
+        if hasattr(module, "all_tied_weights_keys"):  # quantizing took packed weights out of these
+            vars(module).pop("_tied_weights_keys", None)
+            module.all_tied_weights_keys = module.get_expanded_tied_weights_keys(all_submodels=True)
     if quantizer := getattr(model, "hf_quantizer", None):
         quantizer.remove_quantization_config(model)
     return model

@@ -45,7 +45,7 @@ class SentenceTransformers(ModelLibrary):
             )
 
     def saver(self, model: nn.Module) -> Saver | None:
-        first = next(model.children(), None)
+        first = next(model.children(), nn.Identity())
         inner = getattr(model, "transformers_model", None)
         is_in_root = getattr(first, "save_in_root", False) and inner in first.children()
         return partial(_save, model) if is_in_root else None

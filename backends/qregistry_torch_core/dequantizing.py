@@ -2,7 +2,6 @@
 
 import copy
 
-import torch
 from torch import Tensor, nn
 
 from qregistry.backend import backend_of
@@ -12,22 +11,22 @@ from qregistry.loading.library import libraries_in
 from qregistry.loading.state import QuantizationState, quantized_layers
 from qregistry.numerics.folds import Fold, fold_of, set_fold
 
-from .experts import is_transposed
-from .layers import Quantized, QuantStack
+from .layers import Quantized
 from .offloading import offloading_hook
+from .reverting import as_held, make_float
 
 
 def count_packed_weights(model: nn.Module, exclude_embeddings: bool = False) -> int:
     """The parameters that the quantized layers stand for. A tied weight counts once."""
-    layers = [layer for _, layer in quantized_layers(model)]
+    layers: list[nn.Module] = [layer for _, layer in quantized_layers(model)]
     counts = {_identity(layer): layer.weight.numel() for layer in layers}
     if exclude_embeddings:
         counts |= {_identity(layer): 0 for layer in layers if isinstance(layer, nn.Embedding)}
     return sum(counts.values())
 
 
-def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Make each quantized layer a float one, in place. `dtype` is by default the layer's own."""
+def dequantize(model: nn.Module) -> None:
+    """Make each quantized layer a float one, in place."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, Quantized)}
     state = QuantizationState.of(model)
     if state.shards or any(map(offloading_hook, layers.values())):
@@ -43,33 +42,23 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     weights: dict[int, nn.Parameter] = {}
     for name, identity in identities.items():
         layer = layers.pop(name)  # a stack's packed memory is then freed as it is replaced
-        owner_name, _, leaf = name.rpartition(".")
-        owner = model.get_submodule(owner_name)
-        is_stack = isinstance(layer, QuantStack)
         if identity not in weights:
-            values = layer.weight.values()
-            if is_transposed(owner) if is_stack else hasattr(layer, "nf"):
-                values = values.mT.contiguous()
-            weights[identity] = nn.Parameter(values, trains)
-        if is_stack:
-            _restore_stack(owner, leaf, weights[identity])
-        else:
-            _restore_layer(layer, weights[identity])
+            weights[identity] = nn.Parameter(as_held(model, name, layer.weight.values()), trains)
+        make_float(model, name, weights[identity])
     if not state.cache:  # its scales were found with the channel factors in place
         for module in model.modules():
             unfold(module)
             if own_state := vars(module).get("qregistry"):
                 QuantizationState(None, own_state.folder).attach(module)
-    if dtype:
-        model.to(dtype)
     for library in list(libraries_in(model)):
         library.finish(model)
 
 
 def float_copy(layer: nn.Module) -> nn.Module:
     """A layer in float32, with the meaning that its weight had before any calibration."""
+    twin: nn.Module
     if isinstance(layer, Quantized):
-        weight = _method(layer).dequantize(layer, effective=True)
+        weight: Tensor = _method(layer).dequantize(layer, effective=True)
         if isinstance(layer, nn.Embedding):
             twin = nn.Embedding.from_pretrained(weight)
         else:
@@ -106,23 +95,3 @@ def _identity(layer: nn.Module) -> int:
     """The same for layers that share one packed weight."""
     codes: Tensor = layer._buffers["codes"]
     return id(codes) if codes.is_meta else codes.data_ptr()
-
-
-def _restore_layer(layer: nn.Module, weight: nn.Parameter) -> None:
-    """It keeps its identity, hooks and bias."""
-    layer._buffers.clear()
-    layer.__class__ = vars(layer).pop("float_class")
-    for name in ("quant_method", "siblings", "position"):
-        vars(layer).pop(name, None)
-    layer.weight = weight
-    if hasattr(layer, "_old_forward"):  # accelerate's hooks hold the method that they wrap
-        layer._old_forward = type(layer).forward.__get__(layer)
-
-
-def _restore_stack(experts: nn.Module, leaf: str, weight: nn.Parameter) -> None:
-    delattr(experts, leaf)
-    experts.register_parameter(leaf, weight)
-    if hasattr(experts, "_old_forward"):
-        experts._old_forward = type(experts).forward.__get__(experts)
-    else:
-        vars(experts).pop("forward", None)

@@ -112,3 +112,12 @@ def test_remote_code_is_fetched_and_run_only_on_request(served, tmp_path, monkey
 def test_a_gated_model_says_to_log_in(served):
     with pytest.raises(qr.QuantizationError, match="gated model.*hf auth login"):
         qr.load("org/gated")
+
+
+def test_an_adapter_on_the_hub_brings_its_base_model(served, tmp_path):
+    peft = pytest.importorskip("peft")
+    base = qr.load(served.rename(tmp_path / "base"))
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(served)
+    assert qr.resolve("wint8", "org/adapter").name() == "wint8"
+    model = qr.load("org/adapter", "wint8")
+    assert model.active_adapters() == ["default"] and model.name_or_path == str(tmp_path / "base")

@@ -25,6 +25,8 @@ from qregistry.parallel import Shard
 from qregistry_torch_core.dequantizing import unfold
 from qregistry_torch_core.layers import Quantized
 
+from .trainer import prepare_trainer
+
 # These act on inputs and outputs through modules that can be hooked, or leave the layers alone.
 _KINDS = ("LORA", "IA3", "PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "TRAINABLE_TOKENS")
 _INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others rewrite the base weight
@@ -64,6 +66,7 @@ def fit(model: nn.Module) -> None:
     """Hook each adapter as its base layer needs now."""
     if reason := _obstacle(model, [m for m in model.modules() if fold_of(m)]):
         raise QuantizationError(f"{reason} {_FOLDED}")
+    prepare_trainer(model)
     shards = shards_of(model)
     for name, module in list(model.named_modules()):
         with error_context(name):

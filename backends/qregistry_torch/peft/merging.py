@@ -20,6 +20,7 @@ from qregistry.calibration.harness import intercepted
 from qregistry.layers.linear import packed_method
 from qregistry.layers.requantizing import quantize_changed
 from qregistry.numerics.folds import Fold, fold_of, set_fold
+from qregistry_torch.transformers.adapters import forget_adapter_names
 from qregistry_torch_core.dequantizing import float_copy, scale_channels
 from qregistry_torch_core.layers import Quantized
 
@@ -35,6 +36,7 @@ def merge_and_unload(model: nn.Module) -> nn.Module:
     with requantizing(model):
         _merge_children(model)
     for module in model.modules():
+        forget_adapter_names(module)
         vars(module).pop("peft_config", None)
         vars(module).pop("_hf_peft_config_loaded", None)
     return model

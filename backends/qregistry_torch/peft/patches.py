@@ -21,7 +21,6 @@ from qregistry.writing.pretrained import intercept
 from qregistry_torch_core.dequantizing import count_packed_weights
 from qregistry_torch_core.layers import Quantized
 
-from . import trainer
 from .layers import begin, check, fit, shards_of
 from .merging import needs_requantizing, requantizing
 
@@ -33,7 +32,6 @@ def apply() -> None:
     BaseTuner.merge_and_unload = _merging_for_good(BaseTuner.merge_and_unload)
     BaseTuner.merge_adapter = _merging_for_now(BaseTuner.merge_adapter)
     intercept(PeftModel, "get_nb_trainable_parameters", _count)
-    trainer.apply()
 
 
 def _injecting(inject: Callable) -> Callable:

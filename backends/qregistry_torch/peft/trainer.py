@@ -3,27 +3,44 @@
 Trainer saves that adapter alone, but reads such a checkpoint back only into a `PeftModel`.
 """
 
+import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from peft import load_peft_weights, set_peft_model_state_dict
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel
 
 from qregistry.base.errors import QuantizationError, abbreviate
 from qregistry.checkpoint.weights import ADAPTER_CONFIG
 from qregistry.writing.pretrained import is_quantized
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def apply() -> None:
+
+def prepare_trainer(model: nn.Module) -> None:
+    """Trainer takes a second to import, so that is done only for an adapter that it may train."""
+    configs = vars(model).get("peft_config", {}) if isinstance(model, PreTrainedModel) else {}
+    if "transformers.trainer" in sys.modules or not all(c.inference_mode for c in configs.values()):
+        _patch_trainer()
+
+
+@cache
+def _patch_trainer() -> None:
+    try:
+        from transformers import Trainer
+    except (ImportError, RuntimeError):  # then the user cannot import it either
+        return
     Trainer._load_from_checkpoint = _loading(Trainer._load_from_checkpoint)
     Trainer._load_best_model = _loading(Trainer._load_best_model)
 
 
 def _loading(load: Callable) -> Callable:
     @wraps(load)
-    def wrapped(trainer: Trainer, *arguments: object, **keywords: object) -> None:
+    def wrapped(trainer: "Trainer", *arguments: object, **keywords: object) -> None:
         model = getattr(trainer.model, "_orig_mod", trainer.model)
         folder = Path(str(arguments[0] if arguments else trainer.state.best_model_checkpoint))
         has_own_adapter = vars(model).get("_hf_peft_config_loaded")

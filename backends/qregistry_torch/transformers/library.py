@@ -1,7 +1,7 @@
 """transformers as a model library."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,12 +10,13 @@ from torch import nn
 
 from qregistry.loading import Plan
 from qregistry.loading.generation import GREEDY, Emit, PrefixCache, Sampling
-from qregistry.loading.library import ModelLibrary
+from qregistry.loading.library import ModelLibrary, OnDisk
 from qregistry.loading.state import QuantizationState
 from qregistry_torch import skeleton
 from qregistry_torch_core.fusion import arrange
 
 from . import hub_kernels, loading, rwkv, saving
+from .adapters import forget_adapter_names
 from .naming import Naming, row_order
 from .quantizer import untie
 
@@ -29,7 +30,12 @@ class Transformers(ModelLibrary):
 
     load = staticmethod(loading.load)
     row_order = staticmethod(row_order)
-    on_disk = staticmethod(saving.on_disk)
+
+    def on_disk(
+        self, model: nn.Module, floats: dict[str, torch.Tensor], layers: Mapping[str, nn.Module]
+    ) -> OnDisk:
+        forget_adapter_names(model)
+        return saving.on_disk(model, floats, layers)
 
     def missing_tensors(self, plan: Plan) -> list[str] | None:
         settings = skeleton.float_settings(plan.checkpoint.config)

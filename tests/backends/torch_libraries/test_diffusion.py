@@ -239,8 +239,10 @@ def test_a_pipeline_keeps_its_files_and_its_keywords(tmp_path):
     assert len(list(out.glob("transformer/*.safetensors*"))) == 1
     assert {path.name for path in out.glob("[!.]*") if path.is_file()} == {
         "LICENSE",
+        "README.md",
         "model_index.json",
     }
+    assert "MB in the quantized parts" in (out / "README.md").read_text()
     assert torch.equal(latent(qr.load(out)), latent(pipeline))
 
 

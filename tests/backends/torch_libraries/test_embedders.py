@@ -1,5 +1,7 @@
 """sentence-transformers' embedders and rerankers."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,7 @@ def scores(model):
     return (found / np.linalg.norm(found))[None]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("cls", "name", "run"),
@@ -83,6 +86,17 @@ def test_save_writes_what_the_library_loads(embedder, tmp_path):
         assert error(back.encode(texts), embedder.encode(texts)) < 0.01
     with pytest.raises(qr.QuantizationError, match="is the source"):
         qr.save(embedder, tmp_path / "float", overwrite=True)
+
+
+def test_the_encoder_is_calibrated_on_text(embedder, tmp_path):
+    texts = [" ".join(f"w{(7 * i + n) % 150 + 4}" for i in range(40)) for n in range(8)]
+    expected = embedder.encode(texts)
+    plain = qr.quantize(copy.deepcopy(embedder.transformers_model), "wint4")
+    qr.quantize(embedder.transformers_model, "wint4", {"data": texts, "tokens": 512})
+    embedder.save(str(tmp_path / "out"))
+    calibrated = packed(library.SentenceTransformer, tmp_path / "out").encode(texts)
+    embedder[0].model = plain
+    assert error(calibrated, expected) < 0.8 * error(embedder.encode(texts), expected)
 
 
 def test_the_card_of_a_trained_model_gets_our_section_once(embedder, tmp_path):

@@ -116,6 +116,23 @@ def test_the_commands_take_an_adapters_folder(base, tmp_path, cli):
         assert cli("quantize", adapter, "-q", "wint8", "-o", source, "--overwrite")[0] == 2
 
 
+@pytest.mark.parametrize("name", ["llama", "mixtral"])  # the second is stored under other names
+def test_a_loaded_adapter_is_saved_again_in_every_way(name, tmp_path):
+    tiny_model(name, **MOE_MODELS.get(name, {})).save_pretrained(tmp_path / "base")
+    tuned = adapted(load(tmp_path / "base", "wint8"), lora(["q_proj", "v_proj"]), 0.1)
+    tuned.save_pretrained(tmp_path / "adapter")
+    model = load(tmp_path / "adapter", "wint8")
+    qr.save(model, tmp_path / "beside")
+    model.save_pretrained(tmp_path / "again")
+    for back in (load(tmp_path / "beside"), load(tmp_path / "again", "wint8")):
+        assert error(logits(back), logits(tuned)) < 1e-5
+    merged = qr.merge_adapters(load(tmp_path / "adapter", "wint8"))
+    qr.save(merged, tmp_path / "merged")
+    merged.dequantize().save_pretrained(tmp_path / "float")
+    for folder in ("merged", "float"):
+        assert error(logits(load(tmp_path / folder)), logits(merged)) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -161,11 +178,12 @@ def test_a_merged_model_is_the_adapted_one(name, kind, wrap, tmp_path):
     assert error(logits(load(tmp_path)), logits(merged)) < 1e-5
 
 
-@pytest.mark.parametrize("method", ["wint4", "nf4", "nvfp4", "mxfp4", "block_wise_fp8"])
+@pytest.mark.parametrize("method", ["wint4", "wint3", "nf4", "nvfp4", "mxfp4", "block_wise_fp8"])
 def test_a_change_far_smaller_than_a_step_outlasts_merging(method):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(512, 512))
-    model[0].weight.data.normal_(0, 0.05)[7] = 0
+    original = model[0].weight.data.normal_(0, 0.05)
+    original[7] = 0
     layer = qr.quantize(model, method)[0]
     before = layer.dequantize()
     model = adapted(model, lora(["0"]), 0.004)
@@ -174,7 +192,7 @@ def test_a_change_far_smaller_than_a_step_outlasts_merging(method):
     moved = layer.dequantize() - before
     assert change.std() < 0.02 * before.std()
     assert float((moved * change).sum() / (change * change).sum()) == pytest.approx(1, abs=0.1)
-    assert moved.std() < 0.06 * before.std() and moved[7].abs().max() < 0.05
+    assert moved.std() < (before - original).std() and moved[7].abs().max() < 0.05
 
 
 def test_a_merge_that_cannot_be_done_changes_nothing():
@@ -200,6 +218,7 @@ EVERYTHING = {"quantization": "wint4", "rules": {"embed_tokens": "wint8", "lm_he
     ("name", "method", "settings"),
     [
         ("llama", EVERYTHING, {}),
+        ("llama", EVERYTHING, {"tie_word_embeddings": True}),
         ("gpt2", "nvfp4", {}),
         *((name, "wint4", MOE_MODELS[name]) for name in ("qwen3_moe", "gpt_oss")),
     ],
@@ -226,6 +245,33 @@ def test_a_model_counts_and_dequantizes_as_its_float_self(name, method, settings
     assert qr.resolve(None, tmp_path / "out") is None
     assert error(logits(type(model).from_pretrained(tmp_path / "out")), expected) < 1e-5
     assert model.dtype == torch.float32 and model.half().dtype == torch.float16
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_merging_with_a_quantized_table_and_head(tied, tmp_path):
+    method = EVERYTHING | {"quantization": "wint8"}
+    model = qr.quantize(tiny_model(tie_word_embeddings=tied), method)
+    before = logits(model)
+    model = adapted(
+        model, lora(["q_proj", "v_proj"] if tied else ["embed_tokens", "lm_head"]), 0.05
+    )
+    expected = logits(model)
+    qr.save(model.merge_and_unload(), tmp_path, "qregistry")
+    merged = load(tmp_path)
+    assert error(logits(merged), expected) < 0.15 * error(before, expected)
+    assert merged.config.tie_word_embeddings == tied
+
+
+def test_a_float_models_adapter_loads_and_merges_under_quick_calibration(base, tmp_path):
+    tuned = adapted(load(base), lora(), 0.05)
+    tuned.save_pretrained(tmp_path / "adapter")
+    effect = error(logits(load(base)), logits(tuned))
+    model = qr.load(tmp_path / "adapter", "wint8", calibration={"data": "quick", "scaling": "fold"})
+    assert error(logits(model), logits(tuned)) < 0.1 * effect
+    qr.save(qr.merge_adapters(model), tmp_path / "merged")
+    assert error(logits(load(tmp_path / "merged")), logits(tuned)) < 0.15 * effect
+    has_folds = any(map(fold_of, model.modules()))
+    assert ("needs qregistry" in (tmp_path / "merged" / "README.md").read_text()) == has_folds
 
 
 def test_dequantizing_undoes_calibrations_factors_and_keeps_adapters():
