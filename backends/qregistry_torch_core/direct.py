@@ -58,10 +58,11 @@ def multiply_directly(
             _calls.clear()
         call = _calls[key] = _prepare(backend, packing, buffers, x, bias, activations)
     launch, most_rows, _ = call
-    rows = x.numel() // layout.k
+    is_matrix = len(shape) == 2  # which spares slicing the shape
+    rows = shape[0] if is_matrix else x.numel() // layout.k
     if launch is None or not 0 < rows <= most_rows:
         return None
-    y = x.new_empty(*shape[:-1], layout.n)
+    y = x.new_empty(rows, layout.n) if is_matrix else x.new_empty(*shape[:-1], layout.n)
     launch(x.data_ptr(), y.data_ptr(), rows)
     return y
 

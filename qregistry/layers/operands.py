@@ -16,6 +16,19 @@ _MAX_PASSED = 1 << 14
 _passed: dict[int, Layout] = {}
 
 
+class OwnBuffers(dict[str, Tensor]):
+    """Buffers that were just allocated for a layout, and that no framework will move or cast.
+
+    It keeps their memory, so nothing else can get their addresses, and those alone show that they
+    are still what they were.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.memory = [tensor.detach() for tensor in tensors.values()]
+        self.addresses = [tensor.data_ptr() for tensor in tensors.values()]
+
+
 def fingerprint(layout: Layout, buffers: Mapping[str, Tensor], *facts: Hashable) -> int | None:
     """A hash of all that a check of these buffers depends on, and of other `facts`.
 
@@ -23,6 +36,10 @@ def fingerprint(layout: Layout, buffers: Mapping[str, Tensor], *facts: Hashable)
     remembers the hash must keep the layout, so that no other gets its `id`.
     """
     try:
+        if type(buffers) is OwnBuffers:
+            if [tensor.data_ptr() for tensor in buffers.values()] == buffers.addresses:
+                return hash((id(layout), facts, *buffers.addresses))
+            buffers.memory, buffers.addresses = [], [-1]  # some were replaced: let the old ones go
         for name in layout.buffers:
             tensor = buffers[name]
             facts += tensor.data_ptr(), tensor.dtype, tensor.is_contiguous(), *tensor.shape
