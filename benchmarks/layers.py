@@ -15,6 +15,9 @@ H100_BYTES_PER_US = 3.04e6
 SCHEMES = {
     "int4": ("wint4", "a16"),
     "int4 symmetric": ({"quantization": "wint4", "symmetric": True}, "a16"),
+    "int3": ("wint3", "a16"),
+    "int5": ("wint5", "a16"),
+    "int6": ("wint6", "a16"),
     "nvfp4": ("nvfp4", "a16"),
     "mxfp4": ("mxfp4", "a16"),
     "int8": ("wint8", "a16"),
@@ -46,9 +49,11 @@ FEW, SOME, MANY = (1, 8), (16, 64), (256, math.inf)
 HUMMING = ("humming",)
 
 
-CPU_SCHEMES = "int4", "w8a8 int8", "w4a8 int8", "int8", "nvfp4", "mxfp4", "fp8 block"
+CPU_SCHEMES = "int4", "w8a8 int8", "w4a8 int8", "int3", "int5", "int6", *FP4, "int8", "fp8 block"
+SMALL = ("SmolLM2-135M",)
 CPU_TARGETS = [
-    Target(INT4, (1, 1), ("torch int4",), 1.15),
+    Target(INT4, (1, 1), ("torch int4",), 1.15, models=tuple(MODELS.keys() - SMALL)),
+    Target(INT4, (1, 1), ("torch int4",), 1, models=SMALL),
     Target(INT4, (64, math.inf), ("oneDNN",), 0.8),
     Target(("w8a8 int8",), (64, math.inf), ("oneDNN",), 0.9),
     Target(tuple(SCHEMES), ANY, ("float",), 1),

@@ -43,7 +43,7 @@ FACTORS = {
     "135m": {"prompt": 1.5, "decoding": 1.8, "long": 2},
 }
 TARGETS = [
-    Target((f"qregistry, {model} {job}",), ANY, (f"llama.cpp, {model} {job}",), factor)
+    Target((f"qregistry, {job}",), ANY, (f"llama.cpp, {job}",), factor, models=(model,))
     for model, factors in FACTORS.items()
     for job, factor in factors.items()
 ]
@@ -173,10 +173,10 @@ def main():
         engines = [kind(source, args.folder / model, testbed) for kind in kinds]
         for job in args.jobs:
             for engine in engines:
-                name = f"{engine.name}, {model} {job}"
+                name = f"{engine.name}, {job}"
                 taken = seconds(engine, job, args.rounds, args.folder)
                 figure = f"{1 / taken:8.1f} tokens/s" if job in JOBS else f"{taken:8.1f} s"
-                print(f"{name:32}{figure}", flush=True)
+                print(f"{model:6}{name:24}{figure}", flush=True)
                 records.append({"model": model, "rows": 1, "name": name, "us": 1e6 * taken})
     report(testbed, TARGETS, records, args.json)
 

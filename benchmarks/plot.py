@@ -1,4 +1,4 @@
-"""Draw the JSON of layers.py, experts.py and generate.py: one panel for each file."""
+"""Draw the JSON of layers.py, experts.py, generate.py and llamacpp.py: a panel for each file."""
 
 import argparse
 import json
@@ -7,6 +7,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+JOBS = {
+    "prompt": "prompt of 512",
+    "decoding": "decoding",
+    "long": "decoding at 2,048",
+    "quantizing": "quantizing",
+}
 
 
 def draw_layers(axes, records):
@@ -41,7 +48,22 @@ def draw_tokens(axes, records):
     axes.bar_label(axes.barh(names, [r["us"] / 1e3 for r in shown], color=colors), fmt=" %.3g")
     axes.invert_yaxis()
     axes.margins(x=0.15)
-    axes.set_xlabel("milliseconds per token" + ", one layer of experts" * (not whole))
+    axes.set_xlabel("milliseconds per token" if whole else "milliseconds, one layer of experts")
+
+
+def draw_llamacpp(axes, records):
+    """Speed over llama.cpp, for each model and job."""
+    times = {(record["model"], *record["name"].split(", ")): record["us"] for record in records}
+    speeds = {
+        f"{model.upper()}: {JOBS[job]}": us / times[model, "qregistry", job]
+        for (model, engine, job), us in times.items()
+        if engine == "llama.cpp"
+    }
+    axes.bar_label(axes.barh(list(speeds), list(speeds.values())), fmt=" %.2fx")
+    axes.axvline(1, color="gray", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.set_xlabel("times as fast as llama.cpp's Q4_0")
 
 
 def main():
@@ -54,10 +76,15 @@ def main():
     figure = Figure(figsize=(6 * columns, 4 * rows), layout="constrained")
     for number, path in enumerate(args.files, 1):
         run, axes = json.loads(path.read_text()), figure.add_subplot(rows, columns, number)
-        model = run["results"][0]["model"]
-        records = [r for r in run["results"] if r["model"] == model and "us" in r]
-        (draw_layers if "shape" in records[0] else draw_tokens)(axes, records)
-        axes.set_title(f"{model} on {run['backend']}\n{run['hardware']}", fontsize=10)
+        records = [record for record in run["results"] if "us" in record]
+        if any(record["name"].startswith("llama.cpp") for record in records):
+            subject = "wint4"
+            draw_llamacpp(axes, records)
+        else:
+            subject = records[0]["model"]
+            records = [record for record in records if record["model"] == subject]
+            (draw_layers if "shape" in records[0] else draw_tokens)(axes, records)
+        axes.set_title(f"{subject} on {run['backend']}\n{run['hardware']}", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(args.o, dpi=110)
 

@@ -23,6 +23,18 @@ class Target:
     factor: float
     unit: str = "us"
     each_layer: bool = False
+    models: tuple[str, ...] | None = None  # by default, all
+
+    def applies(self, model, rows):
+        return self.rows[0] <= rows <= self.rows[1] and model in (self.models or [model])
+
+    def rivals(self):
+        words = [" or ".join(self.against)]
+        if self.unit == "host_us":
+            words.append("host time")
+        if self.each_layer:
+            words.append("worst layer")
+        return ", ".join(words)
 
 
 ANY = (1, math.inf)
@@ -56,16 +68,14 @@ def judge(targets, records):
             for (model, rows), race in races.items():
                 race = [record for record in race if record.get("scheme", scheme) == scheme]
                 own = [record for record in race if record["name"] == scheme]
-                if own and target.rows[0] <= rows <= target.rows[1]:
+                if own and target.applies(model, rows):
                     ratio = _ratio(target, own, race)
                     met = "met" if ratio and ratio >= target.factor else "MISSED"
                     yield {
                         "model": model,
                         "scheme": scheme,
                         "rows": rows,
-                        "against": " or ".join(target.against)
-                        + ", host time" * (target.unit == "host_us")
-                        + ", worst layer" * target.each_layer,
+                        "against": target.rivals(),
                         "target": target.factor,
                         "ratio": ratio and round(ratio, 2),
                         "verdict": "no peer ran" if ratio is None else met,

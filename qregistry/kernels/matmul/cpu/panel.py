@@ -54,7 +54,9 @@ def fewest_rows(variant: Variant, shape: PanelShape) -> int:
     """From how many rows a panel beats decoding in registers, as measured on Zen 5."""
     if shape.pairs:
         return 10 if variant.pairs else 6
-    return 20 if variant.avx512 else 12
+    if variant.avx512:
+        return 20
+    return 7 if variant.levels or len(variant.planes) > 1 else 12
 
 
 def fill(v: Vectors, kind: tuple[Variant, PanelShape], a: FillArguments) -> None:
