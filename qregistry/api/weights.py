@@ -16,7 +16,7 @@ from qregistry.config.flags import Spec
 from qregistry.config.resolution import resolve
 from qregistry.kernels.matmul.reference import Buffers
 from qregistry.kernels.quantizing import loops_for
-from qregistry.layers.operands import check_buffers
+from qregistry.layers.operands import OwnBuffers, check_buffers
 from qregistry.layers.packed import Packing, array_on
 from qregistry.layers.shard import STYLES, Shard
 from qregistry.layers.updating import quantize_for
@@ -47,7 +47,8 @@ class PackedWeight(Packing):
         self.set_layout(layout)
         dtype = backend.dtype(like)
         specs = {**layout.buffers, layout.tag: ((1,), dtype if dtype in FLOATS else "float32")}
-        self.buffers: Buffers = {name: backend.empty(like, *spec) for name, spec in specs.items()}
+        tensors = {name: backend.empty(like, *spec) for name, spec in specs.items()}
+        self.buffers: Buffers = OwnBuffers(tensors)
 
     def update(self, weight: Matrix | Sequence[Matrix]) -> None:
         """Refill it in place, from floats or in its own scheme. A fault changes nothing."""

@@ -160,3 +160,21 @@ def test_a_cuda_graph_holds_a_stacks_multiply_and_sees_an_update(rng):
     packed.update(second)
     graph.replay()
     assert error(y, np.stack([second[1, :, 0], second[0, :, 1]])) < 1e-3
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_buffer_that_is_replaced_after_a_call_is_checked_again(in_place):
+    torch = pytest.importorskip("torch")
+    packed = qr.pack_weight(torch.randn(64, 128), "wint4")
+    x = torch.randn(1, 128)
+    expected = qr.multiply(x, packed)
+    codes = packed.buffers["codes"]
+    kept = codes.clone()
+    if in_place:
+        codes.data = kept[:, :, :1].clone()
+    else:
+        packed.buffers["codes"] = kept[:, :, :1].clone()
+    with pytest.raises(qr.QuantizationError, match="the buffer `codes`"):
+        qr.multiply(x, packed)
+    packed.buffers["codes"] = kept
+    assert torch.equal(qr.multiply(x, packed), expected)
