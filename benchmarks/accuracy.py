@@ -22,10 +22,10 @@ from qregistry.writing.output import file_bytes
 
 # From accuracy_peers.py: megabytes, and the KL on each of `TEXTS`.
 PEERS = {
-    "HQQ": (113, (0.247,)),
+    "HQQ": (113, (0.2464, 0.2902, 0.2792, 0.2399)),
     "Q4_0": (90, (0.132,)),
     "IQ4_XS": (89, (0.0711, 0.0974, 0.0918, 0.0793)),
-    "Q4_K_M": (104, (0.031,)),
+    "Q4_K_M": (104, (0.0311, 0.0382, 0.0371, 0.0311)),
     "Q5_K_M": (110, (0.011,)),
 }
 

@@ -50,7 +50,7 @@ def load_calibrated(
     if config is None and kv_cache in ("auto", None):
         raise QuantizationError("calibration needs a method, such as wint4, or a size target")
     loader = RevertingLoader(Plan(checkpoint, config), backend, activations)
-    model = build(loader)
+    model = loader.load(build)
     convert = partial(
         calibrate, config=config, calibration=options, activations=activations, loader=loader
     )

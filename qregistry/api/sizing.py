@@ -47,10 +47,7 @@ def fit_checkpoint(
     """`build` makes the checkpoint's model through a loader."""
     Menu(checkpoint, target)  # refuses an impossible size before anything is read
     loader = RevertingLoader(Plan(checkpoint, resolve_quietly(PROBE, checkpoint)), backend, "a16")
-    model = build(loader)
-    QuantizationState(loader.plan.config, checkpoint.folder, variant=checkpoint.variant).attach(
-        model
-    )
+    model = loader.load(build)
     slots = [slot for slot in loader.slots.values() if not slot.obstacle]
     names = {}
     for slot in slots:

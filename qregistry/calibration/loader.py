@@ -4,21 +4,29 @@ The model is loaded plainly quantized. When a block's turn comes, its layers bec
 the checkpoint's weights, and calibration packs them as it does those of any float model.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Array, trim_heap
+from qregistry.base.arrays import Array, Module, trim_heap
 from qregistry.base.errors import QuantizationError
 from qregistry.layers.linear import packed_method
 from qregistry.loading import Loader
 from qregistry.loading.mapping import Source
 from qregistry.loading.matching import Placement
+from qregistry.loading.state import QuantizationState
 from qregistry.numerics.scheme import Scheme
 
 
 class RevertingLoader(Loader):
     """A loader of float checkpoints, which can make the layers that it has packed float again."""
+
+    def load(self, build: Callable[[Loader], Module]) -> Module:
+        """The plainly quantized model. It is not finished, but knows its folder and tokenizer."""
+        model = build(self)
+        source = self.plan.checkpoint
+        QuantizationState(self.plan.config, source.folder, variant=source.variant).attach(model)
+        return model
 
     def layers(self) -> list[tuple[Slot, Scheme]]:
         """Each packed layer with the scheme that was asked for. Loading made it a dynamic one."""

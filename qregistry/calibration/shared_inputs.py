@@ -23,6 +23,9 @@ from .loops import calibrating_loops
 from .options import Calibration
 from .statistics import InputStatistics
 
+# A tied head's rows are also looked up, and there an error counts alike in every column.
+LOOKUP_SHARE = 0.25
+
 Quantizer = Callable[[list[Array], Scheme], list[QuantizedWeight]]
 
 
@@ -72,8 +75,9 @@ class SharedInputGroup:
 
     def __post_init__(self) -> None:
         slot, _ = self.layers[0]
+        floor = LOOKUP_SHARE if slot.tied else 0.0
         self.inputs = [
-            InputStatistics(slot.shape[1], self.techniques.hadamard, self.techniques.gptq)
+            InputStatistics(slot.shape[1], self.techniques.hadamard, self.techniques.gptq, floor)
             for _ in slot.layers()
         ]
 
@@ -214,7 +218,6 @@ class SharedInputGroup:
             step = max(1, slot.shape[0] // ROWS)
             rows = self.harness.backend.float_weight(layer, expert)[::step]
             scheme = replace(scheme, input=None) if self.activations == "a16" else scheme
-            scheme = scheme.for_dtype(self.harness.backend.dtype(rows))
             layers.append((to_numpy(self.harness.array(rows)), scheme))
         return choose_factors(
             layers,

@@ -23,12 +23,19 @@ class InputStatistics:
     Attributes:
         count: The tokens seen.
         spoiled: The tokens left out for holding NaN or infinity.
+        floor: This share of the mean channel's energy is added to every channel's.
         sample: A random choice of `kept` of the tokens.
     """
 
     def __init__(
-        self, width: int, hadamard: int = 0, with_hessian: bool = False, kept: int = SAMPLE
+        self,
+        width: int,
+        hadamard: int = 0,
+        with_hessian: bool = False,
+        floor: float = 0.0,
+        kept: int = SAMPLE,
     ) -> None:
+        self.floor = floor
         self.kept = kept
         self.hadamard = hadamard
         self.with_hessian = with_hessian
@@ -68,7 +75,8 @@ class InputStatistics:
     def energy(self) -> np.ndarray:
         """Each channel's mean square, damped."""
         energy = self._squares / self.count
-        return energy + 0.3 * _typical(energy)
+        doubt = min(0.05 + 2.5 * len(energy) / self.count, 1.0)
+        return energy + doubt * _typical(energy) + self.floor * energy.mean()
 
     def hessian(self) -> Array:
         """The mean of x x', damped so that it is safely positive definite."""
@@ -97,7 +105,8 @@ class InputStatistics:
         """The fewer tokens per channel, the less their correlations are to be trusted."""
         energy = self._squares / self.count
         doubt = len(energy) / self.count
-        return (0.003 + 0.5 * doubt) * energy + (0.05 + 1.5 * doubt) * _typical(energy)
+        even = (0.05 + 1.5 * doubt) * _typical(energy) + self.floor * energy.mean()
+        return (0.003 + 0.5 * doubt) * energy + even
 
 
 def _typical(energy: np.ndarray) -> float:

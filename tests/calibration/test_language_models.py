@@ -71,7 +71,9 @@ def test_a_head_that_is_tied_is_never_scaled_in_place(ids):
     model = uneven(tiny_model(tie_word_embeddings=True))
     embedding = model.model.embed_tokens.weight.detach().clone()
     spec = {"quantization": "wint8", "rules": {"lm_head": "wint8"}}
+    expected, plain = model(ids).logits, qr.quantize(copy.deepcopy(model), spec)
     qr.quantize(model, spec, ids)
+    assert error(model(ids).logits, expected) < error(plain(ids).logits, expected)
     assert model.model.embed_tokens.codes is model.lm_head.codes
     assert error(model.model.embed_tokens(ids), embedding[ids]) < 0.03
 

@@ -14,6 +14,7 @@ from support import MOE_MODELS, error, tiny_model, to_numpy
 SMALL = {"tokens": 256, "length": 16}
 UNUSUAL = {
     "dbrx": {
+        "d_model": 128,
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
         "ffn_config": {"ffn_hidden_size": 64, "moe_top_k": 2},
     },
@@ -54,7 +55,8 @@ def test_transposed_fused_and_stacked_weights_are_read_as_the_model_holds_them(k
 def test_unusual_stacks_and_tables_are_made_float_too(kind, tmp_path):
     tiny_model(kind, **UNUSUAL[kind]).save_pretrained(tmp_path)
     spec = {"quantization": "wint8", "rules": {"lm_head": "wint8"}}
-    model, plain = (qr.load(tmp_path, spec, calibration=each) for each in ("quick", None))
+    options = {"data": "quick", "rounding": "gptq"}
+    model, plain = (qr.load(tmp_path, spec, calibration=each) for each in (options, None))
     assert dict(quantized_layers(model)).keys() == dict(quantized_layers(plain)).keys()
     assert differing(model, plain) and error(logits(model), logits(qr.load(tmp_path))) < 0.03
 
@@ -101,6 +103,7 @@ def test_a_tied_table_is_calibrated_for_the_head_and_stays_shared(library, tied_
     spec = {"rules": {"lm_head": "wint4"}}
     original = qr.load(tied_model, backend=library)
     expected, norm = logits(original), to_numpy(original.model.norm.weight)
+    hidden = to_numpy(original.model(Harness(original).tensor(IDS))[0])
     plain = qr.load(tied_model, spec, library, activations="a16")
     options = {"data": tied_model / "test.txt"}
     for model in (
@@ -109,7 +112,9 @@ def test_a_tied_table_is_calibrated_for_the_head_and_stays_shared(library, tied_
     ):
         assert model.lm_head.codes is model.model.embed_tokens.codes
         assert error(model.model.norm.weight, norm) == 0  # a fold would change the table's rows
-        assert error(logits(model), expected) < 0.9 * error(logits(plain), expected)
+        assert error(logits(model), expected) < 1.05 * error(logits(plain), expected)
+        found, rounded = (hidden @ to_numpy(each.lm_head.dequantize()).T for each in (model, plain))
+        assert error(found, expected) < 0.9 * error(rounded, expected)
         qr.save(model, tmp_path / "out", "qregistry", overwrite=True)
         again = qr.load(tmp_path / "out", backend=library, activations="a16")
         assert error(logits(again), logits(model)) < 1e-5

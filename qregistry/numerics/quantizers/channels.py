@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qregistry.base.arrays import FLOATS
 from qregistry.numerics.scheme import Grid, Scheme
 
 from .grid import fit_range, second_scale
@@ -65,9 +66,7 @@ def choose_factors(
     def error(factors: np.ndarray) -> float:
         total, inputs = 0.0, channels.sample / factors
         for (rows, scheme), size, gain in zip(layers, sizes, reach, strict=True):
-            rounded = quantize_weight(
-                rows * factors, replace(scheme, algorithm="rtn"), loops=loops
-            ).values()
+            rounded = quantize_weight(rows * factors, _plain(scheme), loops=loops).values()
             total += np.sum((rounded / factors - rows) ** 2 / size, axis=0) @ channels.price
             if grid := scheme.input:
                 ends = channels.low / factors, channels.high / factors
@@ -92,6 +91,13 @@ def choose_factors(
     errors = [error(factors) for factors in found]
     helps = min(errors) < WORTHWHILE * error(np.ones_like(found[0]))
     return found[int(np.argmin(errors))] if helps else None
+
+
+def _plain(scheme: Scheme) -> Scheme:
+    """A quick stand-in for it. Without a search, the rounding of 16-bit scales would be noise."""
+    if scheme.weight.scale in FLOATS:
+        scheme = scheme.with_weight(scale="float32")
+    return replace(scheme, algorithm="rtn")
 
 
 def _floored(values: np.ndarray) -> np.ndarray:
