@@ -36,6 +36,13 @@ OWN_LAYERS = _types("ibert")
 # How the names end of the routers that are linear layers. The others hold a bare weight.
 LINEAR_ROUTERS = ("shared_expert_gate", "gate.wg", "router.gate", "router.layer", "router.proj")
 
+# Their causal class ties the token table to a head that is not called `lm_head`.
+OTHER_HEADS = _types("""
+    bert bert-generation big_bird biogpt blip blt camembert data2vec-text electra ernie git
+    gpt_neox_japanese kosmos-2 megatron-bert modernbert-decoder roberta roberta-prelayernorm
+    roc_bert roformer rwkv t5gemma2 trocr whisper xlm xlm-roberta xlm-roberta-xl xlnet xmod
+""")
+
 # The stored layers that transformers splits, joins or reorders as it loads.
 REARRANGED = {
     "weights_in": _types("dinov2 dinov2_with_registers"),

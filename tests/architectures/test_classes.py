@@ -99,4 +99,7 @@ def test_the_tables_have_each_trait_of_a_class(model_type):
         is_found = name == layer.name or re.match(_pattern(layer).removeprefix("re:"), name)
         if slot and slot.kind == "linear" and not is_found:
             assert types & classes.RENAMED, layer.name
+    tied = [key for key in type(model)._tied_weights_keys or () if key.endswith("weight")]
+    if tied and "lm_head.weight" not in tied and re.search("Causal|LMHead", type(model).__name__):
+        assert model_type in classes.OTHER_HEADS
     assert has_own_initializer(model, slots) == bool(types & classes.OWN_INITIALIZERS)

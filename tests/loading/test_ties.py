@@ -206,6 +206,29 @@ def test_tables_that_more_layers_share_or_whose_head_has_another_name(kind, auto
         assert error(each(**inputs).logits.detach(), model(**inputs).logits.detach()) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("kind", "auto", "named"),
+    [
+        ("biogpt", "CausalLM", "embed_tokens"),
+        ("biogpt", "CausalLM", "lm_head"),
+        ("bert", "MaskedLM", "decoder"),
+    ],
+)
+def test_transformers_finds_a_head_of_another_name(kind, auto, named, tmp_path, cli):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    pytest.importorskip("compressed_tensors")
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    cls = getattr(transformers, f"AutoModelFor{auto}")
+    model = cls.from_config(transformers.AutoConfig.for_model(kind, intermediate_size=64, **sizes))
+    model.eval().save_pretrained(tmp_path / "float")
+    spec = json.dumps({"quantization": "wint8", "rules": {named: "wint8"}})
+    out = tmp_path / "out"
+    cli("quantize", tmp_path / "float", "-q", spec, "--format", "compressed-tensors", "-o", out)
+    ids = torch.arange(3, 9)[None]
+    for loaded in (cls.from_pretrained(out), qr.load(out)):
+        assert error(loaded(ids).logits.detach(), model(ids).logits.detach()) < 0.02
+
+
 def test_paddleformers_shares_it_too(tmp_path):
     paddle = pytest.importorskip("paddle")
     pytest.importorskip("paddleformers")
