@@ -84,4 +84,4 @@ def _prepare(
         check_bias(layout, bias, backend)
     kernel = kernel_for_input(packing.spec, activations, backend, x)
     bound = kernel.bind(buffers, bias)
-    return _Call(bound and bound.launcher(backend), kernel.vendor_rows - 1, layout)
+    return _Call(bound.launcher(backend) if bound else None, kernel.vendor_rows - 1, layout)

@@ -120,14 +120,22 @@ def rows_of(band: np.ndarray, task: int, own: tuple[range, int, int]) -> tuple[i
 
 
 @njit
-def prefetch_start(t: np.record, bands: np.ndarray, tiles: int, tasks: range) -> None:
-    """Fetch the first codes and scales of a part, which then arrive while it stages its inputs."""
+def begin(t: np.record, memory: int) -> tuple[np.ndarray, np.ndarray, int, tuple[range, int, int]]:
+    """The sorted rows, their bands, the tiles of a weight, and this part's `share`.
+
+    The part's first codes and scales are fetched, and arrive while it stages its inputs.
+    """
+    s = setup_of(t)
+    order, bands = sort_rows(t, memory)
+    tiles = -(-s.n // TILE)
+    own = share(bands, tiles, t.part, t.parts)
+    tasks = own[0]
     if tasks.start < tasks.stop:
-        s = setup_of(t)
         tile = bands[tasks.start // tiles, 0] * tiles + tasks.start % tiles
         prefetch(t.scales + tile * s.scales_size, min(s.scales_size, START_BYTES // 8))
         prefetch(t.zeros + tile * s.zeros_size, min(s.zeros_size, START_BYTES // 8))
         prefetch(t.codes + tile * s.codes_size, min(s.codes_size, START_BYTES))
+    return order, bands, tiles, own
 
 
 @njit

@@ -7,10 +7,11 @@ Compiled code calls `stage` for every part if `needs_staging`, waits for them al
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numba import njit, prange, types
+from numba.core.dispatcher import Dispatcher
 
 from qregistry.base.arrays import Tensor
 from qregistry.kernels.cpu import pool
@@ -106,7 +107,7 @@ def _shares_inputs(matmul: int, rows: int, parts: int) -> bool:
 def runner() -> Callable[..., None]:
     """`_run`, without numba's dispatch on types, and within the pool's lock if it has one."""
     guard = pool.pool_guard()
-    run = _run.compile((types.int64,) * (OPERANDS + 6))
+    run = cast(Dispatcher, _run).compile((types.int64,) * (OPERANDS + 6))
 
     def guarded(*arguments: int) -> None:
         with guard:

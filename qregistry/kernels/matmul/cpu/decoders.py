@@ -148,7 +148,8 @@ def _e2m1(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     def values(words: Value) -> Value:
         codes = v.b.bitcast(words, lanes(I8, 64))
         halves = (v.shuffle(codes, codes, range(at, at + 32)) for at in (0, 32))
-        return v.shuffle(*(_look_up(v, doubled, half, "pshuf.b") for half in halves), range(64))
+        low, high = (_look_up(v, doubled, half, "pshuf.b") for half in halves)
+        return v.shuffle(low, high, range(64))
 
     octets = list(map(values, _octets(v, variant, strip)))
 

@@ -9,12 +9,11 @@ from qregistry.kernels.cpu.compiling import FAST
 from qregistry.kernels.cpu.memory import BFLOAT16, FLOAT16, FLOAT32, TYPES, narrow, view, widen
 from qregistry.kernels.runtime import Runtime
 
-from . import records
 from .bound import BoundMatmul
-from .records import BUFFERS, TASK, make_setup, phase, record_at, record_type
+from .records import BUFFERS, FIELDS, TASK, make_setup, phase, record_at, record_type
 from .scratch import divide
 
-SETUP = record_type(*records.SETUP.names, "transposed")
+SETUP = record_type(*FIELDS, "transposed")
 
 
 def bind(

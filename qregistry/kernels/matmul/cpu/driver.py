@@ -20,18 +20,17 @@ from qregistry.kernels.cpu.memory import (
 )
 from qregistry.layout import STRIP, TILE, Layout
 
-from . import records
-from .bands import BIAS_SIZE, BLOCK_ROWS, destination, prefetch_start, rows_of, share, sort_rows
+from .bands import BIAS_SIZE, BLOCK_ROWS, begin, destination, rows_of
 from .inputs import row_size, stored_row
 from .panel import PANEL_STRIPS
-from .records import TASK, record_at, record_type
+from .records import FIELDS, TASK, record_at, record_type
 from .scratch import divide
 from .tile import MAX_ROWS
 
 BAND = 32 * BLOCK_ROWS
 SUMS_SIZE = 4 * (BAND + 1) * TILE
 SETUP = record_type(
-    *records.SETUP.names,
+    *FIELDS,
     "few_rows",  # generated functions
     "fill",
     "many_rows",
@@ -139,10 +138,7 @@ def multiply_floats(address: int) -> None:
     sums = ones + BIAS_SIZE
     unpacked = view(sums + SUMS_SIZE, 2 * s.chunks * TILE, np.float32)
     view(ones, TILE, np.float32)[:] = 1
-    order, bands = sort_rows(t, sorting)
-    tiles = -(-s.n // TILE)
-    own = share(bands, tiles, t.part, t.parts)
-    prefetch_start(t, bands, tiles, own[0])
+    order, bands, tiles, own = begin(t, sorting)
     staged_band = -1
     for task in own[0]:
         band, column = task // tiles, task % tiles * TILE

@@ -20,7 +20,7 @@ def stored_row(t: np.record, row: int, memory: int) -> np.ndarray:
     expert = view(t.experts, t.rows, np.int32)[row] if t.experts else 0
     stored = view(memory, s.width, np.float32)
     values = view(memory + 4 * s.width if t.columns else memory, s.k, np.float32)
-    widen(t.x, row // t.repeat * s.k, s.x_type, values)
+    widen(t.x, row // t.repeats * s.k, s.x_type, values)
     if t.column_scale:
         factors = view(t.column_scale + 4 * expert * s.k, s.k, np.float32)
         for i in range(s.k):
@@ -30,7 +30,7 @@ def stored_row(t: np.record, row: int, memory: int) -> np.ndarray:
     if t.columns:
         columns = view(t.columns + 4 * expert * s.width, s.width, np.int32)
         for i in range(s.width):
-            stored[i] = values[columns[i]] if columns[i] >= 0 else 0
+            stored[i] = values[columns[i]] if 0 <= columns[i] < s.k else 0
     else:
         stored[s.k :] = 0
     return stored

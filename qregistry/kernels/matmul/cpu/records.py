@@ -19,7 +19,7 @@ def record_type(*names: str) -> np.dtype:
 
 
 # What stays the same from call to call: the `s` of a driver, which appends fields of its own.
-SETUP = record_type(
+FIELDS = (
     "stage",  # the address of a `phase`, or 0 where parts always stage their own inputs
     "multiply",
     "n",
@@ -38,9 +38,10 @@ SETUP = record_type(
     "panel_size",  # bytes of scratch memory, for each part
     "work_size",
 )
+SETUP = record_type(*FIELDS)
 # One part of one call: the `t` of a driver. Absent buffers have the address 0.
 TASK = record_type(
-    "setup", *BUFFERS, "bias", "x", "y", "rows", "repeat", "experts", "scratch", "part", "parts"
+    "setup", *BUFFERS, "bias", "x", "y", "rows", "repeats", "experts", "scratch", "part", "parts"
 )
 
 

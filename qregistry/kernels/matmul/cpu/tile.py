@@ -108,7 +108,7 @@ def _multiply(v: Vectors, variant: Variant, a: Arguments, rows: int) -> None:
         own = [v.add(v.mul(block, height), r) for r in range(height)]
         strips = [strip_of(v, variant, a.tile, row, strip) for row in own]
         weights = [(unscaled_decoder if run else decoder)(v, variant, each) for each in strips]
-        parts = {}
+        parts: dict[tuple[int, int], Value] = {}
         for i in range(steps):
             at = v.address(a.x, (strip, steps * 64), (i, 64))
             x = [v.load(vector, v.address(at, (m, a.x_stride))) for m in range(rows)]

@@ -5,24 +5,22 @@ from numba import njit
 
 from qregistry.kernels.cpu.generated import call
 from qregistry.kernels.cpu.memory import prefetch, view
-from qregistry.kernels.matmul.cpu import records
 from qregistry.kernels.matmul.cpu.bands import (
     BIAS_SIZE,
+    begin,
     destination,
-    prefetch_start,
     rows_of,
-    share,
     shares_inputs,
     sort_rows,
     take_row_group,
 )
 from qregistry.kernels.matmul.cpu.inputs import stored_row
-from qregistry.kernels.matmul.cpu.records import TASK, record_at, record_type, setup_of
+from qregistry.kernels.matmul.cpu.records import FIELDS, TASK, record_at, record_type, setup_of
 from qregistry.kernels.matmul.cpu.scratch import divide
 from qregistry.layout import STRIP, TILE
 
 SETUP = record_type(
-    *records.SETUP.names,
+    *FIELDS,
     "quantize",  # generated functions
     "few_rows",
     "many_rows",
@@ -57,10 +55,7 @@ def multiply_integers(address: int) -> None:
     is_shared = shares_inputs(setup_of(t), t.rows, t.parts)
     if not is_shared:
         take_row_group(t)
-    order, bands = sort_rows(t, sorting)
-    tiles = -(-s.n // TILE)
-    own = share(bands, tiles, t.part, t.parts)
-    prefetch_start(t, bands, tiles, own[0])
+    order, bands, tiles, own = begin(t, sorting)
     staged_band = -1
     for task in own[0]:
         band, column = task // tiles, task % tiles * TILE
