@@ -36,8 +36,8 @@ def test_it_times_each_scheme_beside_the_float_layer_and_peers(cli, framework):
 
 
 def test_a_wrong_kernel_gets_no_time_and_fails_the_command(cli, monkeypatch):
-    run = PackedLinearMethod.run
-    monkeypatch.setattr(PackedLinearMethod, "run", lambda *arguments: run(*arguments) * 1.05)
+    apply = PackedLinearMethod.apply
+    monkeypatch.setattr(PackedLinearMethod, "apply", lambda *arguments: apply(*arguments) * 1.05)
     code, out, err = cli("bench", *SMALL, "--json")
     ours = [record for record in json.loads(out)["results"] if record["name"] == "wint4"]
     assert code == 1 and "wrong" in err
