@@ -15,6 +15,7 @@ from .memory import ITEM_SIZES, address_of, aligned, from_bits, keep, view, wide
 from .vectors import LANES
 
 BAND = 4 * TILE  # tokens whose logits are held at a time
+LEAD = 2 * TILE  # tokens by which prefetching is ahead
 STRIDE = BAND + LANES  # the gap keeps rows of logits in different cache sets
 TINY = np.float32(2.0**-126)
 f32 = np.float32
@@ -82,8 +83,8 @@ def attend_tokens(
     The queries are scaled. `visible` [queries, 2] has the start and the stop of each one's tokens,
     and `bias` is float32 [count] to add to all logits, or 0.
 
-    Tiles read whole vectors, so they pass the end of a head, and the last query. What they compute
-    from that is never used.
+    Tiles read whole vectors. Where those would pass the end of a head or of the cache, they read a
+    copy, and what they compute from its padding is never used.
     """
     rows, size = _up(len(queries), QUERIES), keys.size
     width = _up(values.size, LANES)
@@ -106,22 +107,22 @@ def attend_tokens(
         state[q, width + 1], state[q, width + 2] = LOWEST, total
 
     per_token, floats = view(fields, (5, BAND), f32), view(tile, tile_size, f32)
+    is_direct = tiles.transpose_cached != 0 and size % LANES == 0 and values.size == width
     for band in range(0, count, BAND):
         length, first = min(BAND, count - band), token + band
         for t in range(0, length, TILE):
             tokens = min(TILE, length - t)
             columns = _up(tokens, LANES)
-            load_codes(keys, first + t, tokens, floats)
-            _clear(tile + 4 * tokens * size, (columns - tokens) * size + LANES)
-            ahead, extent = _extent(
-                *((keys, first + t + TILE) if t + TILE < length else (values, first))
-            )
-            call(tiles.transpose, (tile, size, columns, turned, ahead, extent // 2))
+            function, source = tiles.transpose_cached, _address(keys, first + t)
+            if not (is_direct and tokens == columns):
+                function, source = tiles.transpose, tile
+                load_codes(keys, first + t, tokens, floats)
+                _clear(tile + 4 * tokens * size, (columns - tokens) * size + LANES)
+            ahead, extent = _ahead(keys, first, values, first, t, length)
+            half = extent // 2
+            call(function, (source, size, columns, turned, ahead, half))
             operands = padded, size, turned, TILE, logits + 4 * t, STRIDE
-            call(
-                tiles.multiply,
-                (*operands, rows, size, columns, 0, ahead + extent // 2, extent // 2),
-            )
+            call(tiles.multiply, (*operands, rows, size, columns, 0, ahead + half, half))
         load_fields(keys, first, per_token[0, :length], per_token[1, :length])
         load_fields(values, first, per_token[2, :length], per_token[3, :length])
         if bias:
@@ -130,10 +131,13 @@ def attend_tokens(
         call(tiles.softmax, (logits, STRIDE, len(queries), *where, sums, width))
         for t in range(0, length, TILE):
             tokens = min(TILE, length - t)
-            load_codes(values, first + t, tokens, floats)
-            following = (values, first + t + TILE) if t + TILE < length else (keys, first + BAND)
-            operands = logits + 4 * t, STRIDE, tile, values.size, sums, width + LANES
-            call(tiles.multiply, (*operands, rows, tokens, width, 1, *_extent(*following)))
+            function, source = tiles.multiply_cached, _address(values, first + t)
+            if not (is_direct and rows <= 2 * QUERIES):  # more of them repay converting just once
+                function, source = tiles.multiply, tile
+                load_codes(values, first + t, tokens, floats)
+            following = _ahead(values, first, keys, first + BAND, t, length)
+            operands = logits + 4 * t, STRIDE, source, values.size, sums, width + LANES
+            call(function, (*operands, rows, tokens, width, 1, *following))
 
     for q in range(len(queries)):
         for i in range(values.size):
@@ -151,10 +155,14 @@ def _clear(address: int, count: int) -> None:
 
 
 @exact
-def _extent(buffer: RawBuffer, token: int) -> tuple[int, int]:
-    """The address and the size of a tile's codes."""
-    start = _address(buffer, token)
-    return start, _address(buffer, token + TILE) - start
+def _ahead(
+    buffer: RawBuffer, first: int, then: RawBuffer, then_first: int, t: int, length: int
+) -> tuple[int, int]:
+    """The address and the size of the tile to fetch at token `t` of a band, or of the next."""
+    beyond = t + LEAD - _up(length, TILE)
+    source, token = (buffer, first + t + LEAD) if beyond < 0 else (then, then_first + beyond)
+    start = _address(source, token)
+    return start, _address(source, token + TILE) - start
 
 
 @summing

@@ -1,4 +1,4 @@
-"""Attention's inner loops as vector code, on float32. Strides count elements."""
+"""Attention's inner loops as vector code, in float32. Strides count elements."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from . import host
 from .generated import generate
-from .vectors import I32, I64, LANES, Value, Vectors
+from .vectors import FLOAT_BITS, I32, I64, LANES, Value, Vectors, lanes
 
 TILE = 64  # tokens decoded at a time
 QUERIES = 4  # that share each load of keys or values
@@ -17,18 +17,32 @@ LOWEST = -3.4e38  # stands for the largest logit until there is one
 
 
 class Tiles(NamedTuple):
-    """The addresses of the functions below."""
+    """The addresses of the functions below. The last two read a float cache as it is, or are 0."""
 
     transpose: int
     multiply: int
     softmax: int
+    transpose_cached: int
+    multiply_cached: int
 
 
 @cache
-def tiles() -> Tiles:
+def tiles(cached: str | None = None) -> Tiles:
+    """`cached` is the type of a float cache."""
     count = LANES if "+avx512f" in host.features() else LANES // 2
-    functions = (transpose, Transposition), (multiply, Product), (softmax, Softmax)
-    return Tiles(*(generate(*each, None, count).address for each in functions))
+
+    def reading(dtype: str) -> list[int]:
+        functions = (transpose, Transposition), (multiply, Product)
+        return [generate(*each, dtype, count).address for each in functions]
+
+    addresses = [*reading("float32"), generate(softmax, Softmax, None, count).address]
+    return Tiles(*addresses, *(reading(cached) if cached else [0, 0]))
+
+
+def _load(v: Vectors, dtype: str, base: Value, index: Value) -> Value:
+    """A vector of float32, from an array of any float type."""
+    bits = FLOAT_BITS[dtype]
+    return v.widen(v.load(lanes(bits, v.count), v.address(base, (index, bits.width // 8))), dtype)
 
 
 def _fetching(
@@ -47,7 +61,7 @@ def _fetching(
 
 
 class Transposition(NamedTuple):
-    source: Value  # [tokens, size]
+    source: Value  # [tokens, size], of any float type
     size: Value
     tokens: Value  # a multiple of 16
     target: Value  # [size, TILE], and the rows up to a multiple of 16
@@ -55,14 +69,14 @@ class Transposition(NamedTuple):
     ahead_size: Value
 
 
-def transpose(v: Vectors, _: None, a: Transposition) -> None:
+def transpose(v: Vectors, dtype: str, a: Transposition) -> None:
     n = v.count
     down, across = v.sdiv(a.tokens, n), v.sdiv(v.add(a.size, n - 1), n)
     fetch = _fetching(v, a.ahead, a.ahead_size, v.mul(down, across), n // 4)
     with v.loop(down) as t, v.loop(across) as i:
         fetch()
-        corner = v.address(a.source, (v.mul(t, a.size), 4 * n), (i, 4 * n))
-        rows = [v.load(v.floats, v.address(corner, (a.size, 4 * row))) for row in range(n)]
+        corner = v.mul(v.add(v.mul(t, a.size), i), n)
+        rows = [_load(v, dtype, a.source, v.add(corner, v.mul(a.size, row))) for row in range(n)]
         target = v.address(a.target, (i, 4 * n * TILE), (t, 4 * n))
         for row, column in enumerate(v.transpose(rows)):
             v.store(column, v.add(target, 4 * TILE * row))
@@ -73,7 +87,7 @@ class Product(NamedTuple):
 
     a: Value
     a_stride: Value
-    b: Value
+    b: Value  # of any float type
     b_stride: Value
     c: Value
     c_stride: Value
@@ -85,7 +99,7 @@ class Product(NamedTuple):
     ahead_size: Value
 
 
-def multiply(v: Vectors, _: None, p: Product) -> None:
+def multiply(v: Vectors, dtype: str, p: Product) -> None:
     most = 4 if v.count == LANES else 2  # vectors of a row, as the registers allow
     wide = v.sdiv(p.columns, most * v.count)
     narrow = v.sdiv(v.srem(p.columns, most * v.count), v.count)
@@ -104,8 +118,8 @@ def multiply(v: Vectors, _: None, p: Product) -> None:
         ]
         with v.loop(p.depth) as k:
             fetch()
-            start = v.address(p.b, (v.mul(k, p.b_stride), 4), (column, 4))
-            right = [v.load(v.floats, v.add(start, 4 * v.count * j)) for j in range(vectors)]
+            start = v.add(v.mul(k, p.b_stride), column)
+            right = [_load(v, dtype, p.b, v.add(start, v.count * j)) for j in range(vectors)]
             for row, own in zip(rows, sums, strict=True):
                 left = v.broadcast(v.address(p.a, (v.mul(row, p.a_stride), 4), (k, 4)))
                 for vector, total in zip(right, own, strict=True):

@@ -96,12 +96,13 @@ class CpuStepKernels(StepKernels):
             RawBuffer(side.codes, side.fields, operands.capacity, sizes.head, *coding)
             for side in (operands.keys, operands.values)
         )
+        loops = tiles(None if codec else sizes.dtype)
         band = max(BAND // sizes.group, 1)
         splits = max(TASKS // sizes.key_heads, 1) if rows - skip == 1 else 1
         shape = sizes.key_heads, splits, sizes.group, sizes.head + 2
         parts = self.buffer("parts", shape, "float32").data_ptr()
         arguments = attention.Arguments(
-            operands, keys, values, _functions_of(codec), tiles(), self.kind,
+            operands, keys, values, _functions_of(codec), loops, self.kind,
             sizes.key_heads, sizes.group, rows, skip, band, splits, parts, out,
         )  # fmt: skip
         self._add(attention.append, arguments, rows)
