@@ -313,12 +313,14 @@ class _Describer:
         return module
 
     def _dense(self, tensor: Tensor) -> Tensor:
+        """Its memory as it is now, which a step knows by address."""
         is_plain = self.library.is_dense(tensor) and tensor.is_contiguous()
         require(is_plain, "a parameter is not a plain, dense tensor")
         require(self.backend.has_memory(tensor), "a parameter holds no values")
         require(self.backend.device(tensor) == self.device, "its parameters differ in device")
-        return tensor
+        return tensor.detach()
 
     def _parameter(self, tensor: Tensor) -> Tensor:
-        require(self._dense(tensor).dtype == self.like.dtype, "its parameters differ in dtype")
-        return tensor
+        dense = self._dense(tensor)
+        require(dense.dtype == self.like.dtype, "its parameters differ in dtype")
+        return dense

@@ -106,22 +106,16 @@ class CpuStepKernels(StepKernels):
             sizes.key_heads, sizes.group, rows, skip, band, splits, parts, out,
         )  # fmt: skip
         self._add(attention.append, arguments, rows)
-        tasks = ceil_div(rows - skip, band) * sizes.key_heads
-        self.work.append(
-            Stage(
-                attention.attend,
-                arguments,
-                max(tasks, self.threads) if rows - skip > 1 else self.threads,
-            )
-        )
+        # A prompt's tasks differ in length, so threads take them one at a time.
+        tasks = self.threads if rows - skip == 1 else ceil_div(rows - skip, band) * sizes.key_heads
+        self.work.append(Stage(attention.attend, arguments, tasks))
         if splits > 1:
             self._add(attention.merge_spans, arguments, sizes.heads * sizes.head // LEAST_PART + 1)
 
     def gate(self, activation: str, rows: int, width: int, gate: Rows, up: Rows, out: int) -> None:
         operands = ACTIVATIONS.index(activation), rows, width, gate, up, out
-        self._add(
-            stages.gate, stages.GateArguments(self.kind, *operands), rows * width // stages.PIECE
-        )
+        arguments = stages.GateArguments(self.kind, *operands)
+        self._add(stages.gate, arguments, rows * width // stages.PIECE)
 
     def route(
         self, routing: Routing, rows: int, logits: int, correction: int, experts: int, weights: int
