@@ -26,11 +26,12 @@ class Rotary:
         eye = np.eye(self.size, dtype=np.float32)
         mixing = self._rotated(name, eye, np.array([FAR]))[:, 0]
         partner = (abs(mixing) * (1 - eye)).argmax(0).astype(np.int32)
-        leads = np.arange(self.size) < partner
+        leads: np.ndarray = np.arange(self.size) < partner
         # A module may choose its frequencies by the last position.
         wanted = np.append(np.arange(positions.start, positions.stop), limit - 1)
-        a, b = self._rotated(name, np.stack([leads, ~leads]).astype(np.float32), wanted)
-        tables: list[np.ndarray] = [np.where(leads, a, b), np.where(leads, b, a), partner]
+        turned = self._rotated(name, np.stack([leads, ~leads]).astype(np.float32), wanted)
+        cos, sin = np.where(leads, turned, turned[::-1])
+        tables = cos, sin, partner
         return Rotation(*(self.runtime.tensor(table, self.like) for table in tables))
 
     def _rotated(self, name: str | None, vectors: np.ndarray, positions: np.ndarray) -> np.ndarray:
