@@ -20,11 +20,11 @@ from qregistry.writing.destination import SHARD_BYTES
 from qregistry.writing.from_model import read_model
 from qregistry.writing.output import file_bytes
 
-# From accuracy_peers.py: megabytes, and the KL on each of `TEXTS`.
+# From accuracy_peers.py: megabytes, and the KL on each of `TEXTS` or on the first alone.
 PEERS = {
-    "HQQ": (113, (0.2464, 0.2902, 0.2792, 0.2399)),
+    "HQQ": (113, (0.2464, 0.2902, 0.2812, 0.2399)),
     "Q4_0": (90, (0.132,)),
-    "IQ4_XS": (89, (0.0711, 0.0974, 0.0918, 0.0793)),
+    "IQ4_XS": (89, (0.0711, 0.0974, 0.0917, 0.0793)),
     "Q4_K_M": (104, (0.0311, 0.0382, 0.0371, 0.0311)),
     "Q5_K_M": (110, (0.011,)),
 }

@@ -77,12 +77,11 @@ def load(
             )
         if kv_cache not in ("auto", None):
             raise QuantizationError(f"a {library.name} model has no KV cache; leave out kv_cache")
-        build = partial(library.load_folder, path, **hub_options, **options)
-        if not is_calibrated:
-            return build(flag, device, dtype, activations)
-        original = build(None, device, dtype, activations)
-        sizes = target_size, target_bits, target_format
-        return quantize(original, flag, calibration, activations, *sizes)
+        first = None if is_calibrated else flag
+        model = library.load_folder(
+            path, first, device, dtype, activations, **hub_options, **options
+        )
+        return quantize(model, flag, calibration, activations, target) if is_calibrated else model
     if checkpoint.remote and not dynamic_load_weight:
         resolve_quietly(flag, checkpoint)  # a broken flag should not wait for a download
         checkpoint = Checkpoint.of(path, weights=True, **hub_options, **file_options)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Array, Module, trim_heap
+from qregistry.base.arrays import Array, Module
 from qregistry.base.errors import QuantizationError
 from qregistry.layers.linear import packed_method
 from qregistry.loading import Loader
@@ -43,7 +43,6 @@ class RevertingLoader(Loader):
 
     def revert(self, names: Iterable[str]) -> None:
         """Make these layers float."""
-        trim_heap()
         wanted = set(names)
         for each in self.placements:
             if each.slot.name in wanted:

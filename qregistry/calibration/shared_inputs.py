@@ -19,7 +19,7 @@ from qregistry.numerics.weight import QuantizedWeight
 
 from .folding import FoldSite
 from .harness import Harness, Tap
-from .loops import calibrating_loops
+from .loops import calibrating_loops, round_to_nearest
 from .options import Calibration
 from .statistics import InputStatistics
 
@@ -185,8 +185,7 @@ class SharedInputGroup:
                 return quantize_weight(weight, scheme, loops=loops_for(weight))
             if self.techniques.gptq:
                 return compensator(number)(weight, scheme)
-            own = asarray_like(weight, energy(number))
-            return quantize_weight(weight, scheme, own, calibrating_loops(weight))
+            return round_to_nearest(weight, scheme, asarray_like(weight, energy(number)))
 
         def quantize(weights: list[Array], scheme: Scheme) -> list[QuantizedWeight]:
             if len(batch) == 1 or self.techniques.gptq:

@@ -9,7 +9,7 @@ import qregistry as qr
 from qregistry.backend import backend_of
 from qregistry.calibration.harness import Harness
 from qregistry.loading.state import quantized_layers
-from support import MOE_MODELS, error, tiny_model, to_numpy
+from support import MOE_MODELS, Framework, error, tiny_model, to_numpy
 
 SMALL = {"tokens": 256, "length": 16}
 UNUSUAL = {
@@ -61,9 +61,26 @@ def test_unusual_stacks_and_tables_are_made_float_too(kind, tmp_path):
     assert differing(model, plain) and error(logits(model), logits(qr.load(tmp_path))) < 0.03
 
 
-def test_experts_are_calibrated_while_loading(library, expert_model):
-    whole = qr.quantize(qr.load(expert_model, backend=library), "wint4", IDS)
-    assert differing(qr.load(expert_model, "wint4", library, calibration=IDS), whole) == []
+def test_experts_are_calibrated_while_loading(expert_model):
+    whole = qr.quantize(qr.load(expert_model), "wint4", IDS)
+    assert differing(qr.load(expert_model, "wint4", calibration=IDS), whole) == []
+
+
+def test_paddles_list_of_experts_becomes_float_and_is_calibrated_again(rng, correlated):
+    paddle, weights = Framework("paddle"), rng.normal(size=(3, 32, 64)).astype(np.float32)
+
+    def calibrated(model):
+        x = paddle.tensor(inputs)
+        return qr.quantize(model, "wint4", lambda m: [each.up_proj(x) for each in m.mlp.experts])
+
+    def build():
+        members = [paddle.tree({"up_proj": paddle.linear(weight)}) for weight in weights]
+        return paddle.tree({"mlp.experts": paddle.nn.LayerList(members)})
+
+    inputs, model = correlated(256, 64), qr.quantize(build(), "wint8")
+    backend_of(model).revert(model, "mlp.experts.up_proj", list(weights))
+    assert differing(model, build()) == []
+    assert differing(calibrated(model), calibrated(build())) == []
 
 
 def test_only_one_block_is_ever_in_float(library, uneven_model, monkeypatch):

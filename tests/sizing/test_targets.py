@@ -114,12 +114,12 @@ def test_the_layer_that_matters_more_gets_more_bits(framework, rng, tmp_path):
 
 
 @pytest.mark.parametrize("streamed", [True, False], ids=["load", "quantize"])
-def test_fused_parts_and_experts_share_a_scheme(streamed, library, expert_model, tmp_path):
+def test_fused_parts_and_experts_share_a_scheme(streamed, expert_model, tmp_path):
     settings = {"target_bits": 4.5, "calibration": "quick"}
     if streamed:
-        model = qr.load(expert_model, backend=library, **settings)
+        model = qr.load(expert_model, **settings)
     else:
-        model = qr.quantize(qr.load(expert_model, backend=library), **settings)
+        model = qr.quantize(qr.load(expert_model), **settings)
     qr.save(model, tmp_path / "out")
     assert file_bytes(tmp_path / "out") == model.qregistry.size_plan["file_bytes"]
     config = qr.resolve(None, tmp_path / "out")
