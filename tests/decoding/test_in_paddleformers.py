@@ -1,5 +1,7 @@
 """The fused step on Paddle, against paddleformers' own logits and `generate`."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import qregistry as qr
 from qregistry.base import performance
 from qregistry.kernels.decoding import step
 from stepping import stepped, words
-from support import TINY_SIZES, error
+from support import TINY_SIZES, error, write_checkpoint
 
 formers = pytest.importorskip("paddleformers.transformers")
 paddle = pytest.importorskip("paddle")
@@ -131,7 +133,15 @@ def test_it_steps_aside_for_a_hook_and_says_why(fast):
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "Phi3ForCausalLM"])
-def test_a_loaded_model_gives_the_tokens_of_the_saved_one(fast, tmp_path, name):
+def test_a_checkpoint_with_q_k_and_v_apart_gives_its_models_tokens(fast, tmp_path, name):
     model = lively(name)
-    model.save_pretrained(str(tmp_path))
+    tensors = {
+        key: value.numpy().T if "_proj" in key else value.numpy()
+        for key, value in model.state_dict().items()
+    }
+    for key in [key for key in tensors if "qkv_proj" in key]:  # Phi-3's are not by key head
+        parts = zip("qkv", np.split(tensors.pop(key), [128, 192]), strict=True)
+        tensors |= {key.replace("qkv", letter): part for letter, part in parts}
+    config = json.loads(model.config.to_json_string()) | {"architectures": [name]}
+    write_checkpoint(tmp_path, config, tensors)
     assert ours(qr.load(tmp_path, backend="paddle")) == theirs(model) and fast
