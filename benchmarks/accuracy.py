@@ -50,10 +50,8 @@ CASES = {
     "wint4": Case(method("wint4"), (0.24,), 15),
     "quick": Case(method("wint4", "quick"), half_of("HQQ"), 6),
     "self": Case(method("wint4", "self"), (0.090,), 60),
-    "75MB": Case({"target_size": "75MB"}),
     "90MB": Case({"target_size": "90MB"}, half_of("IQ4_XS")),
     "104MB": Case({"target_size": "104MB"}, half_of("Q4_K_M")),
-    "4.5bits": Case({"target_bits": 4.5}),
     "nvfp4": Case(method("nvfp4"), (0.155,)),
     "nvfp4-self": Case(method("nvfp4", "self"), (0.10,)),
     "mxfp4-self": Case(method("mxfp4", "self"), (0.22,)),
@@ -105,9 +103,9 @@ def plot(records, path):
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.margins(x=0.15)
+    axes.margins(x=0.2)
     axes.grid(alpha=0.25)
-    axes.legend(fontsize=8, frameon=False, loc="lower left")
+    axes.legend(fontsize=8, loc="lower left")
     figure.savefig(path, dpi=130)
 
 
