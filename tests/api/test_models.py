@@ -165,7 +165,8 @@ def llama_files(folder, width, blocks):
 @pytest.mark.parametrize("backend", ["torch", "paddle"])
 def test_peak_memory_is_the_quantized_model_plus_two_tensors(backend, tmp_path):
     pytest.importorskip({"torch": "torch", "paddle": "paddleformers"}[backend])
-    small, large = llama_files(tmp_path / "small", 128, 1), llama_files(tmp_path / "large", 2048, 3)
+    # The small model is just wide enough for the compiled rounding, whose compiler is a fixed cost.
+    small, large = llama_files(tmp_path / "small", 384, 1), llama_files(tmp_path / "large", 2048, 3)
     peak, model = map(int, run_python("-c", MEMORY, small, large, backend).split()[-2:])
     assert model < (large / "model.safetensors").stat().st_size / 3.5
     print(f"peak {peak / 1e6:.0f} MB for a model of {model / 1e6:.0f} MB")
