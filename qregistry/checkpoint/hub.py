@@ -18,6 +18,7 @@ COMPANIONS = [
     *("*.npz", "*.yaml", "*.md", "LICENSE*", "NOTICE*", *ADAPTER_FILES),
     "[0-9]_*/*",  # sentence-transformers' modules, and the only subfolders that are fetched
 ]
+NEEDED = ["config.json", "generation_config.json", "*.npz", *ADAPTER_FILES]  # to load it rightly
 
 
 def is_hub_id(text: str) -> bool:
@@ -58,7 +59,13 @@ def download(
         folder = fetch(["config.json", "model_index.json", ADAPTER_CONFIG, *side_files(), *code])
         if not is_adapter_folder(folder):
             return folder
-    folder = fetch([*COMPANIONS, *code])
+    try:
+        folder = fetch([*COMPANIONS, *code])
+    except QuantizationError as error:
+        if not hasattr(error.__cause__, "snapshot_path"):
+            raise
+        # Offline, from a cache that another program filled with only what it needed.
+        folder = fetch([*NEEDED, *side_files(), *code])
     if is_adapter_folder(folder):
         return folder
     config = read_document(folder / "config.json") if (folder / "config.json").exists() else {}

@@ -121,3 +121,9 @@ def test_an_adapter_on_the_hub_brings_its_base_model(served, tmp_path):
     assert qr.resolve("wint8", "org/adapter").name() == "wint8"
     model = qr.load("org/adapter", "wint8")
     assert model.active_adapters() == ["default"] and model.name_or_path == str(tmp_path / "base")
+
+
+def test_a_model_loads_offline_from_a_cache_without_its_card(served):
+    (served / "README.md").write_text("A card")
+    huggingface_hub.snapshot_download("org/model", ignore_patterns="README.md")
+    assert Checkpoint.of("org/model", weights=True, local_files_only=True).tensors
