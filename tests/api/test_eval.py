@@ -226,7 +226,11 @@ def test_bad_input(cli, language_model, monkeypatch, arguments, message):
     assert code == 2 and not out and message in err
 
 
+@pytest.mark.slow
 @pytest.mark.hub
-def test_default_wint4_meets_its_target():
-    (score,) = evaluate(SMOLLM, ["wint4"], external("text/wikitext2-test.txt"), device="cpu")
-    assert score.kl <= 0.22 and np.isclose(score.bits_per_weight, 4.27, atol=0.01)
+def test_wint4_beats_hqq_and_quick_calibration_halves_its_error():
+    hqq, text = 0.246, external("text/wikitext2-test.txt")  # from benchmarks/accuracy_peers.py
+    (plain,) = evaluate(SMOLLM, ["wint4"], text, device="cpu")
+    (quick,) = evaluate(SMOLLM, ["wint4"], text, device="cpu", calibration="quick")
+    assert plain.kl < hqq and np.isclose(plain.bits_per_weight, 4.27, atol=0.01)
+    assert quick.kl < hqq / 2

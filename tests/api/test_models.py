@@ -163,6 +163,7 @@ def llama_files(folder, width, blocks):
 
 
 @pytest.mark.parametrize("backend", ["torch", "paddle"])
+@pytest.mark.slow
 def test_peak_memory_is_the_quantized_model_plus_two_tensors(backend, tmp_path):
     pytest.importorskip({"torch": "torch", "paddle": "paddleformers"}[backend])
     # The small model is just wide enough for the compiled rounding, whose compiler is a fixed cost.

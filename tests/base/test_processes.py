@@ -72,10 +72,10 @@ import qregistry as qr
 if sys.argv[2] == "host":
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 pinned = os.sched_getaffinity(0)
-layer = qr.quantize(lib.nn.Linear(128, 256), "wint4")
+layer = qr.quantize(lib.nn.Linear(512, 512), "wint4")  # a smaller one takes a single thread
 before = set(os.listdir("/proc/self/task"))
 for _ in range(20):
-    layer(lib.ones([1, 128]))
+    layer(lib.ones([1, 512]))
 import numba
 workers = set(os.listdir("/proc/self/task")) - before
 used = pinned.union(*(os.sched_getaffinity(int(worker)) for worker in workers))

@@ -250,6 +250,7 @@ def test_weights_that_arrive_later(tmp_path):
     assert torch.equal(stepwise(empty)[0], stepwise(qr.quantize(model, flag))[0])
 
 
+@pytest.mark.slow
 def test_compiling():
     floats, model = tiny_model(num_hidden_layers=1), packed(tiny_model(num_hidden_layers=1))
     whole = torch.compile(floats, backend="eager", fullgraph=True)  # other models are unaffected
@@ -281,6 +282,7 @@ def test_decoding_on_a_gpu(kind):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_divergence_on_a_real_model():
     text = external("text/wikitext2-test.txt").read_text()[:2000]
     ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text, return_tensors="pt").input_ids

@@ -152,6 +152,7 @@ def test_float16_does_not_overflow_before_the_last_scale(framework):
         np.testing.assert_allclose(to_numpy(y), 8 * 6 * 448e-4 * 4096, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_outputs_past_two_billion_values(rng):
     torch = pytest.importorskip("torch")
     layer = qr.quantize(torch.nn.Linear(16, 65536, bias=False, dtype=torch.float16), "wint8")
@@ -172,6 +173,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_the_first_call_the_second_and_a_new_process_agree():
     pytest.importorskip("torch")
     results = (run_python("-c", REPEAT) + run_python("-c", REPEAT)).split()

@@ -126,6 +126,7 @@ def test_kernels_agree_with_a_float64_product(framework, weight, dtype, rows):
     assert np.isnan(to_numpy(layer(x))[0][dense.any(1)]).all()
 
 
+@pytest.mark.slow
 def test_the_avx2_code_and_a_cold_cache_shared_by_processes(tmp_path):
     """Several processes compile at once for a processor without AVX-512."""
     from concurrent.futures import ThreadPoolExecutor

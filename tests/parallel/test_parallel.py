@@ -55,6 +55,7 @@ def test_two_ranks_agree_with_one(tmp_path):
     assert torchrun(2, HERE / "torch_worker.py", 2, json.dumps(cases)).count("agreed on 16") == 2
 
 
+@pytest.mark.slow
 def test_four_ranks_cut_through_blocks(tmp_path):
     folder = saved(tmp_path, intermediate_size=768, num_key_value_heads=4, tie_word_embeddings=True)
     cases = [(folder, spec, False) for spec in ("block_wise_fp8", "wint4")]
@@ -62,6 +63,7 @@ def test_four_ranks_cut_through_blocks(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_generate_under_torchrun_speaks_once():
     pytest.importorskip("torch")
     options = ("-q", "wint8", "--tensor-parallel-size", 3, "--max-new-tokens", 2, "--json")

@@ -133,6 +133,7 @@ def test_fused_parts_and_experts_share_a_scheme(streamed, expert_model, tmp_path
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq", "awq"])
+@pytest.mark.slow
 def test_a_format_limits_the_choice(format, tied_model, tmp_path):
     model = qr.load(tied_model, target_size="260kB", target_format=format, calibration="quick")
     qr.save(model, tmp_path / "out", format)
@@ -141,6 +142,7 @@ def test_a_format_limits_the_choice(format, tied_model, tmp_path):
     assert format != "awq" or set(widths(model).values()) == {4}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_whose_names_change_on_saving_fits_too(tmp_path):
     original = tiny_model("gpt2", n_positions=64)
     original.transformer.save_pretrained(tmp_path)  # without the prefix, as GPT-2 was published
@@ -152,6 +154,7 @@ def test_a_checkpoint_whose_names_change_on_saving_fits_too(tmp_path):
     assert len(widths(model)) == 2 * 4 + 3
 
 
+@pytest.mark.slow
 def test_the_least_size_that_a_refusal_names_is_possible(tied_model, monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(qr.QuantizationError) as refusal:
         patch.delattr("qregistry.checkpoint.Header.read")

@@ -154,6 +154,7 @@ def test_ranks_give_the_bytes_of_one_process(ranks, command, llama, run, tmp_pat
     assert not list(tmp_path.glob("many.*"))
 
 
+@pytest.mark.slow
 def test_a_failing_rank_stops_the_others(tmp_path):
     tensors = {
         f"layers.{i}.fc.weight": np.full((64, 1024), v, np.float32)

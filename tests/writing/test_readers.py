@@ -174,6 +174,7 @@ def our_logits(folder, inputs):
     return logits(qr.load(folder, dtype="float32", device="cpu", activations="a16"), inputs)
 
 
+@pytest.mark.slow
 class TestPlainTransformers:
     @pytest.mark.parametrize("case", LOADED, ids="-".join)
     def test_loads_what_we_say_that_it_loads(self, case, outputs):

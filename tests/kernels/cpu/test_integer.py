@@ -132,6 +132,7 @@ def test_w8a8_sums_are_exact(torch, rng):
         ("AVX-512", "wint4"),
     ],
 )
+@pytest.mark.slow
 def test_other_instructions_give_the_same_bits_and_never_saturate(processor, name, torch, rng):
     if not set(PROCESSORS[processor]) <= set(host.features()):
         pytest.skip(f"needs {processor}")

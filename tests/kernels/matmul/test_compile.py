@@ -102,6 +102,7 @@ def count(operations, pattern):
         (Portable, "w4afp8", 89, "bfloat16", 64, 0, "mma.sync.*e4m3.e4m3"),
     ],
 )
+@pytest.mark.slow
 def test_products(tmp_path, variant, name, capability, dtype, rows, experts, instruction):
     binary = product(variant, problem_of(name, capability, dtype, experts), rows)
     assert re.search(instruction, binary.asm["ptx"])
@@ -127,6 +128,7 @@ def test_products(tmp_path, variant, name, capability, dtype, rows, experts, ins
         (Tiled, "nvfp4", 120, 64, SQUARE),
     ],
 )
+@pytest.mark.slow
 def test_no_registers_spill(tmp_path, variant, name, capability, rows, shape):
     assert spilled(product(variant, problem_of(name, capability, shape=shape), rows), tmp_path) == 0
 
@@ -164,6 +166,7 @@ def test_blackwells_tensor_cores_outlast_the_decoding(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["int3", "w6a8"])
+@pytest.mark.slow
 def test_a_second_bit_plane_costs_under_half_an_instruction_for_each_weight(tmp_path, name):
     """A thread of `few_rows` decodes 256 weights."""
     code = instructions(product(FewRows, problem_of(name, 90), 8), tmp_path)

@@ -61,6 +61,7 @@ def test_any_routing_fits_in_twice_as_many_blocks_as_experts(ids):
     assert blocks.owners[blocks.places // blocks.height].tolist() == ids
 
 
+@pytest.mark.slow
 def test_plain_triton_agrees_with_the_reference():
     """Triton decides on import whether it interprets, hence the process."""
     pytest.importorskip("torch")

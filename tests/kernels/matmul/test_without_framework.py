@@ -191,5 +191,5 @@ def test_which_schemes_are_multiplied_in_8_bits():
         return {name for name, spec in specs.items() if spec.quantize_inputs}
 
     assert real(H100) == real(ADA) == set(EIGHT_BIT)
-    assert real(A100) == {"w8a8", "w8a8 static", "w4a8", "w4a8 channel"}
+    assert real(A100) == {"w8a8", "w8a8 static", "w6a8", "w4a8", "w4a8 channel"}
     assert real(Device("cuda", 0, 75)) == set()
