@@ -72,10 +72,10 @@ import qregistry as qr
 if sys.argv[2] == "host":
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 pinned = os.sched_getaffinity(0)
-layer = qr.quantize(lib.nn.Linear(512, 512), "wint4")  # a smaller one takes a single thread
+layer = qr.quantize(lib.nn.Linear(128, 256), "wint4")
 before = set(os.listdir("/proc/self/task"))
 for _ in range(20):
-    layer(lib.ones([1, 512]))
+    layer(lib.ones([8, 128]))  # one row would take a single thread
 import numba
 workers = set(os.listdir("/proc/self/task")) - before
 used = pinned.union(*(os.sched_getaffinity(int(worker)) for worker in workers))
