@@ -40,6 +40,12 @@ def uneven(model):
     return model
 
 
+def median_error(logits, expected):
+    """Over tokens: in a random model, one whose attention flips outweighs all the others."""
+    pairs = zip(logits.flatten(0, 1), expected.flatten(0, 1), strict=True)
+    return np.median([error(found, wanted) for found, wanted in pairs])
+
+
 def texts(model, **options):
     batches = batches_for(Harness(model), Calibration(**options), 0, False)
     return torch.cat([batch["input_ids"] for batch in batches])
@@ -64,7 +70,8 @@ def test_scaling_folds_wherever_the_architecture_allows(kind, dtype, unfolded, i
     qr.quantize(model, "w8a8", {"data": ids, "scaling": "all", "rounding": "nearest"}, "native")
     for name, layer in quantized_layers(model):
         assert layer.quant_method.scheme.column_scale == name.endswith(unfolded), name
-    assert error(model(ids).logits, expected) < 0.9 * error(plain(ids).logits, expected)
+    scaled, unscaled = (median_error(each(ids).logits, expected) for each in (model, plain))
+    assert scaled < 0.9 * unscaled
 
 
 def test_a_head_that_is_tied_is_never_scaled_in_place(ids):
