@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from qregistry.checkpoint.adapters import base_folder
-from qregistry.checkpoint.origin import hub_id_of
+from qregistry.checkpoint.origin import fetch_card, hub_id_of
 from qregistry.checkpoint.weights import ADAPTER_CONFIG
 from qregistry.formats import FORMATS
 
@@ -44,7 +44,7 @@ def with_card(
     Args:
         drafts: The model's, or those of a pipeline's quantized parts.
     """
-    original = read_card(files.get(README))
+    original = read_card(files.get(README) or (fetch_card(source) if source else None))
     earlier = section_of(original)
     drafts = [each for each in drafts if each.contents.matrices or each.contents.cache]
     if not (drafts or earlier):

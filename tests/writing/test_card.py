@@ -36,6 +36,21 @@ def commands(card):
     return [line.strip() for line in card.text.splitlines() if line.startswith("    qregistry")]
 
 
+def test_a_card_that_the_cache_lacks_is_fetched(llama, tmp_path, out):
+    commit = "0123abcd" * 5
+    model = qr.load(llama(f"cache/models--maker--tiny/snapshots/{commit}"), "wint8")
+    (card := tmp_path / "fetched.md").write_text(CARD, "utf-8")
+    with mock.patch("huggingface_hub.hf_hub_download", return_value=card) as download:
+        qr.save(model, out)
+    cache = tmp_path / "cache"
+    download.assert_called_once_with("maker/tiny", "README.md", revision=commit, cache_dir=cache)
+    assert card_of(out).data.license == "apache-2.0" and card_of(out).text.endswith(TEXT)
+    offline = mock.patch("huggingface_hub.hf_hub_download", side_effect=ConnectionError)
+    with offline, pytest.warns(qr.QuantizationWarning, match="add its licence"):
+        qr.save(model, tmp_path / "offline")
+    assert card_of(tmp_path / "offline").data.base_model == "maker/tiny"
+
+
 def test_the_card_says_what_the_output_is(source, run, out):
     run("quantize", source, "-q", "wint4", "-o", out, "--json")
     card = card_of(out)
