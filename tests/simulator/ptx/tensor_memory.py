@@ -17,6 +17,7 @@ from .tensor_cores import as_numbers, shared_matrices
 from .threads import WARP
 from .transfers import as_list
 
+FEWEST_LANES = 16  # of an access. Triton keeps two matrices of 64 rows in the same columns.
 # For each shape, the lane and column that thread t's ith register goes to.
 _SHAPES = {
     "32x32b": lambda t, i: (t, i),
@@ -46,12 +47,12 @@ _CONFLICTS = {
 class TensorMemory:
     """That of all resident blocks. Every access is asynchronous.
 
-    Accesses are recorded for each column of a warp's 32 lanes, as if it were 16 shared bytes.
+    Accesses are recorded for each column of 16 lanes, as if it were 16 shared bytes.
     """
 
     def __init__(self, blocks, columns, clocks):
         self.cells = np.full((blocks, 128, columns), -1, np.int32)
-        size = self.cells.size // WARP
+        size = self.cells.size // FEWEST_LANES
         self.unfinished = {kind: np.zeros(size, np.int64) for kind in _CONFLICTS}
         self.finished = {k: SharedAccesses(k, 16 * size, clocks, "tensor") for k in _CONFLICTS}
         self.awaited = {"load": defaultdict(list), "store": defaultdict(list)}  # by warp
@@ -60,7 +61,7 @@ class TensorMemory:
         """Begin a warp's access to some cells, and return the function that finishes it."""
         if columns.max() >= self.cells.shape[2]:
             raise Fault("tensor memory access out of bounds")
-        lines = np.unique((4 * block + lanes // WARP) * self.cells.shape[2] + columns)
+        lines = np.unique((128 * block + lanes) // FEWEST_LANES * self.cells.shape[2] + columns)
         warps = np.full(len(lines), warp)
         for other in _CONFLICTS[kind]:
             if self.unfinished[other][lines].any():
