@@ -75,7 +75,7 @@ pinned = os.sched_getaffinity(0)
 layer = qr.quantize(lib.nn.Linear(128, 256), "wint4")
 before = set(os.listdir("/proc/self/task"))
 for _ in range(20):
-    layer(lib.ones([8, 128]))  # one row would take a single thread
+    layer(lib.ones([32, 128]))  # a few rows would take a single thread
 import numba
 workers = set(os.listdir("/proc/self/task")) - before
 used = pinned.union(*(os.sched_getaffinity(int(worker)) for worker in workers))

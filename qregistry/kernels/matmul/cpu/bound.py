@@ -24,7 +24,8 @@ from .bands import shares_inputs
 from .records import BUFFERS, SETUP, record_at
 from .scratch import scratch_size
 
-SERIAL_PRODUCTS = 1 << 16  # that one thread computes sooner than it wakes the others
+# Products that one thread computes sooner than it wakes the others, which takes about 3 us.
+SERIAL_FLOATS, SERIAL_INTEGERS = 1 << 17, 1 << 19
 OPERANDS = len(BUFFERS) + 2  # with the setup before them and the bias after
 
 
@@ -125,7 +126,7 @@ def _run(
 ) -> None:  # fmt: skip
     """One part for each thread. Plain integers are the arguments that numba takes soonest."""
     s = record_at(setup, SETUP)
-    parts = threads if rows * s.n * s.k > SERIAL_PRODUCTS else 1
+    parts = threads if rows * s.n * s.k > (SERIAL_INTEGERS if s.stage else SERIAL_FLOATS) else 1
     memory = np.empty(scratch_size(s, rows, parts), np.uint8)
     scratch = address_of(memory)
     weight = codes, scales, zeros, second_scale, code_map
