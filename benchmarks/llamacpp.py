@@ -1,10 +1,12 @@
 """Time prompts, decoding and quantizing on a CPU, beside llama.cpp if its tools are on the PATH.
 
 Build `llama-bench` and `llama-quantize` for this processor: generic builds are many times slower.
+The two take turns, and each figure is a median.
 The models and their quantized forms are made once in --folder, which needs 8 GB.
 """
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -107,23 +109,20 @@ class Qregistry:
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
         words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
-        self.per_token(32, 4, 1)  # compiles
+        self.per_token(32, 4)  # compiles
 
     def quantize(self, out, spec="wint4"):
         output_of(sys.executable, "-m", "qregistry", "quantize", self.source, "-q", spec, "-o", out)
 
-    def per_token(self, prompt, decoded, rounds):
-        text, samples = " ".join(f"w{100 + i}" for i in range(prompt)), []
-        for _ in range(rounds):
-            times = [time.perf_counter()]
+    def per_token(self, prompt, decoded):
+        text, times = " ".join(f"w{100 + i}" for i in range(prompt)), [time.perf_counter()]
 
-            def note(_, times=times):
-                times.append(time.perf_counter())
+        def note(_):
+            times.append(time.perf_counter())
 
-            qr.generate(self.model, text, decoded + 1, tokenizer=self.tokenizer, on_text=note)
-            first, last = times[1], times[decoded + 1]
-            samples.append((last - first) / decoded if decoded else (first - times[0]) / prompt)
-        return samples
+        qr.generate(self.model, text, decoded + 1, tokenizer=self.tokenizer, on_text=note)
+        first, last = times[1], times[decoded + 1]
+        return (last - first) / decoded if decoded else (first - times[0]) / prompt
 
 
 class LlamaCpp:
@@ -139,17 +138,18 @@ class LlamaCpp:
     def quantize(self, out):
         output_of("llama-quantize", self.source, out, "Q4_0", thread_count())
 
-    def per_token(self, prompt, decoded, rounds):
+    def per_token(self, prompt, decoded):
         sizes = ("-p", 0, "-d", prompt, "-n", decoded) if decoded else ("-p", prompt, "-n", 0)
-        options = "-m", self.model, "-t", thread_count(), "-r", rounds, "-o", "json"
+        options = "-m", self.model, "-t", thread_count(), "-r", 1, "-o", "json"
         (run,) = json.loads(output_of("llama-bench", *sizes, *options))
-        return [1 / speed for speed in run["samples_ts"]]
+        return 1 / run["avg_ts"]
 
 
-def seconds(engine, job, rounds, folder):
+def seconds(engine, job, folder):
     """For a token, or for the whole command that quantizes a model from file to file."""
+    os.sync()  # or the files of an earlier job would be written meanwhile
     if job in JOBS:
-        return statistics.median(engine.per_token(*JOBS[job], rounds))
+        return engine.per_token(*JOBS[job])
     with tempfile.TemporaryDirectory(dir=folder) as spare:
         start = time.perf_counter()
         engine.quantize(Path(spare, "out"))
@@ -162,7 +162,7 @@ def main():
     options.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "llamacpp"))
     options.add_argument("--models", nargs="+", choices=FACTORS, default=list(FACTORS))
     options.add_argument("--jobs", nargs="*", choices=jobs, default=jobs)
-    options.add_argument("--rounds", type=int, default=3)
+    options.add_argument("--rounds", type=int, default=5)
     args = options.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     testbed, records = bench.Testbed("torch", "cpu", args.dtype or "bfloat16"), []
@@ -172,9 +172,9 @@ def main():
         kinds = (Qregistry, LlamaCpp) if has_peer else (Qregistry,)
         engines = [kind(source, args.folder / model, testbed) for kind in kinds]
         for job in args.jobs:
-            for engine in engines:
-                name = f"{engine.name}, {job}"
-                taken = seconds(engine, job, args.rounds, args.folder)
+            turns = [[seconds(e, job, args.folder) for e in engines] for _ in range(args.rounds)]
+            for engine, samples in zip(engines, zip(*turns, strict=True), strict=True):
+                name, taken = f"{engine.name}, {job}", statistics.median(samples)
                 figure = f"{1 / taken:8.1f} tokens/s" if job in JOBS else f"{taken:8.1f} s"
                 print(f"{model:6}{name:24}{figure}", flush=True)
                 records.append({"model": model, "rows": 1, "name": name, "us": 1e6 * taken})
