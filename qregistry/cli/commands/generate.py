@@ -87,11 +87,11 @@ def _continue(generator: TextGenerator, prompt: str, quiet: bool) -> dict[str, o
     times: list[float] = []
 
     def on_text(text: str) -> None:
+        if not (times or generator.chat):  # only now, so that no warning splits the line
+            text = prompt + text
         times.append(time.perf_counter())
         print(plain(text), end="", flush=True, file=out)
 
-    if not generator.chat:
-        print(plain(prompt), end="", flush=True, file=out)
     with redirect_stdout(sys.stderr):
         text = generator.generate(prompt, on_text)
     print(flush=True, file=out)
