@@ -22,13 +22,18 @@ import json, sys, ml_dtypes, numpy as np, safetensors.numpy
 folder, count, places = sys.argv[1], int(sys.argv[2]), {}
 shapes = {f"self_attn.{x}_proj": (2048, 2048) for x in "qkvo"}
 shapes |= {f"mlp.{x}_proj": (5376, 2048) for x in ("gate", "up")} | {"mlp.down_proj": (2048, 5376)}
+shapes |= {"input_layernorm": 2048, "post_attention_layernorm": 2048}
 normal = np.random.default_rng(0).standard_normal
-block = {k: (normal(s, np.float32) / 50).astype(ml_dtypes.bfloat16) for k, s in shapes.items()}
+draw = lambda shape: (normal(shape, np.float32) / 50).astype(ml_dtypes.bfloat16)
+block = {name: draw(shape) for name, shape in shapes.items()}
+ends = {"model.embed_tokens.weight": draw((256, 2048)), "model.norm.weight": draw(2048)}
 for i in range(count):
-    tensors = {f"model.layers.{i}.{k}.weight": v for k, v in block.items()}
+    tensors = {f"model.layers.{i}.{k}.weight": v for k, v in block.items()} | ({} if i else ends)
     safetensors.numpy.save_file(tensors, f"{folder}/{i}.safetensors")
     places |= dict.fromkeys(tensors, f"{i}.safetensors")
-json.dump({"model_type": "llama", "vocab_size": 256}, open(f"{folder}/config.json", "w"))
+config = dict(model_type="llama", architectures=["LlamaForCausalLM"], num_hidden_layers=count)
+config |= dict(hidden_size=2048, intermediate_size=5376, vocab_size=256, tie_word_embeddings=True)
+json.dump(config, open(f"{folder}/config.json", "w"))
 json.dump({"weight_map": places}, open(f"{folder}/model.safetensors.index.json", "w"))
 """
 BLOCK_BYTES = 2 * 2048 * (4 * 2048 + 3 * 5376)
