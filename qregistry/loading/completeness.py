@@ -80,7 +80,7 @@ def _decoder_tensors(checkpoint: Checkpoint, stored: set[str]) -> Iterator[str]:
     tied = config.get("tie_word_embeddings")
     if not tied or "lm_head.weight" not in stored:
         yield "model.embed_tokens.weight"
-    if not tied:
+    if not tied and "norm.weight" not in checkpoint.tensors:  # else an embedder, with no head
         yield "lm_head.weight"
     extras = [f"self_attn.{name}" for name in known.tensors]
     if config.get("attention_bias"):

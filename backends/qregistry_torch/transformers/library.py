@@ -15,9 +15,9 @@ from qregistry.loading.state import QuantizationState
 from qregistry_torch import skeleton
 from qregistry_torch_core.fusion import arrange
 
-from . import hub_kernels, loading, rwkv, saving
+from . import classes, hub_kernels, loading, rwkv, saving
 from .adapters import forget_adapter_names
-from .naming import Naming, row_order
+from .naming import row_order
 from .quantizer import untie
 
 
@@ -40,16 +40,13 @@ class Transformers(ModelLibrary):
     def missing_tensors(self, plan: Plan) -> list[str] | None:
         settings = skeleton.float_settings(plan.checkpoint.config)
         try:
-            cls = getattr(transformers, loading.class_name(settings["architectures"][0]))
+            cls = getattr(transformers, classes.class_name(settings["architectures"][0]))
             config = cls.config_class.from_dict(settings)
             hub_kernels.drop_stored_choices(config, {})
-            with torch.device("meta"), hub_kernels.only_as_requested({}):
-                model = cls._from_config(config)
-            model.tie_weights()
+            model = classes.on_meta(classes.stored_class(cls, config, plan), config)
         except Exception:  # an unknown class, or a config for another release: the headers must do
             return None
-        stored = skeleton.stored_names(plan)
-        return skeleton.unfilled(model, plan, stored | Naming(model).filled_by(stored))
+        return classes.missing_tensors(model, plan)
 
     def finish(self, model: nn.Module) -> None:
         rwkv.keep_weights(model)

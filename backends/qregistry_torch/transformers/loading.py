@@ -19,11 +19,11 @@ from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.checkpoint.origin import name_or_path
 from qregistry.loading import Loader
 from qregistry.loading.completeness import check_complete
-from qregistry.naming.families import CLASS_SYNONYMS
 from qregistry_torch.placement import materialize, parse_device, parse_dtype
 from qregistry_torch.skeleton import OPTIONAL
 
 from . import ernie_vl, floats, hub_kernels
+from .classes import model_class
 from .naming import Naming
 from .quantizer import QRegistryConfig
 
@@ -49,7 +49,7 @@ def load(loader: Loader, device: object, dtype: object, **options: Any) -> PreTr
         config, others = _read_config(folder, checkpoint.config, options)
     if dtype is None and config.dtype and config.dtype.itemsize == 1:  # nothing computes in FP8
         dtype = torch.bfloat16
-    cls = _model_class(config, options["trust_remote_code"])
+    cls = model_class(config, loader.plan, options["trust_remote_code"])
     by_hand = loader.plan.paddle_layout or loader.ranks > 1 or loader.empty
     build = _build_and_fill if by_hand else _from_pretrained
     with hub_kernels.only_as_requested(options):
@@ -130,26 +130,6 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
     if missing := sorted(key for key in report["missing_keys"] if not OPTIONAL.search(key)):
         raise QuantizationError(f"{checkpoint.folder} has no tensor for {abbreviate(missing)}")
     return model
-
-
-def class_name(architecture: str) -> str:
-    """transformers' name for the class that a config.json names."""
-    if hasattr(transformers, architecture):
-        return architecture
-    for stored, own in CLASS_SYNONYMS.items():
-        architecture = architecture.replace(stored, own)
-    return architecture
-
-
-def _model_class(config: PreTrainedConfig, remote: bool) -> type[PreTrainedModel]:
-    names = [class_name(name) for name in config.architectures or ()]
-    own_code = remote and getattr(config, "auto_map", None)
-    if names and not own_code and hasattr(transformers, names[0]):
-        return getattr(transformers, names[0])
-    if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM
-    causal = any("CausalLM" in name or "LMHead" in name for name in names)
-    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 
 def _build_and_fill(loader: Loader, request: _Request, options: dict[str, Any]) -> PreTrainedModel:

@@ -1,6 +1,7 @@
 """sentence-transformers' embedders and rerankers."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import pytest
 import qregistry as qr
 from chatting import word_tokenizer
 from qregistry.loading.state import quantized_layers
-from support import error, tiny_model
+from support import error, read_tensors, tiny_model, write_checkpoint
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
 library = pytest.importorskip("sentence_transformers")
 from qregistry_torch import QRegistryConfig  # noqa: E402
 
@@ -62,6 +64,49 @@ def test_minilm_at_wint8(cls, name, run, cli, tmp_path):
     for each in models:
         assert (run(each) * expected).sum(axis=1).min() > 0.999
         assert error(run(each), expected) < 0.045  # the same bound, which also holds scores' order
+
+
+@pytest.fixture(params=["MPNetForMaskedLM", "RobertaForMaskedLM", "Qwen3ForCausalLM"])
+def headless(request, tmp_path):
+    """Like all-mpnet-base-v2, a base model whose config.json names a class with a head."""
+    named = getattr(transformers, request.param)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 160}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    config = named.config_class(num_hidden_layers=2, **sizes, **heads)
+    model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained(tmp_path / "float")
+    config.architectures = [request.param]
+    config.save_pretrained(tmp_path / "float")
+    return model, named
+
+
+def test_a_model_saved_without_its_head_loads_as_the_base_model(headless, cli, tmp_path):
+    source, out = tmp_path / "float", tmp_path / "out"
+    model, _ = headless
+    assert cli("quantize", source, "-q", "wint8", "-o", out)[0] == 0
+    loaded = [qr.load(source, "wint8"), qr.load(out), qr.load(source, "wint8", calibration="quick")]
+    qr.save(loaded[-1], tmp_path / "saved")
+    loaded.append(qr.load(tmp_path / "saved"))
+    ids = torch.arange(4, 40)[None]
+    for each in loaded:
+        assert type(each) is type(model) and list(quantized_layers(each))
+        assert error(each(ids)[0], model(ids)[0]) < 0.02
+
+
+@pytest.mark.parametrize("is_whole_model", [False, True])
+def test_a_lost_tensor_is_still_an_error(headless, is_whole_model, cli, tmp_path):
+    model, named = headless
+    folder = tmp_path / "float"
+    if is_whole_model:
+        named(model.config).save_pretrained(folder)
+    tensors = read_tensors(folder / "model.safetensors")
+    lost = "lm_head" if is_whole_model else ".1."
+    left = {name: array for name, array in tensors.items() if lost not in name}
+    write_checkpoint(folder, json.loads((folder / "config.json").read_text()), left)
+    with pytest.raises(qr.QuantizationError, match=f"has no tensor for .*{lost}"):
+        qr.load(folder, "wint8")
+    code, _, message = cli("quantize", folder, "-q", "wint8", "-o", tmp_path / "out")
+    assert code == 2 and lost in message
 
 
 @pytest.fixture
