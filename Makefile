@@ -55,7 +55,7 @@ pinned_TRITON := triton==3.7.1
 newest_PACKAGES := --upgrade '$(TORCH)' transformers -e '.[torch,cuda]'
 newest_TRITON := --upgrade triton
 paddle_PACKAGES := paddlepaddle -e '.[paddleformers,cuda]'
-paddle_TRITON := triton
+paddle_TRITON := $(oldest_TRITON)  # CI runs this one, and the newest in `test`
 
 test-matrix: $(MATRIX) test-packages
 

@@ -67,7 +67,7 @@ def search(
         cross += code * importance * value
     if F.scale != "e8m0":
         ideal = plain_scale * tl.div_rn(cross, tl.maximum(square, 1e-30))
-        scale = tl.where(cross > 0, round_scale(ideal, F.scale), scale)
+        scale = tl.where(cross > 0, round_scale(ideal, tl.constexpr(F.scale)), scale)
     ratio = tl.div_rn(scale, plain_scale)
     error = ratio * (ratio * square - 2 * cross)
 

@@ -119,7 +119,7 @@ def attend(
     lowest = tl.maximum(start + counted + skip + band * QUERIES // H.group - window + 1, 0)
     begin = (lowest // BLOCK + split) * BLOCK
     top = tl.full([QUERIES], LOWEST, tl.float32)
-    total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, H.width], tl.float32)
+    total, sums = tl.zeros([QUERIES], tl.float32), tl.full([QUERIES, H.width], 0.0, tl.float32)
     if begin < stop:
         if ONE_ROW:
             if (stop - 1 - begin) // BLOCK % SPLITS == 0:  # no other program reads the new token
