@@ -43,7 +43,7 @@ def ours(model, count=12, prompt=PROMPT):
     return tokens
 
 
-def theirs(model, count=12, prompt=PROMPT):
+def theirs(model, count=12, prompt=PROMPT, **options):
     ids = torch.tensor([prompt], device=model.device)
-    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": count, "do_sample": False}
+    options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": count, "do_sample": False}
     return model.generate(ids, **options)[0, len(prompt) :].tolist()

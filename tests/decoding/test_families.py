@@ -89,7 +89,8 @@ def test_phi3_reads_its_text_anew_beyond_the_original_context(fast, length):
     factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     model = lively("phi3", rope_parameters=rope, original_max_position_embeddings=12)
-    assert ours(model, 16, words(length)) == theirs(model, 16, words(length)) and fast
+    expected = theirs(model, 16, words(length), use_cache=False)  # with one, 5.17 loses the text
+    assert ours(model, 16, words(length)) == expected and fast
 
 
 def test_gemma3_with_its_vision_tower_gets_the_step_for_text(fast):

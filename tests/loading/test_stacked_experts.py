@@ -91,6 +91,8 @@ def assert_transformers_loads(folder, expected):
 @pytest.mark.parametrize("model_type", [*TEXT_MODELS, *VISION_MODELS, *OWN_STACKS])
 def test_every_route_packs_the_same_experts_and_gives_their_floats_back(model_type, run, tmp_path):
     model = build(model_type)
+    if any(name.endswith("fc1.weight") for name in stacks(model)):
+        pytest.skip("in this transformers, Aria's experts are layers of its own")
     model.save_pretrained(tmp_path / "source")
     live = qr.quantize(copy.deepcopy(model), "wint8", activations="a16")
     qr.save(live, tmp_path / "saved", format="qregistry")
@@ -259,7 +261,8 @@ def test_dbrxs_flat_stacks_with_a_scale_for_each_expert_load_packed(tmp_path):
         flat.copy_(codes.float() * spread)
         tensors |= {f"{name}_weight": codes, f"{name}_weight_scale": scales}
     files.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    config = model.config.to_dict() | {"quantization_config": {"quant_method": "fp8"}}
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     loaded = load(tmp_path)
     assert not stacks(loaded)

@@ -25,7 +25,7 @@ from qregistry_torch.skeleton import OPTIONAL
 from . import ernie_vl, floats, hub_kernels
 from .classes import model_class
 from .naming import Naming
-from .quantizer import QRegistryConfig
+from .quantizer import QRegistryConfig, misshapen
 
 
 class _Request(NamedTuple):
@@ -122,11 +122,7 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
         raise QuantizationError(f"the model has no place for its adapter's {abbreviate(stray)}")
     vars(model.config).pop("transformers_weights", None)
     if report["mismatched_keys"] and not may_differ:
-        name, stored, expected = min(report["mismatched_keys"])
-        raise QuantizationError(
-            f"{checkpoint.folder}: {name} has the shape {list(stored)}, but config.json describes "
-            f"one of {list(expected)}"
-        )
+        raise misshapen(checkpoint, *min(report["mismatched_keys"]))
     if missing := sorted(key for key in report["missing_keys"] if not OPTIONAL.search(key)):
         raise QuantizationError(f"{checkpoint.folder} has no tensor for {abbreviate(missing)}")
     return model

@@ -89,11 +89,15 @@ class QRegistryQuantizer(HfQuantizer):
         readers = floats.readers(model, self.loader, naming)
         self.orphans = _prepare(model, self.loader)
         self.hidden = floats.hide(model, readers)
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
         loader = self.loader
         assert loader is not None
         self.loader = None
+        for name, tensor in model.state_dict().items():  # transformers 5.17 leaves this to us
+            if tensor.shape != (expected := self.shapes.get(name, tensor.shape)):
+                raise misshapen(loader.plan.checkpoint, name, tensor.shape, expected)
         for placement in loader.placements:
             layer: nn.Module = placement.layer
             layer._non_persistent_buffers_set.clear()
@@ -106,6 +110,15 @@ class QRegistryQuantizer(HfQuantizer):
         _record_conversions(model, loader)
         if not self.by_qregistry:
             finish_loading(model, loader)
+
+
+def misshapen(
+    checkpoint: Checkpoint, name: str, stored: torch.Size, expected: torch.Size
+) -> QuantizationError:
+    return QuantizationError(
+        f"{checkpoint.folder}: {name} has the shape {list(stored)}, but config.json describes "
+        f"one of {list(expected)}"
+    )
 
 
 def _record_conversions(model: PreTrainedModel, loader: Loader) -> None:

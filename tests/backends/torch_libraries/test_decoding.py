@@ -167,6 +167,7 @@ def without_the_first_layer(model):
 
 def with_a_layer_twice(model):
     model.model.layers[1] = model.model.layers[0]
+    model.generation_config.use_cache = False  # transformers 5.17 cannot run it with one
 
 
 @pytest.mark.parametrize(
