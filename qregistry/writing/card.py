@@ -134,7 +134,8 @@ def _section(
     facts["Format"] = _code(first.format)
     size = sum(header.nbytes for each in drafts for item in each.items for header in item.headers)
     facts["Size"] = f"{size / 1e6:,.1f} MB"
-    if source and (source / "model_index.json").exists():
+    is_pipeline = source and (source / "model_index.json").exists()
+    if is_pipeline:
         facts["Size"] += " in the quantized parts"
     order = ("Base model", "Method", "Layers", "KV cache", "Format", "Size")
     title = "Quantized, and stored as floats" if first.format == FLOAT else "Quantized"
@@ -148,7 +149,7 @@ def _section(
         "It was made with:",
         "\n".join(f"    {each}" for each in dict.fromkeys(commands)),
     ]
-    if first.verdicts:
+    if first.verdicts and not is_pipeline:
         readers = [
             f"- {reader_line(name, v.loads, v.reason)}." for name, v in first.verdicts.items()
         ]

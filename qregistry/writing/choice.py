@@ -90,7 +90,8 @@ def _by_default(contents: Contents) -> Draft:
             reasons[name] = error
             continue
         is_plugin = not any(name in reader.formats for reader in READERS)
-        if is_plugin or any(verdict.loads for verdict in found.verdicts.values()):
+        loads = [verdict.loads for verdict in found.verdicts.values()]
+        if is_plugin or not loads or any(loads):
             return found
         unread.append(found)
     if unread:

@@ -39,7 +39,7 @@ class Draft:
     contents: Contents
     documents: dict[str, Any]
     items: list[TensorGroup]
-    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by reader; none for float
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by reader; may be empty
 
 
 def draft_float(contents: Contents, dtype: str | None) -> Draft:
@@ -97,7 +97,7 @@ def draft(contents: Contents, format: CheckpointFormat) -> Draft:
     checkpoint = virtual_checkpoint(settings, (header for item in items for header in item.headers))
     _compare(Plan(checkpoint, resolve(None, checkpoint)), contents, schemes, format)
     found = verdicts(output)
-    if (verdict := found[TRANSFORMERS.name]).silent and "model_type" in settings:
+    if "model_type" in settings and (verdict := found.get(TRANSFORMERS.name)) and verdict.silent:
         settings["transformers_weights"] = f"{GUARD}: {verdict.reason}. qregistry.load reads them."
     documents = {"config.json": settings, **format.side_documents(block)}
     return Draft(format.name, contents, documents, items, found)

@@ -93,11 +93,17 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    """`formats` are those that it knows, each with any condition."""
+    """A program that loads checkpoints.
+
+    Attributes:
+        formats: Those that it knows, each with any condition.
+        architectures: If it lacks many model classes, some that it is known to have.
+    """
 
     name: str
     formats: Mapping[str, str | None]
     limits: tuple[Limit, ...]
+    architectures: tuple[str, ...] = ()
 
     def exceeded(self, output: Output) -> list[Limit]:
         return [
@@ -113,6 +119,8 @@ class Reader:
             return Verdict(False, limits[0].reason, any(limit.silent for limit in limits))
         if output.format not in self.formats:
             return Verdict(False, f"it does not know the format {output.format}")
+        if self.architectures and output.architecture not in self.architectures:
+            return Verdict(True, "if it can run the float model")
         return Verdict(True, self.formats[output.format])
 
 
@@ -396,6 +404,10 @@ VLLM = Reader(
             lambda output: any(is_misaligned(*pair) for pair in output.schemes.items()),
         ),
     ),
+    tuple(
+        f"{name}ForCausalLM"
+        for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "GptOss", "GraniteMoe")
+    ),
 )
 
 FASTDEPLOY = Reader(
@@ -426,6 +438,9 @@ READERS = (TRANSFORMERS, VLLM, FASTDEPLOY)
 
 
 def verdicts(output: Output) -> dict[str, Verdict]:
+    """None are given for a diffusers model or a network of the user's own."""
+    if not (output.architecture or output.model_types):
+        return {}
     return {reader.name: reader.verdict(output) for reader in READERS}
 
 

@@ -236,6 +236,21 @@ def test_quantize_and_explain_say_who_loads_it(
         assert line in cli("explain", out)[1]
 
 
+def test_vllm_is_promised_only_for_architectures_that_it_has(llama, cli, tmp_path):
+    assert "  vLLM loads it\n" in cli("explain", llama(), "-q", "wint8")[1]
+    save_float("whisper", tmp_path / "whisper")
+    said = cli("explain", tmp_path / "whisper", "-q", "wint8")[1]
+    assert "  vLLM loads it if it can run the float model\n" in said
+
+
+def test_no_reader_is_named_for_a_network_of_the_users_own(cli, tmp_path):
+    torch = pytest.importorskip("torch")
+    qr.save(qr.quantize(torch.nn.Sequential(torch.nn.Linear(128, 64)), "wint8"), tmp_path)
+    assert "loads it" not in (tmp_path / "README.md").read_text("utf-8")
+    said = json.loads(cli("explain", tmp_path, "--json")[1])["output"]
+    assert said == {"format": "compressed-tensors", "readers": {}}
+
+
 def test_explain_claims_nothing_of_a_format_that_is_only_read(cli):
     folder = DATA / "small-checkpoints" / "quark-fp8"
     assert json.loads(cli("explain", folder, "--json")[1])["output"] is None

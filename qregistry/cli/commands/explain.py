@@ -64,7 +64,7 @@ def _print(report: dict[str, Any]) -> None:
         _print_cache(report["kv_cache"], report["totals"]["bytes"])
     if output := report["output"]:
         state = "It is stored as" if report["is_quantized"] else "quantize would write"
-        say(f"\n{state} {output['format']}:")
+        say(f"\n{state} {output['format']}{':' if output['readers'] else '.'}")
         say_readers(output["readers"])
 
 

@@ -4,6 +4,9 @@ import json
 import os
 
 import pytest
+import vllm
+
+from qregistry.writing.readers import VLLM
 
 from . import gpu_kernels
 from .engine import METHODS, Refused, assert_same, expected, in_vllm
@@ -45,6 +48,10 @@ CASES = [
 def without_plugin():
     os.environ["VLLM_PLUGINS"] = ""
     gpu_kernels.install()
+
+
+def test_it_has_the_architectures_that_we_promise():
+    assert set(VLLM.architectures) <= set(vllm.ModelRegistry.get_supported_archs())
 
 
 @pytest.mark.parametrize("case", CASES)
