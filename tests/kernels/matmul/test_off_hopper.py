@@ -98,7 +98,7 @@ def test_tiled_takes_a_k_shorter_than_its_ring(gpu, k):
 
 @on(80)
 @pytest.mark.parametrize(
-    ("name", "experts", "split"), [("int4", 0, 2), ("int3", 0, 1), ("w8a8", 0, 1), ("mxfp4", 2, 1)]
+    ("name", "experts", "split"), [("int4", 0, 2), ("int3", 0, 1), ("mxfp4", 2, 1)]
 )
 def test_an_a100_gets_wide_tiles_for_many_rows(gpu, name, experts, split):
     spec, *arguments = case(

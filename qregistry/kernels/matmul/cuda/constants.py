@@ -154,7 +154,7 @@ def has_wide_tile(spec: MatmulSpec) -> bool:
     Only on an A100 do those bind it. Two programs' codes, scales and sums must still fit.
     """
     constants = constants_of(spec, operand_of(spec), "dense")
-    narrow = constants.direct or 0 < sum(spec.layout.planes) <= 4
+    narrow = 0 < sum(spec.layout.planes) <= 4  # bytes spill, with Triton 3.6 and 3.7
     lean = narrow and not constants.span and not has_many_scales(constants)
     return spec.device.capability == 80 and lean
 
