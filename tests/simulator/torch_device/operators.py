@@ -36,6 +36,14 @@ class Operator:
 _operator = cache(Operator)
 
 
+def _as_on_cuda(operator, arguments, options):
+    """Its result. Only CUDA's `histc` counts integers."""
+    if operator.name == "histc":
+        values, *rest = arguments
+        return operator.function(values.double(), *rest, **options).to(values.dtype)
+    return operator.function(*arguments, **options)
+
+
 class CudaMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -149,7 +157,7 @@ def _on_gpu(operator, arguments, options, inputs, source, target):
     if deferred and operator.writes:
         result = options.get("out", arguments[0])
     else:
-        result = operator.function(*arguments, **options)
+        result = _as_on_cuda(operator, arguments, options)
     outputs = _tensors_in([result])
     if target is not None:
         for tensor in outputs:
@@ -162,7 +170,7 @@ def _on_gpu(operator, arguments, options, inputs, source, target):
         if not deferred:
             return
         with _disable_current_modes(), torch.inference_mode():
-            fresh = _tensors_in([operator.function(*arguments, **options)])
+            fresh = _tensors_in([_as_on_cuda(operator, arguments, options)])
             if not operator.writes:
                 for output, value in zip(outputs, fresh, strict=True):
                     output.copy_(value)
