@@ -23,7 +23,8 @@ Model = TypeVar("Model", bound=Module)
 
 
 class _Thread(threading.local):
-    mode: str | None = None
+    def __init__(self) -> None:
+        self.mode: str | None = None  # torch 2.11 would compile a class's default in for good
 
 
 class Schedule:
