@@ -23,6 +23,7 @@ from qregistry_torch.placement import materialize, parse_device, parse_dtype
 from qregistry_torch.skeleton import OPTIONAL
 
 from . import ernie_vl, floats, hub_kernels
+from .adapters import misshapen_adapters
 from .classes import model_class
 from .naming import Naming
 from .quantizer import QRegistryConfig, misshapen
@@ -121,8 +122,8 @@ def _from_pretrained(loader: Loader, request: _Request, options: dict[str, Any])
     if checkpoint.adapter_files and (stray := sorted(report["unexpected_keys"])):
         raise QuantizationError(f"the model has no place for its adapter's {abbreviate(stray)}")
     vars(model.config).pop("transformers_weights", None)
-    if report["mismatched_keys"] and not may_differ:
-        raise misshapen(checkpoint, *min(report["mismatched_keys"]))
+    if (mismatched := [*report["mismatched_keys"], *misshapen_adapters(model)]) and not may_differ:
+        raise misshapen(checkpoint, *min(mismatched))
     if missing := sorted(key for key in report["missing_keys"] if not OPTIONAL.search(key)):
         raise QuantizationError(f"{checkpoint.folder} has no tensor for {abbreviate(missing)}")
     return model

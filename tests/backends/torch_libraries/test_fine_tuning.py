@@ -62,7 +62,8 @@ def calibrated(method="wint8"):
 
 
 def train(base, out, wrap=False, resume=None, config=None, **settings):
-    config = config or lora(lora_dropout=0.1, modules_to_save=["norm"])
+    saved = None if transformers.__version__.startswith("5.17.") else ["norm"]  # it loads none
+    config = config or lora(lora_dropout=0.1, modules_to_save=saved)
     model = adapted(load(base, "wint4"), config, 0, wrap)
     settings |= {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2}
     arguments = transformers.TrainingArguments(
