@@ -16,6 +16,7 @@ from qregistry.formats import FORMATS
 
 from .choice import FLOAT
 from .draft import Draft
+from .readers import RELEASES
 from .source import is_quantized
 
 if TYPE_CHECKING:
@@ -154,6 +155,7 @@ def _section(
             f"- {reader_line(name, v.loads, v.reason)}." for name, v in first.verdicts.items()
         ]
         paragraphs.append("\n".join(["- `qregistry.load` loads it.", *readers]))
+        paragraphs.append(f"This holds for {RELEASES}. Earlier releases load less.")
     if has_adapter:
         paragraphs.append("A PEFT adapter lies beside the weights, and is not merged into them.")
     if any(each.contents.folds for each in drafts):

@@ -435,6 +435,7 @@ FASTDEPLOY = Reader(
 )
 
 READERS = (TRANSFORMERS, VLLM, FASTDEPLOY)
+RELEASES = "transformers 5.27 and vLLM 0.33"  # that the tables describe
 
 
 def verdicts(output: Output) -> dict[str, Verdict]:
