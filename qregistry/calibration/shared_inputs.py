@@ -7,13 +7,13 @@ from functools import lru_cache
 import numpy as np
 
 from qregistry.backend import Slot
-from qregistry.base.arrays import Array, Module, Tensor, asarray_like, cast, namespace, to_numpy
+from qregistry.base.arrays import Array, Module, Tensor, asarray_like, cast, to_numpy
 from qregistry.base.errors import error_context
 from qregistry.kernels.quantizing import loops_for
 from qregistry.layers.linear import PackedLinearMethod
 from qregistry.numerics.quantizers import quantize_stack, quantize_weight
 from qregistry.numerics.quantizers.channels import ROWS, Channels, choose_factors, static_scales
-from qregistry.numerics.quantizers.gptq import Compensator
+from qregistry.numerics.quantizers.gptq import Compensator, inverse_diagonal
 from qregistry.numerics.scheme import Scheme
 from qregistry.numerics.weight import QuantizedWeight
 
@@ -209,9 +209,7 @@ class SharedInputGroup:
         inputs = self.inputs[expert or 0]
         price = inputs.energy
         if self.techniques.gptq:  # only the part that other columns cannot make up for counts
-            hessian: Array = inputs.hessian()
-            linalg = namespace(hessian).linalg
-            price = 1 / to_numpy(linalg.diagonal(linalg.inv(hessian)))
+            price = 1 / to_numpy(inverse_diagonal(inputs.hessian()))
         layers = []
         for layer, (slot, scheme) in zip(opened, self.layers, strict=True):
             step = max(1, slot.shape[0] // ROWS)

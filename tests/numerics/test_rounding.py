@@ -9,7 +9,7 @@ import qregistry as qr
 from qregistry.base.arrays import to_numpy
 from qregistry.numerics.quantizers import fake_quantize, quantize_weight
 from qregistry.numerics.quantizers.channels import Channels, choose_factors
-from qregistry.numerics.quantizers.gptq import Compensator
+from qregistry.numerics.quantizers.gptq import Compensator, inverse_diagonal
 from qregistry.numerics.scheme import MXFP4, NVFP4, ROW, TENSOR, Grid, Scheme
 from support import error
 
@@ -163,3 +163,13 @@ def test_a_zero_point_outside_the_codes_range_is_refused(zero):
     weight.zeros[1] = zero
     with pytest.raises(qr.QuantizationError, match="zero points lie outside"):
         weight.validate()
+
+
+@pytest.mark.parametrize("width", [40, 64, 200])
+def test_the_inverses_diagonal_is_that_of_float64(width, rng):
+    x = rng.standard_normal((3 * width, width)) @ rng.standard_normal((width, width))
+    x[:, ::7] *= 300  # as massive activations do
+    moments = x.T @ x
+    moments += 0.003 * np.diag(np.diag(moments))
+    expected = np.diag(np.linalg.inv(moments))
+    np.testing.assert_allclose(inverse_diagonal(moments.astype(np.float32)), expected, rtol=1e-4)

@@ -71,13 +71,33 @@ def factorize(moments: Array, width: int) -> Factors:
     return Factors(order, bounds, root, (pivots / xp.max(pivots)) ** 2)
 
 
+def inverse_diagonal(moments: Array) -> Array:
+    """The diagonal of the inverse, which overwrites `moments`.
+
+    numpy's own inverse works on several float64 copies, which outweigh all else in calibration.
+    """
+    xp = namespace(moments)
+    root, step = _lower_root(moments), _step(moments)
+    for start in range(0, len(root), step):
+        rows = root[start : start + step, : start + step]
+        corner = xp.linalg.inv(rows[:, start:])
+        if start:
+            rows[:, :start] = -corner @ (rows[:, :start] @ root[:start, :start])
+        rows[:, start:] = corner
+    return xp.linalg.vector_norm(root, axis=1) ** 2
+
+
+def _step(matrix: Array) -> int:
+    return PANEL if isinstance(matrix, np.ndarray) else len(matrix)
+
+
 def _lower_root(matrix: Array) -> Array:
     """Overwrite a matrix with the lower triangular R for which it is R' R.
 
     numpy's Cholesky works in float64 and is slow, so there most of the work is matrix products.
     """
     xp = namespace(matrix)
-    step = PANEL if isinstance(matrix, np.ndarray) else len(matrix)
+    step = _step(matrix)
     for start in reversed(range(0, len(matrix), step)):
         stop = start + step
         rows = matrix[start:stop, :stop]
