@@ -95,7 +95,9 @@ def insert_field(threads, op):
 
 @instruction("popc", modifiers="")
 def count_ones(threads, op):
-    threads.write(op.operands[0], np.bitwise_count(threads.read(op.operands[1], op.types[0])))
+    value = threads.read(op.operands[1], op.types[0])
+    octets = np.ascontiguousarray(value[..., None]).view(np.uint8)  # numpy 1 has no bit count
+    threads.write(op.operands[0], np.unpackbits(octets, axis=-1).sum(-1, np.uint32))
 
 
 @instruction("clz", modifiers="")
