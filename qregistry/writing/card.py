@@ -155,7 +155,7 @@ def _section(
             f"- {reader_line(name, v.loads, v.reason)}." for name, v in first.verdicts.items()
         ]
         paragraphs.append("\n".join(["- `qregistry.load` loads it.", *readers]))
-        paragraphs.append(f"This holds for {RELEASES}. Earlier releases load less.")
+        paragraphs.append(f"This holds for {RELEASES}. Other releases may differ.")
     if has_adapter:
         paragraphs.append("A PEFT adapter lies beside the weights, and is not merged into them.")
     if any(each.contents.folds for each in drafts):

@@ -39,7 +39,7 @@ class Draft:
     contents: Contents
     documents: dict[str, Any]
     items: list[TensorGroup]
-    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by reader; may be empty
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by reader, if any could apply
 
 
 def draft_float(contents: Contents, dtype: str | None) -> Draft:

@@ -75,6 +75,7 @@ def fit_range(low, high, amax, second, GRID: tl.constexpr):
         scale = from_bits((to_bits(amax) + (1 << 21)) & EXPONENT) * (1 / GRID.top_binade)
     else:
         scale = tl.div_rn(amax, (SPAN / 2 if GRID.fit == "range" else GRID.highest) * second)
+    # Triton 3.6 passes a constant's field to a jitted function only if it is wrapped.
     scale = round_scale(tl.where(amax == 0, 1.0, scale), tl.constexpr(GRID.scale))
     zero = tl.zeros_like(scale)
     if GRID.zero_point:

@@ -119,6 +119,7 @@ def attend(
     lowest = tl.maximum(start + counted + skip + band * QUERIES // H.group - window + 1, 0)
     begin = (lowest // BLOCK + split) * BLOCK
     top = tl.full([QUERIES], LOWEST, tl.float32)
+    # In Triton 3.6 and 3.7, `tl.zeros` takes no field of a constant.
     total, sums = tl.zeros([QUERIES], tl.float32), tl.full([QUERIES, H.width], 0.0, tl.float32)
     if begin < stop:
         if ONE_ROW:
