@@ -24,9 +24,7 @@ class FloatTensor(NamedTuple):
 
 def float_tensors(matcher: Matcher) -> dict[str, FloatTensor]:
     """The values for each tensor of the matched model that is not being quantized."""
-    slots = [placement.slot for placement in matcher.placements]
-    replaced = {layer.name for slot in slots for layer in slot.layers()}
-    replaced |= {slot.name for slot in slots}
+    replaced = matcher.replaced()
     replaced |= {f"{name}.weight".lstrip(".") for name in replaced}
     state = matcher.backend.state(matcher.model)
     # By identity, as tied tensors may be stored under any of their names.

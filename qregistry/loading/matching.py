@@ -96,6 +96,11 @@ class Matcher:
             self._find_dequantized()
             self._refuse_unused(rename)
 
+    def replaced(self) -> set[str]:
+        """The model's layers that are to be packed: stacks, and their experts too."""
+        slots = [placement.slot for placement in self.placements]
+        return {each.name for slot in slots for each in (slot, *slot.layers())}
+
     def taken(self) -> set[str]:
         """The stored modules that go into quantized layers, or are dequantized."""
         sources = (source for placement in self.placements for source in placement.sources)
@@ -193,7 +198,7 @@ class Matcher:
 
     def _find_dequantized(self) -> None:
         """Routers, layers with their own forward pass, and any other holder of a float weight."""
-        placed = {placement.slot.name for placement in self.placements}
+        placed = self.replaced()
         for tensor in self.backend.state(self.model):
             if self.plan.dequantized and self._stored_name(tensor) in self.plan.dequantized:
                 self.dequantized[tensor] = []

@@ -175,8 +175,13 @@ def test_peak_memory_is_the_quantized_model_plus_two_tensors(backend, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq-int4-desc-act", "modelopt-nvfp4", "ct-mixed", "modelopt-w4a8-awq"]
+    "name",
+    [
+        *("gptq-int4-desc-act", "modelopt-nvfp4", "ct-mixed", "modelopt-w4a8-awq"),
+        *("ct-w4a16-qwen3-moe", "fp8-block-qwen3-moe", "modelopt-nvfp4-qwen3-moe"),
+    ],
 )
+@pytest.mark.filterwarnings("error::qregistry.QuantizationWarning")  # nothing is dequantized
 def test_paddleformers_gives_the_producers_logits(name):
     pytest.importorskip("paddleformers")
     paddle, folder = pytest.importorskip("paddle"), DATA / "checkpoints" / name

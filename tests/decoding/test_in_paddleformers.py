@@ -16,13 +16,22 @@ paddle = pytest.importorskip("paddle")
 
 from paddleformers.nn.moe.moe_allgather_layer import MOEAllGatherLayerV2  # noqa: E402
 
-from qregistry_paddle.paddleformers import decoding  # noqa: E402
+from qregistry_paddle.paddleformers import decoding, loading  # noqa: E402
 from qregistry_paddle.paddleformers.step import STEP  # noqa: E402
 
 WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "LlamaForCausalLM": {"attention_bias": True},
     "Ernie4_5ForCausalLM": {},
+    "Qwen2ForCausalLM": {},
+    "Qwen3ForCausalLM": WINDOWS | {"use_sliding_window": True},
+    "Qwen3MoeForCausalLM": {
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "mlp_only_layers": [0],
+        "norm_topk_prob": True,
+    },
     "Gemma3ForCausalLM": WINDOWS | {"query_pre_attn_scalar": 20},
     "Phi3ForCausalLM": {"sliding_window": 6, "partial_rotary_factor": 0.5},
     "Ernie4_5_MoeForCausalLM": {
@@ -35,6 +44,7 @@ MODELS = {
         "num_nextn_predict_layers": 0,
     },
 }
+CONFIGS = {"Gemma3ForCausalLM": "Gemma3TextConfig"}
 ENDS = [9, 10, 11, 90, 91, 92]
 
 
@@ -57,9 +67,10 @@ def _dispatch_to_experts_on_a_cpu(monkeypatch):
 
 def lively(name="LlamaForCausalLM", **settings):
     paddle.seed(0)
-    cls = getattr(formers, name)
     usual = {"fuse_rms_norm": False, "eos_token_id": 159, "pad_token_id": 159, "head_dim": 32}
-    model = cls(cls.config_class(**TINY_SIZES | usual | MODELS[name] | settings))
+    config_class = getattr(formers, CONFIGS.get(name, name.replace("ForCausalLM", "Config")))
+    config = config_class(**TINY_SIZES | usual | MODELS[name] | settings, architectures=[name])
+    model = loading.model_class(config)(config)
     for parameter in model.parameters():
         noise = paddle.randn(parameter.shape)
         parameter.set_value(0.1 * noise if parameter.ndim == 2 else parameter + 0.3 * noise)

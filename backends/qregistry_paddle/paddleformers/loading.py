@@ -4,12 +4,14 @@ paddleformers builds the model without weights and qregistry fills it, so the fl
 in memory and nothing is written to the model's folder.
 """
 
+import inspect
 from contextlib import suppress
+from typing import Any
 
 import paddle
 from paddle import nn
 from paddleformers.generation import GenerationConfig
-from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
+from paddleformers.transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 from qregistry.base.arrays import float_name
 from qregistry.base.binding import WeaklyBound
@@ -19,6 +21,8 @@ from qregistry.checkpoint.folder import FILE_OPTIONS
 from qregistry.kernels.matmul.cpu import dense
 from qregistry.loading import Loader
 from qregistry_paddle.runtime import RUNTIME
+
+from .patches import fleet_optional
 
 
 def load(loader: Loader, device: object, dtype: object, **options: object) -> nn.Layer:
@@ -46,7 +50,7 @@ def load(loader: Loader, device: object, dtype: object, **options: object) -> nn
         config = type(AutoConfig.from_pretrained(folder)).from_dict(settings)
         config.fuse_rms_norm = config.get("fuse_rms_norm", False) and not on_cpu
         with paddle.LazyGuard():
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+            model = model_class(config)._from_config(config, dtype=dtype)
     except (ImportError, ValueError, KeyError, TypeError, RuntimeError, AttributeError) as error:
         raise QuantizationError(
             f"{checkpoint.folder}: paddleformers cannot build it: {error}"
@@ -64,6 +68,13 @@ def load(loader: Loader, device: object, dtype: object, **options: object) -> nn
         head.forward = WeaklyBound(head_forward, head)
     model.eval()
     return model
+
+
+def model_class(config: PretrainedConfig) -> Any:
+    """Where the usual name builds PaddleFleet's pipeline, which cannot generate, the plain one."""
+    with fleet_optional():
+        usual = AutoModelForCausalLM._get_model_class_from_config(None, None, config)
+    return getattr(inspect.getmodule(usual), f"{usual.__name__}Deprecated", usual)
 
 
 def head_forward(
