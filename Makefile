@@ -48,7 +48,7 @@ comma := ,
 
 # Each environment of the matrix. torch's CUDA build pins one Triton (3.7.1 for torch 2.13), so
 # pip must be given another in a call of its own.
-oldest_PACKAGES := '$(TORCH)' transformers==5.17.0 peft -e '.[torch,cuda]'
+oldest_PACKAGES := '$(TORCH)' transformers==5.17.0 peft compressed-tensors -e '.[torch,cuda]'
 oldest_TRITON := triton==3.6.0
 pinned_PACKAGES := '$(TORCH)' -e '.[torch,cuda]'
 pinned_TRITON := triton==3.7.1

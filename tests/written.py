@@ -1,13 +1,17 @@
 """Looking into a checkpoint that has been written."""
 
 import json
+import re
 
 import numpy as np
+import pytest
+from packaging.version import Version
 
 import qregistry as qr
 from qregistry.checkpoint import Checkpoint
 from qregistry.checkpoint.staging import STAGING
 from qregistry.loading import Plan
+from qregistry.writing.readers import RELEASES
 
 
 def block_of(folder):
@@ -44,3 +48,13 @@ def tree_of(folder):
     """Every file at any depth, but for unfinished work."""
     paths = [path for path in folder.rglob("*") if path.is_file() and STAGING not in path.parts]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def require_logits(found):
+    """What plain transformers gave. A release older than the verdicts may raise, but not err."""
+    import transformers
+
+    described = re.search(r"transformers ([\d.]+)", RELEASES)[1]
+    if isinstance(found, str) and Version(transformers.__version__) < Version(described):
+        pytest.skip(f"this release of transformers raises {found}")
+    assert not isinstance(found, str), found

@@ -6,6 +6,7 @@ Tensors are read, not mapped, so memory is returned as soon as a layer has been 
 import json
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -80,6 +81,24 @@ class Header(NamedTuple):
         """One slice along the first axis."""
         size = self.nbytes // self.shape[0]
         return self._replace(shape=self.shape[1:], offset=self.offset + index * size)
+
+    def derived(
+        self,
+        change: Callable[[np.ndarray], np.ndarray],
+        shape: tuple[int, ...] | None = None,
+        dtype: str | None = None,
+    ) -> "Header":
+        """The tensor that `change` makes of this one, each time that it is read."""
+        header = _DerivedHeader(*self._replace(shape=shape or self.shape, dtype=dtype or self.dtype))
+        header.make = lambda: change(self.read())
+        return header
+
+
+class _DerivedHeader(Header):
+    make: Callable[[], np.ndarray]
+
+    def read(self) -> np.ndarray:
+        return np.asarray(self.make(), numpy_dtype(self.dtype), order="C")
 
 
 def check_not_a_pointer(start: bytes) -> None:

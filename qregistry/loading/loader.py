@@ -107,7 +107,8 @@ class Loader(Matcher):
         own, shared = (self.backend.buffers(each.layer) for each in (placement, holder))
         if own["codes"] is not shared["codes"]:
             placement.method.allocate(placement.layer, holder.method.layout)
-            self._fill(placement, range(1))
+            for batch in placement.method.batches(placement.layer, placement.slot.shape):
+                self._fill(placement, batch)
 
     def _fill(self, placement: Placement, batch: range) -> None:
         """Some experts of a stack, or a dense layer."""

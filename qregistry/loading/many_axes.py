@@ -10,7 +10,8 @@ import numpy as np
 from qregistry.base.arrays import FLOATS, numpy_dtype
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.checkpoint import Header
-from qregistry.checkpoint.modules import STACK_SUFFIXES, StoredModule, Tensors, unstacked
+from qregistry.checkpoint.modules import StoredModule
+from qregistry.checkpoint.stacks import STACK_SUFFIXES, Tensors, unstacked
 
 from .weights import PlannedWeight
 

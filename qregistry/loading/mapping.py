@@ -79,11 +79,12 @@ class Sources:
         foreign: tuple[str, ...] = (),
         rearranged: Mapping[str, Source] | None = None,
     ) -> None:
-        self._rearranged = rearranged or {}
+        self._rearranged = dict(rearranged or {})
         self._heights = heights or {}
         self._row_order = row_order
         self._foreign = foreign
-        self._exact = {rename(name): name for name in names}
+        # In order, as some of transformers' renamings start only once they have seen a name.
+        self._exact = {rename(name): name for name in sorted(names)}
         self._loose: dict[str, list[str]] = defaultdict(list)
         for renamed, name in self._exact.items():
             self._loose[canonical(renamed)].append(name)
@@ -105,6 +106,11 @@ class Sources:
             start = sum(heights[: siblings.index(name)])
             return Source((whole,), slice(start, start + self._heights[name]), sum(heights))
         return None
+
+    def share(self, name: str, twin: str) -> None:
+        """Give a layer that is not stored the source of one whose weight it shares."""
+        if not self.find(name) and (source := self.find(twin)):
+            self._rearranged[name] = source
 
     def _stored(self, name: str) -> str | None:
         if name in self._exact:

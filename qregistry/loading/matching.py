@@ -20,7 +20,7 @@ from qregistry.numerics.scheme import Scheme
 from .library import language_library
 from .mapping import Source, Sources
 from .plan import Plan
-from .ties import find_ties
+from .ties import find_ties, find_twins
 from .weights import Dequantized, PlannedWeight
 
 _ADDED_BY_QUANTIZERS = re.compile(r"scale|smooth|shift|^bias$")
@@ -87,6 +87,10 @@ class Matcher:
             foreign=tuple(f"{root}." for root in PADDLE_ROOTS),
             rearranged=self.rearranged,
         )
+        self._twins = find_twins(self.slots, ties or {})
+        for name, original in self._twins.items():
+            for own, other in zip(self.slots[name].layers(), original.layers(), strict=True):
+                self.sources.share(own.name, other.name)
         for slot in self.slots.values():
             with error_context(slot.name):
                 if placement := self._place_empty(slot) if self.empty else self._place(slot):
@@ -158,8 +162,13 @@ class Matcher:
             names = (name for source in each.sources for name in source.names)
             return [self.plan.entries[name].tied_to or name for name in names]
 
-        tied = {slot.name for slot in self.ties.get(placement.slot.name, ())}
-        earlier = (each for each in self.placements if tied and each.slot.name in tied)
+        def original(slot: Slot) -> str:
+            return self.ties.get(slot.name, [self._twins.get(slot.name, slot)])[0].name
+
+        if not (self._twins or placement.slot.name in self.ties):
+            return None
+        own = original(placement.slot)
+        earlier = (each for each in self.placements if original(each.slot) == own)
         return next((each for each in earlier if stored_as(each) == stored_as(placement)), None)
 
     def _place(self, slot: Slot) -> Placement | None:

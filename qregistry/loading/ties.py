@@ -1,4 +1,4 @@
-"""A token table that a head shares is quantized once. This finds such ties, live and in files."""
+"""A weight that several layers share is quantized once. This finds such ties, live and in files."""
 
 import re
 from collections import defaultdict
@@ -37,6 +37,16 @@ def find_ties(
         if len(members) > 1 and members[-1].kind == "embedding":
             ties |= dict.fromkeys((slot.name for slot in members), tuple(members))
     return ties
+
+
+def find_twins(slots: Mapping[str, Slot], declared: Mapping[str, str]) -> dict[str, Slot]:
+    """The linear layers and stacks that a model library ties to others, and those others."""
+    twins = {}
+    for pair in declared.items():
+        twin, original = (slots.get(name.removesuffix(".weight")) for name in pair)
+        if twin and original and "embedding" not in (twin.kind, original.kind):
+            twins[twin.name] = original
+    return twins
 
 
 def find_tied_head(

@@ -7,6 +7,7 @@ _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
 USUAL_STACKS = {name: name for name in (_GATE_UP, "experts.gate_proj", "experts.up_proj", _DOWN)}
 _FUSED_STACKS = {_GATE_UP: _GATE_UP, _DOWN: _DOWN}
+_UNGATED = ("up_proj", "down_proj")
 _PADDLE_FUSED = ("qkv_proj", "up_gate_proj")
 _DBRX_STACKS = {
     "experts.mlp.w1": "experts.gate_proj",
@@ -39,8 +40,12 @@ class Family:
         block: Its decoder block, which lets a checkpoint be checked with no model library.
         transposed_layers: The layers whose float weight is [in, out] in a torch checkpoint.
         stacks: If its class loads float experts only stacked: how the names of those stacks end,
-            and the usual ending for each. A stack with a name of its own is a module's `weight`.
+            and the usual ending for each.
+        bare_stacks: Those with names of their own are bare parameters, not a module's `weight`.
         transposed_stacks: Its class loads them as [experts, in, out].
+        interleaved_stacks: Those of them whose gate and up rows take turns, but only on disk.
+        bare_layers: How the names end of linear layers that are stored as bare parameters
+            [in, out], and the ending that its class has for each.
         fused_on_disk: Its torch checkpoints hold q, k and v, and gate and up, as one tensor each.
         paddle_root: What its Paddle checkpoints call `model`.
         paddle_fused: The fused layers of its Paddle checkpoints.
@@ -75,7 +80,10 @@ class Family:
     block: Block | None = None
     transposed_layers: tuple[str, ...] = ()
     stacks: Mapping[str, str] = field(default_factory=dict)
+    bare_stacks: bool = False
     transposed_stacks: bool = False
+    interleaved_stacks: tuple[str, ...] = ()
+    bare_layers: Mapping[str, str] = field(default_factory=dict)
     fused_on_disk: bool = False
     paddle_root: str | None = None
     paddle_fused: tuple[str, ...] = ()
@@ -97,6 +105,13 @@ class Family:
     activation_readers: tuple[str, ...] = ()
     plain_classes: tuple[str, ...] = ()
     transposed_classes: tuple[str, ...] = ()
+
+    def stack_tensors(self) -> dict[str, str]:
+        """`stacks`, by how the names of their float tensors end."""
+        return {
+            own if self.bare_stacks or own in USUAL_STACKS else f"{own}.weight": usual
+            for own, usual in self.stacks.items()
+        }
 
 
 _ERNIE = Family(
@@ -169,6 +184,7 @@ FAMILIES = (
     Family(
         ("dbrx",),
         stacks=_DBRX_STACKS,
+        bare_stacks=True,
         flat_stacks={own: usual == _DOWN for own, usual in _DBRX_STACKS.items()},
     ),
     Family(
@@ -180,11 +196,35 @@ FAMILIES = (
         ("step3p7", "step3p5"),
         stacks={f"moe.{leaf}_proj": f"mlp.experts.{leaf}_proj" for leaf in ("gate", "up", "down")},
     ),
+    Family(
+        ("inkling_mm_model", "inkling2_text", "inkling2_loop_text"),
+        stacks={"experts.w13_weight": _GATE_UP, "experts.w2_weight": _DOWN},
+        bare_stacks=True,
+        interleaved_stacks=("experts.w13_weight",),
+    ),
+    Family(
+        ("ergo",),
+        stacks={f"feed_forward.{leaf}": f"mlp.experts.{leaf}" for leaf in _UNGATED},
+        bare_stacks=True,
+        transposed_stacks=True,
+        bare_layers={
+            f"feed_forward.shared_{leaf}": f"mlp.shared_experts.{leaf}" for leaf in _UNGATED
+        },
+    ),
+    Family(
+        ("nemo_speechlm",),
+        stacks={"experts.gate_and_up_projs": "experts.up_proj", "experts.down_projs": _DOWN},
+        bare_stacks=True,
+        transposed_stacks=True,
+    ),
     Family(("openai_privacy_filter",), stacks=_FUSED_STACKS, transposed_stacks=True),
     # Qwen3-VL is published as [in, out], but its class turns a stack only if that is not square.
     Family(("qwen3_vl_moe", "qwen3_vl_moe_text"), stacks=_FUSED_STACKS),
     Family(("gemma4_text", "diffusion_gemma_text", "granitemoe_swa"), stacks=_FUSED_STACKS),
     Family(("mistral4", "muse_spark_text", "zaya"), stacks=_FUSED_STACKS),
+    Family(("hy_v4", "hy_v4_vl_text", "inkling_text", "lara_mini"), stacks=_FUSED_STACKS),
+    Family(("glm4v_moe", "minimax_m3_vl")),  # these load experts one by one, unlike their parts
+    Family(("glm4v_moe_text", "minimax_m3_vl_text"), stacks=_FUSED_STACKS),
     Family(("mistral",), block=Block()),
     Family(
         ("qwen2",),
@@ -229,9 +269,9 @@ SORTED_EXPERTS = tuple(name for family in FAMILIES for name in family.sorted_exp
 FLAT_STACKS = {own: turned for family in FAMILIES for own, turned in family.flat_stacks.items()}
 # How the names end of the stacks that a live model does not have under their usual names.
 HELD_STACKS = {
-    own if family.flat_stacks else f"{own}.weight": usual
+    own: usual
     for family in FAMILIES
-    for own, usual in family.stacks.items()
+    for own, usual in family.stack_tensors().items()
     if family.flat_stacks or family.sorted_experts
 }
 EXPERT_COUNTS = tuple(key for family in FAMILIES for key in family.expert_counts)

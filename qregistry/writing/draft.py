@@ -59,15 +59,14 @@ def draft_float(contents: Contents, dtype: str | None) -> Draft:
 def _flattened(item: TensorGroup, contents: Contents) -> TensorGroup:
     """A stack as the bare matrix that some classes have instead, one expert below the other."""
     header = item.headers[0]
-    name = header.name.removesuffix(".weight")
-    own = next(filter(name.endswith, contents.family.flat_stacks), None)
+    own = next(filter(header.name.endswith, contents.family.flat_stacks), None)
     if not own or len(header.shape) != 3:
         return item
     transposed = contents.family.flat_stacks[own]
     rows, columns = header.shape[:0:-1] if transposed else header.shape[1:]
     return TensorGroup(
-        [header._replace(name=name, shape=(header.shape[0] * rows, columns))],
-        lambda: ((name, each.T if transposed else each) for _, each in item.make()),
+        [header._replace(shape=(header.shape[0] * rows, columns))],
+        lambda: ((name, each.T if transposed else each) for name, each in item.make()),
     )
 
 
@@ -156,9 +155,8 @@ def _float_layers(contents: Contents) -> list[Layer]:
         if (len(tensor.shape) == 2 and name.endswith(".weight"))
         or (len(tensor.shape) == 3 and classify(name) == "expert")
     }
-    for own, usual in contents.family.stacks.items():
-        ending = own if contents.family.flat_stacks else f"{own}.weight"
-        names |= {n.removesuffix(ending) + usual for n in contents.tensors if n.endswith(ending)}
+    for own, usual in {**contents.family.stack_tensors(), **contents.family.bare_layers}.items():
+        names |= {n.removesuffix(own) + usual for n in contents.tensors if n.endswith(own)}
     tied = {*contents.tied, "lm_head"} if contents.setting("vocab_size") else set(contents.tied)
     names |= tied - contents.matrices.keys()
     layers = [Layer(name, classify(name)) for name in sorted(names, key=natural_order)]

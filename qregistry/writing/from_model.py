@@ -105,7 +105,8 @@ def _read_model(model: Module, state: State | None) -> Contents:
     contents.tied = stored.tied
     contents.stacked = stored.stacked
     owners = (modules.get(name.rpartition(".")[0]) for name in layers)
-    contents.transposed_stacks = stored.stacked and any(map(backend.is_transposed, owners))
+    is_transposed = contents.family.transposed_stacks or any(map(backend.is_transposed, owners))
+    contents.transposed_stacks = stored.stacked and is_transposed
     contents.folds = model_folds(modules, stored.names, floats, stored.floats)
     for name, tensor in stored.floats.items():
         read = partial(_read, backend, tensor)
@@ -136,7 +137,7 @@ def _take_tied(layers: dict[str, Module]) -> dict[str, tuple[Layer, ...]]:
         holders[packed_method(layers[name])].append(name)
     tied = {}
     for method, (first, *others) in holders.items():
-        if method and others:
+        if method and others and _is_embedding(layers[first]):
             shape = method.layout.n, method.layout.k
             tied[first] = tuple(
                 Layer(name, "embedding" if _is_embedding(layers.pop(name)) else "head", shape)

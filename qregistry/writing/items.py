@@ -12,7 +12,7 @@ from qregistry.base.arrays import to_numpy
 from qregistry.base.errors import QuantizationError, error_context
 from qregistry.checkpoint import Header
 from qregistry.formats.checkpoint_format import CheckpointFormat, Schemes, shape_of
-from qregistry.naming.families import USUAL_STACKS
+from qregistry.loading.mapping import interleaving
 from qregistry.naming.names import fused_name
 from qregistry.numerics.scheme import NVFP4
 
@@ -115,6 +115,8 @@ def _float_stack(
     def make() -> Arrays:
         for parts in experts:
             weight = np.concatenate([part.read() for part in parts])
+            if name.endswith(contents.family.interleaved_stacks):
+                weight = weight[interleaving(len(weight))]
             yield name, weight.T if contents.transposed_stacks else weight
 
     return TensorGroup([Header(name, experts[0][0].dtype, (len(experts), *shape))], make)
@@ -126,10 +128,10 @@ def _stack_name(contents: Contents, projection: str) -> str:
     gate = f"{parent}.0.gate_proj"
     has_gate = gate in contents.matrices or f"{gate}.weight" in contents.tensors
     fused = fused_name(projection) if has_gate else projection
-    for own, usual in contents.family.stacks.items():
+    for own, usual in contents.family.stack_tensors().items():
         for name in (projection, fused):
-            if name.endswith(usual) and own not in USUAL_STACKS:
-                return f"{name.removesuffix(usual)}{own}.weight"
+            if name.endswith(usual):
+                return name.removesuffix(usual) + own
     return fused
 
 

@@ -183,11 +183,25 @@ def _fails_to_initialize(output: Output) -> bool:
     return any(map(_is_packed, set(output.dense.values() if is_own else output.tables)))
 
 
-def _singles_out_renamed_layers(output: Output) -> bool:
+def _is_renamed(output: Output) -> bool:
     """The block names layers as they are stored, and transformers compares its own names."""
+    return not RENAMED.isdisjoint(output.quantized_types)
+
+
+def _mixes_renamed_layers(output: Output) -> bool:
+    return _is_renamed(output) and len(set(output.dense.values())) > 1
+
+
+def _singles_out_renamed_layers(output: Output) -> bool:
+    """Whether names matter, even though the block may ask for decoding while loading.
+
+    Older releases first give each layer the scheme that its name finds, and invent what it lacks.
+    """
     has_floats = any(layer.kind in ("linear", "unknown") for layer in output.floats)
-    has_exceptions = has_floats or len(set(output.dense.values())) > 1
-    return has_exceptions and not RENAMED.isdisjoint(output.quantized_types)
+    inputs_differ = len({scheme.input for scheme in output.dense.values()}) > 1
+    if _is_renamed(output) and (has_floats or inputs_differ):
+        return True
+    return _mixes_renamed_layers(output) and not dequantizes(output)
 
 
 def _needs_decoding(output: Output) -> bool:
@@ -196,7 +210,7 @@ def _needs_decoding(output: Output) -> bool:
     It would else do so on the first forward pass, in a hook that sentence-transformers goes past.
     """
     return output.format == COMPRESSED and (
-        output.embeds_text or _fails_to_initialize(output) or _singles_out_renamed_layers(output)
+        output.embeds_text or _fails_to_initialize(output) or _mixes_renamed_layers(output)
     )
 
 
@@ -285,7 +299,7 @@ TRANSFORMERS = Reader(
         Limit(
             (COMPRESSED,),
             "it renames this model's layers, and so needs one scheme for all but the experts",
-            lambda output: _singles_out_renamed_layers(output) and not dequantizes(output),
+            _singles_out_renamed_layers,
             silent=True,
         ),
         Limit(
@@ -347,7 +361,12 @@ TRANSFORMERS = Reader(
             silent=True,
             except_for=_SPLITS_EXPERTS,
         ),
-        Limit((COMPRESSED,), "it takes float experts for packed ones", _has_experts_to_unpack),
+        Limit(
+            (COMPRESSED,),
+            "it takes float experts for packed ones",
+            _has_experts_to_unpack,
+            silent=True,
+        ),
         Limit(
             (COMPRESSED,),
             "it takes this model's float experts for quantized ones",

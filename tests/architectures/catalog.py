@@ -93,6 +93,12 @@ _DBRX = {
     "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
 }
 _DBRX["ffn_config"] = {"ffn_hidden_size": 64, "moe_top_k": 2}
+_INKLING = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 32}
+_INKLING_MM = {
+    "text_config": _INKLING | {"dense_mlp_idx": 1},
+    "audio_config": {"n_mel_bins": 2, "mel_vocab_size": 8},
+    "vision_config": {"n_layers": 2},
+}
 _ERNIE_VL = {"text_config": _rope(6, 6, 4)["text_config"] | {"moe_intermediate_size": [128, 64]}}
 
 ARCHITECTURES = {
@@ -125,6 +131,9 @@ ARCHITECTURES = {
     "minimax_m2": Architecture("MiniMaxM2ForCausalLM"),
     "hunyuan_v1_moe": Architecture("HunYuanMoEV1ForCausalLM"),
     "inkling": Architecture("InklingForCausalLM"),
+    "inkling2_text": Architecture("Inkling2ForCausalLM", _INKLING | {"unpadded_vocab_size": 160}),
+    "ergo": Architecture("ErgoForCausalLM", {"first_dense_intermediate_size": 256}),
+    "hy_v4": Architecture("HYV4ForCausalLM", _LATENT),
     "jetmoe": Architecture("JetMoeForCausalLM", {"kv_channels": 32}),
     "dbrx": Architecture("DbrxForCausalLM", _DBRX),
     # Hybrid and recurrent
@@ -164,6 +173,10 @@ ARCHITECTURES = {
     "exaone4_5": Architecture("Exaone4_5_ForConditionalGeneration"),
     "glm4v": Architecture("Glm4vForConditionalGeneration", _rope(4, 6, 6)),
     "ernie4_5_vl_moe": Architecture("Ernie4_5_VLMoeForConditionalGeneration", _ERNIE_VL),
+    "inkling_mm_model": Architecture("InklingForConditionalGeneration", _INKLING_MM),
+    "kimi_k25": Architecture(
+        "Kimi_K25ForConditionalGeneration", {"text_config": _LATENT, "projection_hidden_size": 128}
+    ),
     # Audio
     "whisper": Architecture("WhisperForConditionalGeneration", _WHISPER, SPEECH),
     "wav2vec2": Architecture("Wav2Vec2ForCTC", _WAVE, WAVE),

@@ -1,14 +1,19 @@
 """What qregistry knows of transformers' classes by name, against the installed ones."""
 
+import math
 import re
 import warnings
 
 import pytest
 
 from architectures.catalog import shrunk
+from qregistry.checkpoint import Header
 from qregistry.formats.compressed_tensors import _pattern
+from qregistry.loading import Plan
 from qregistry.naming import classes
+from qregistry.naming.families import family_of
 from qregistry.naming.names import Layer, classify, without_numbers
+from qregistry.writing.contents import virtual_checkpoint
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -16,6 +21,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping  # noqa
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion  # noqa: E402
 from transformers.models.auto import modeling_auto as auto  # noqa: E402
 
+from qregistry_torch.transformers.naming import Naming  # noqa: E402
 from qregistry_torch_core.backend import BACKEND  # noqa: E402
 
 MAIN_CLASSES = (
@@ -103,3 +109,20 @@ def test_the_tables_have_each_trait_of_a_class(model_type):
     if tied and "lm_head.weight" not in tied and re.search("Causal|LMHead", type(model).__name__):
         assert model_type in classes.OTHER_HEADS
     assert has_own_initializer(model, slots) == bool(types & classes.OWN_INITIALIZERS)
+
+
+def test_a_class_s_experts_are_found_and_written_as_it_stores_them(model_type):
+    model = skeleton(model_type)
+    stacks = [slot for slot in BACKEND.slots(model) if slot.experts and not slot.obstacle]
+    if not stacks:
+        return
+    parameters = dict(model.named_parameters())  # tied ones once
+    stacks = [slot for slot in stacks if slot.name in parameters]
+    stored = revert_weight_conversion(model, {s.name: parameters[s.name].detach() for s in stacks})
+    headers = (Header(name, "float32", tuple(each.shape)) for name, each in stored.items())
+    settings = model.config.to_dict() | {"architectures": [type(model).__name__]}
+    plan = Plan(virtual_checkpoint(settings, headers), None)
+    found = [each for each in plan.entries.values() if each.layer.is_expert]
+    assert sum(math.prod(each.shape) for each in found) == sum(t.numel() for t in stored.values())
+    if not Naming(model).is_loaded(f"{found[-1].name}.weight"):
+        assert family_of(settings).stacks

@@ -11,6 +11,7 @@ from qregistry.api import conversion
 from qregistry.writing.destination import Destination
 from qregistry.writing.output import write
 from support import error, run_python
+from written import require_logits
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("compressed_tensors")
@@ -76,6 +77,6 @@ def test_plain_transformers_does_what_we_say(case, outputs):
     if not verdict.loads:
         assert isinstance(found, str)
         return
-    assert not isinstance(found, str), found
+    require_logits(found)
     ours = qr.load(folder, backend="torch", device="cpu", activations="a16")
     assert error(found, ARCHITECTURES[case[0]].run(ours)) < 2**-6  # it decodes in bfloat16

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import qregistry as qr
-from architectures.catalog import ARCHITECTURES
+from architectures.catalog import ARCHITECTURES, Architecture
 from qregistry.loading.state import quantized_layers
 from support import TINY_SIZES, error, tiny_model
 
@@ -23,6 +23,7 @@ TEXT_MODELS = {
     "aria_text": {"moe_num_experts": 4, "intermediate_size": 64},
 }
 OWN_STACKS = ("dbrx", "jetmoe")  # their classes hold them under names of their own
+BARE_STACKS = ("ergo", "inkling2_text")  # their checkpoints do
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 VISION_MODELS = {
     "qwen3_vl_moe": (
@@ -36,7 +37,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def build(model_type, **settings):
-    if model_type in OWN_STACKS:
+    if model_type in (*OWN_STACKS, *BARE_STACKS, "hy_v4"):
         model = ARCHITECTURES[model_type].build()
     elif model_type in TEXT_MODELS:
         model = tiny_model(model_type, **TEXT_MODELS[model_type] | settings)
@@ -56,7 +57,7 @@ def build(model_type, **settings):
 
 
 def stacks(model):
-    parameters = model.named_parameters()
+    parameters = ((name, p) for name, p in model.named_parameters() if "conv" not in name)
     return {name: p.data for name, p in parameters if p.dim() == 3 or ".experts.mlp." in name}
 
 
@@ -88,7 +89,9 @@ def assert_transformers_loads(folder, expected):
     return model
 
 
-@pytest.mark.parametrize("model_type", [*TEXT_MODELS, *VISION_MODELS, *OWN_STACKS])
+@pytest.mark.parametrize(
+    "model_type", [*TEXT_MODELS, *VISION_MODELS, *OWN_STACKS, *BARE_STACKS, "hy_v4"]
+)
 def test_every_route_packs_the_same_experts_and_gives_their_floats_back(model_type, run, tmp_path):
     model = build(model_type)
     if any(name.endswith("fc1.weight") for name in stacks(model)):
@@ -130,6 +133,8 @@ def test_every_route_packs_the_same_experts_and_gives_their_floats_back(model_ty
         ("granitemoe", "down_proj"),
         ("ernie4_5_vl_moe", "vision_moe"),
         ("dbrx", "down_proj"),
+        ("ergo", "down_proj"),
+        ("inkling2_text", "gate_up_proj"),
         ("jetmoe", "input_linear"),
     ],
 )
@@ -176,6 +181,14 @@ def nvfp4_per_projection(stack):
     return tensors | {"_weight_scale_2": seconds.squeeze(1)}, values
 
 
+def nvfp4_per_interleaved_projection(stack):
+    if stack.shape[1] == 128:  # the down projection
+        return nvfp4(stack)
+    tensors, values = nvfp4(stack, torch.ones(4))
+    seconds = torch.arange(1, 9).view(4, 2) / 512
+    return tensors | {"_weight_scale_2": seconds}, values * seconds.repeat(1, 128)[..., None]
+
+
 def fp8_rows(stack):
     scales = stack.abs().amax(-1, keepdim=True) / 448
     codes = (stack / scales).to(FP8)
@@ -195,6 +208,7 @@ BLOCKS = {
     nvfp4: _NVFP4,
     nvfp4_per_expert: _NVFP4,
     nvfp4_per_projection: _NVFP4,
+    nvfp4_per_interleaved_projection: _NVFP4,
     fp8_rows: {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
@@ -232,7 +246,9 @@ def publish(folder, model, producer, transposed, edit=lambda tensors: None, igno
     ("model_type", "producer", "transposed"),
     [
         ("llama4_text", nvfp4, True),
+        ("llama4_text", nvfp4_per_projection, True),
         ("gpt_oss", nvfp4, True),
+        ("gpt_oss", nvfp4_per_interleaved_projection, True),
         ("granitemoeshared", fp8_rows, False),
         ("qwen3_vl_moe", fp8_blocks, True),
         ("qwen3_vl_moe", nvfp4_per_expert, False),
@@ -248,6 +264,71 @@ def test_quantized_stacks_load_packed_and_convert(model_type, producer, transpos
     assert error(logits(loaded), logits(model)) < 1e-5
     run("convert", source, *AS_FLOAT, "-o", tmp_path / "float")
     assert_transformers_loads(tmp_path / "float", model)
+
+
+def publish_inkling(folder, producer):
+    """Its rows of gate and up take turns. Gives the float model, as transformers reads that."""
+    model = build("inkling2_text")
+    model.save_pretrained(folder)
+    floats = files.load_file(folder / "model.safetensors")
+    tensors = dict(floats)
+    for key in [key for key in floats if key.endswith((".w13_weight", ".w2_weight"))]:
+        stored, floats[key] = producer(floats[key])
+        tensors |= {key + suffix: each for suffix, each in stored.items()}
+    files.save_file(floats, folder / "model.safetensors", {"format": "pt"})
+    expected = copy.deepcopy(type(model).from_pretrained(folder))
+    files.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return expected
+
+
+def test_inklings_published_nvfp4_loads_packed_and_converts(run, tmp_path):
+    def as_published(stack):
+        stored, values = nvfp4_per_expert(stack)
+        return {
+            "": stored[""],
+            ".scale": stored["_weight_scale"],
+            ".scale2": stored["_weight_scale_2"],
+            ".input_amax": torch.tensor([21.0], dtype=torch.bfloat16),
+            ".original_shape": torch.tensor(stack.shape),
+        }, values
+
+    source = tmp_path / "source"
+    model = publish_inkling(source, as_published)
+    block = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "none", "modelopt_quant_config": {}}
+    (source / "hf_quant_config.json").write_text(json.dumps({"quantization": block}))
+    loaded = load(source)
+    assert not stacks(loaded)
+    assert error(logits(loaded), logits(model)) < 1e-5
+    for _, layer in quantized_layers(loaded):
+        assert layer.quant_method.weight(layer, 0).input_scale.item() == 21 / (6 * 448)
+    run("convert", source, *AS_FLOAT, "-o", tmp_path / "float")
+    assert_transformers_loads(tmp_path / "float", model)
+
+
+def test_blocks_over_rows_that_take_turns_are_refused_by_name(tmp_path):
+    publish_inkling(tmp_path, fp8_blocks)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = BLOCKS[fp8_blocks]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(qr.QuantizationError, match="w13_weight_scale_inv is not for single rows"):
+        load(tmp_path)
+
+
+def test_tied_stacks_and_layers_are_packed_once(run, tmp_path):
+    text = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+    model = Architecture("DiffusionGemmaForBlockDiffusion", {"text_config": text}).build()
+    model.save_pretrained(tmp_path / "source")
+    expected = dict(quantized_layers(qr.quantize(model, "wint8")))
+    run("quantize", tmp_path / "source", "-q", "wint8", "-o", tmp_path / "q")
+    loaded = load(tmp_path / "source", "wint8")
+    qr.save(loaded, tmp_path / "saved", format="qregistry")
+    for each in (loaded, load(tmp_path / "q"), load(tmp_path / "saved")):
+        found = dict(quantized_layers(each))
+        assert found.keys() == expected.keys()
+        assert all(found[name].dequantize().equal(expected[name].dequantize()) for name in found)
+    encoder, decoder = loaded.model.encoder.language_model.layers[0], loaded.model.decoder.layers[0]
+    for name in ("experts.down_proj", "self_attn.q_proj"):
+        assert encoder.get_submodule(name).codes is decoder.get_submodule(name).codes
 
 
 def test_dbrxs_flat_stacks_with_a_scale_for_each_expert_load_packed(tmp_path):

@@ -123,16 +123,18 @@ def test_a_sentence_transformer_saves_what_it_loads(source, out):
     parts = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
     modules = [parts.Transformer(str(source)), parts.Pooling(128), parts.Dense(128, 64)]
     model = library.SentenceTransformer(modules=modules, device="cpu")
-    expected = copy.deepcopy(model)
-    qr.quantize(model, "wint8")
-    for name, layer in quantized_layers(model):  # transformers decompresses in the scales' type
+    rounded = copy.deepcopy(model)
+    qr.quantize(model, "wint8", activations="a16")
+    for name, layer in quantized_layers(model):
         weight = layer.dequantize() if name.startswith("2.") else layer.dequantize().bfloat16()
-        expected.get_submodule(name).weight.data.copy_(weight)
+        rounded.get_submodule(name).weight.data.copy_(weight)
     for _ in range(2):
         model.save_pretrained(str(out), create_model_card=False)
     back, sentences = library.SentenceTransformer(str(out), device="cpu"), ["3 4 5", "9 8"]
     assert qr.resolve(None, out).is_quantized
-    assert error(back.encode(sentences), expected.encode(sentences)) < 1e-5
+    # transformers 5.17 decompresses in the model's type, and 5.27 in the scales'.
+    found = back.encode(sentences)
+    assert min(error(found, each.encode(sentences)) for each in (model, rounded)) < 1e-5
 
 
 def test_a_trainer_saves_twice_into_one_folder(source, out):

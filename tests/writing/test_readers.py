@@ -11,7 +11,7 @@ from qregistry.api import conversion
 from qregistry.writing.destination import Destination
 from qregistry.writing.output import write
 from support import DATA, TINY_SIZES, error, run_python, write_checkpoint
-from written import assert_same_weights, block_of, plan_of, tensors_of, weights_of
+from written import assert_same_weights, block_of, plan_of, require_logits, tensors_of, weights_of
 
 TEXT = TINY_SIZES | {"num_hidden_layers": 1}
 TOP = {"num_experts_per_tok": 2}
@@ -97,7 +97,8 @@ LOADED = [
     ("llava", skipping("wint8", "vision_tower", "multi_modal_projector")),
     ("llava", skipping("w8a8", "fc1", "o_proj")),
     ("llava", skipping("block_wise_fp8", "vision_tower")),
-    *(("llava_vit", skipping(method, "query")) for method in ("wint4", "w8a8", "block_wise_fp8")),
+    ("llava_vit", "wint4"),
+    ("llava_vit", skipping("block_wise_fp8", "query")),
     ("whisper", "wint8"),
     ("whisper", skipping("wint4", "encoder")),
 ]
@@ -118,6 +119,7 @@ REFUSED = [
     ("qwen3_vl", "wint8"),
     ("qwen3_vl", "block_wise_fp8"),
     ("llava_vit", json.dumps({"quantization": "wint8", "rules": {"query": "wint4"}})),
+    *(("llava_vit", skipping(method, "query")) for method in ("wint4", "w8a8")),
     ("nomic_bert", "wint8"),
     ("gte", "wint4"),
 ]
@@ -151,9 +153,10 @@ def outputs(tmp_path_factory):
     torch = pytest.importorskip("torch")
     pytest.importorskip("compressed_tensors")
     sources, root = tmp_path_factory.mktemp("float"), tmp_path_factory.mktemp("outputs")
-    inputs = {name: save_float(name, sources / name) for name in MODELS}
+    kinds = pytest.importorskip("transformers").CONFIG_MAPPING
+    inputs = {name: save_float(name, sources / name) for name in MODELS if MODELS[name][0] in kinds}
     found = {}
-    for number, (name, spec) in enumerate(LOADED + REFUSED):
+    for number, (name, spec) in enumerate(case for case in LOADED + REFUSED if case[0] in inputs):
         to = Destination.at(root / str(number), False, "1GB")
         with warnings.catch_warnings(action="ignore", category=qr.QuantizationWarning):
             draft = conversion.quantized(str(sources / name), to, None, spec, "cpu")
@@ -176,11 +179,16 @@ def our_logits(folder, inputs):
 
 @pytest.mark.slow
 class TestPlainTransformers:
+    @pytest.fixture(autouse=True)
+    def _needs_the_model(self, case, outputs):
+        if case not in outputs:
+            pytest.skip("this release of transformers has no such model")
+
     @pytest.mark.parametrize("case", LOADED, ids="-".join)
     def test_loads_what_we_say_that_it_loads(self, case, outputs):
         folder, verdict, inputs = outputs[case]
         found = pytest.importorskip("torch").load(folder / "found.pt")
-        assert not isinstance(found, str), found
+        require_logits(found)
         assert error(found, our_logits(folder, inputs)) < 2**-7  # it may decode to bfloat16
         assert verdict.loads
 

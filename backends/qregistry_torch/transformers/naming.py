@@ -108,7 +108,7 @@ class Naming:
 
     def filled_by(self, names: Iterable[str]) -> set[str]:
         """The model's tensors that transformers would load from stored ones of these names."""
-        keys = (self._key(name, self.converters) for name in names)
+        keys = (self._key(name, self.converters) for name in sorted(names))
         return {target for key, source in keys for target in self._targets(key, source)}
 
     def conversions(self, names: Iterable[str]) -> dict[tuple[str, ...], list[str]]:

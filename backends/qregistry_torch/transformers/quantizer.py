@@ -177,7 +177,8 @@ def _prepare(model: PreTrainedModel, loader: Loader) -> dict[str, str]:
     names.update(*loader.plan.dequantized.values())
     patterns = {re.escape(without_numbers(name)).replace(r"\*", r"\d+") for name in names}
     patterns |= {r"\.experts\.", r"\.(k|v|kv)_(scale|zero_point)$", r"\.cache[kv]_matmul\."}
-    patterns |= set(map(re.escape, family_of(loader.plan.checkpoint.config).stacks))
+    family = family_of(loader.plan.checkpoint.config)
+    patterns |= set(map(re.escape, (*family.stacks, *family.bare_layers)))
     patterns.add(r"\.[kv]_proj\.output_scale$")
     patterns.add(rf"\.({'|'.join(sorted(ACTIVATIONS))})\.scales$")
     ignored = model._keys_to_ignore_on_load_unexpected or ()

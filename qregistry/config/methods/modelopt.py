@@ -95,7 +95,7 @@ class ModelOptConfig(FastDeployConfig, Algo):
 
     def cache_scheme(self) -> CacheScheme | None:
         said = self.kv_cache_quant_algo or self.kv_cache_scheme
-        if not said:
+        if not said or said == "NONE":
             return super().cache_scheme()
         if isinstance(said, dict):
             said = "FP8" if (said.get("type"), said.get("num_bits")) == ("float", 8) else said
