@@ -89,7 +89,9 @@ class Header(NamedTuple):
         dtype: str | None = None,
     ) -> "Header":
         """The tensor that `change` makes of this one, each time that it is read."""
-        header = _DerivedHeader(*self._replace(shape=shape or self.shape, dtype=dtype or self.dtype))
+        header = _DerivedHeader(
+            *self._replace(shape=shape or self.shape, dtype=dtype or self.dtype)
+        )
         header.make = lambda: change(self.read())
         return header
 

@@ -103,7 +103,8 @@ class Matcher:
     def replaced(self) -> set[str]:
         """The model's layers that are to be packed: stacks, and their experts too."""
         slots = [placement.slot for placement in self.placements]
-        return {each.name for slot in slots for each in (slot, *slot.layers())}
+        experts = {layer.name for slot in slots for layer in slot.layers()}
+        return experts | {slot.name for slot in slots}
 
     def taken(self) -> set[str]:
         """The stored modules that go into quantized layers, or are dequantized."""

@@ -30,13 +30,15 @@ WRAPPERS = ("model", "language_model", *PADDLE_ROOTS)
 _KINDS: dict[Kind, re.Pattern[str]] = {
     "head": re.compile(
         r"(^|\.)(\w*(lm|mlm|class|classification)_head|classifier|score|qa_outputs|cls|"
-        r"vocab_projector|embed_out|output_layer|shared_head)(\.|$)"
+        r"vocab_projector|embed_out|unembed|output_layer|shared_head)(\.|$)"
         r"|^(\w+\.)?(head|output|proj_out|output_projection|head\.decoder)$"
     ),
-    "router": re.compile(r"(^|\.)(gate|\w*router|shared_expert_gate|gate\.wg)$|\.router\."),
+    "router": re.compile(
+        r"(^|\.)(gate|\w*router|shared_expert_gate|gate\.(wg|linear))$|\.router\."
+    ),
     "embedding": re.compile(
         r"(^|\.)(embed(?!\w*(proj|er$))\w*|\w*_emb(ed|eds|edding|eddings)?|wte|wpe|shared|"
-        r"relative_attention_bias)(\.\d+)?$"
+        r"relative_attention_bias|audio\.encoder)(\.\d+)?$"
     ),
     "image_expert": re.compile(rf"({'|'.join(IMAGE_EXPERTS)})\.experts(\.|$)"),
     "expert": re.compile(rf"(^|\.)experts(\.|$)|({'|'.join(map(re.escape, HELD_STACKS))})$"),

@@ -13,9 +13,12 @@ NOT_EXPORTABLE = {
     "FalconForCausalLM": "ModelOpt quantizes no FalconLinear",
     "DbrxForCausalLM": "ModelOpt exports no DbrxExperts",
     "RwkvForCausalLM": "ModelOpt exports the weights as the forward pass has divided them",
+    "HYV4ForCausalLM": "ModelOpt gives the hyper-connections names that the class does not load",
 }
 NOT_COMPRESSIBLE = {
     "GPT2LMHeadModel": "compressed-tensors quantizes no Conv1D",
+    "InklingForConditionalGeneration": "transformers cannot join packed layers to save them",
+    "Kimi_K25ForConditionalGeneration": "transformers cannot reorder packed layers to save them",
 }
 
 # They also quantize routers and other modules that have their own forward pass.

@@ -35,7 +35,7 @@ class _MissingProvider:
 
 
 # What models' code imports from each module that needs PaddleFleet.
-_PLACEHOLDERS = {
+_PLACEHOLDERS: dict[str, dict[str, object]] = {
     "paddleformers.transformers.gpt_provider": {"GPTModelProvider": _MissingProvider},
     "paddlefleet_ops": {"is_deep_ep_available": lambda: False},
 }
