@@ -83,7 +83,10 @@ def test_a_tied_table_that_is_stored_quantized(float_model, tmp_path, format):
     check(tmp_path / "out", 2)
 
 
-def test_stored_kv_scales_reach_vllms_cache(tmp_path):
+def test_stored_kv_scales_reach_vllms_cache(tmp_path, monkeypatch):
+    # vLLM's own FP8 attention needs AVX-512, but the tests' runs in its place.
+    monkeypatch.setattr("torch.cpu._is_avx512_supported", lambda: True)
+
     def key_scale(llm):
         return model_of(llm).model.layers[0].self_attn.attn._k_scale.item()
 
