@@ -122,6 +122,11 @@ class Vectors:
         """LLVM moves no load or prefetch across this. It is no instruction."""
         self.b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
+    def pinned(self, value: Value) -> Value:
+        """The same vector, on x86. LLVM regroups no sum across it, which would spill registers."""
+        signature = ir.FunctionType(value.type, [value.type])
+        return self.b.asm(signature, "", "=v,0", [value], side_effect=True)
+
     def to_float(self, integers: Value) -> Value:
         return self.b.sitofp(integers, self.floats)
 

@@ -44,6 +44,8 @@ def test_wide_layers_and_uneven_experts(method, dtype, tolerance, framework, rng
         (Grid("e2m1", (1, 16)), "float32", None),
         (Grid("e2m1", (1, 16)), "float32", "+avx512"),
         (Grid("e2m1", (1, 32)), "float32", "+avx"),
+        (Grid("nf4", (1, 16)), "float32", "+avx512"),
+        (Grid("nf4", (1, 64)), "float32", "+avx"),
     ],
     ids=str,
 )
@@ -58,7 +60,7 @@ def test_every_code_decodes_exactly_in_every_column(grid, dtype, without, monkey
         levels = codes = np.arange(number.min, number.max + 1).astype(np.int8)
     else:
         codes = np.arange(16, dtype=np.uint8)
-        levels = codes.view(ml_dtypes.float4_e2m1fn)
+        levels = np.array(number.levels) if number.levels else codes.view(ml_dtypes.float4_e2m1fn)
     picks = rng.permuted((np.arange(70)[:, None] + np.zeros(256, int)) % len(codes), axis=0)
     scales = np.exp2(rng.integers(-9, 5, grid.scale_shape(shape))).astype(np.float32)
     zeros = rng.choice(codes, scales.shape) if grid.zero_point else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from qregistry.base.arrays import FLOATS
 from qregistry.kernels.cpu import host
-from qregistry.kernels.cpu.vectors import BF16, F32, I8, I16, I32, I64, LANES, Value, Vectors, lanes
+from qregistry.kernels.cpu.vectors import BF16, I8, I16, I32, I64, LANES, Value, Vectors, lanes
 from qregistry.numerics.elements import E2M1
 
 MAGIC = 2**23  # the float32 whose lowest bit is worth 1
@@ -130,28 +130,27 @@ def _integer_pairs(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     return vector
 
 
-def _look_up(v: Vectors, table: Value, codes: Value, instruction: str) -> Value:
-    """By an AVX2 instruction, or else lane by lane, in a table as long as the codes."""
-    if "+avx2" in host.features():
-        return v.call(f"llvm.x86.avx2.{instruction}", table.type, table, codes)
-    found = table.type(None)
-    for lane in map(I32, range(table.type.count)):
-        code = v.and_(v.b.extract_element(codes, lane), table.type.count - 1)
-        found = v.b.insert_element(found, v.b.extract_element(table, code), lane)
-    return found
+def _look_up(v: Vectors, table: np.ndarray, octets: Value) -> Value:
+    """Each byte's entry in a table of 16 int8 values: by AVX2's shuffle, or else one by one."""
+    entries, codes = lanes(I8, 32)(table.tolist() * 2), v.b.bitcast(octets, lanes(I8, 64))
+
+    def look_up(half: Value) -> Value:
+        if "+avx2" in host.features():
+            return v.call("llvm.x86.avx2.pshuf.b", entries.type, entries, half)
+        found = entries.type(None)
+        for lane in map(I32, range(32)):
+            code = v.and_(v.b.extract_element(half, lane), 31)
+            found = v.b.insert_element(found, v.b.extract_element(entries, code), lane)
+        return found
+
+    low, high = (look_up(v.shuffle(codes, codes, range(at, at + 32))) for at in (0, 32))
+    return v.shuffle(low, high, range(64))
 
 
 def _e2m1(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     """Twice a value is an int8, which is converted from the top of a lane."""
-    doubled = lanes(I8, 32)([int(2 * value) for value in E2M1.table] * 2)
-
-    def values(words: Value) -> Value:
-        codes = v.b.bitcast(words, lanes(I8, 64))
-        halves = (v.shuffle(codes, codes, range(at, at + 32)) for at in (0, 32))
-        low, high = (_look_up(v, doubled, half, "pshuf.b") for half in halves)
-        return v.shuffle(low, high, range(64))
-
-    octets = list(map(values, _octets(v, variant, strip)))
+    doubled = (2 * E2M1.table).astype(np.int8)
+    octets = [_look_up(v, doubled, each) for each in _octets(v, variant, strip)]
 
     def vector(i: int) -> Value:
         byte, half = divmod(_nibble(i), 2)
@@ -163,16 +162,27 @@ def _e2m1(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
 
 
 def _table(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
-    """Eight codes at a time are looked up in both halves of the table."""
-    tables = [lanes(F32, 8)(list(variant.levels[at : at + 8])) for at in (0, 8)]
+    """A level's four bytes are looked up apart and interleaved: permuting floats takes longer."""
+    tables = np.array(variant.levels, np.float32).view(np.int8).reshape(-1, 4).T
+    stored = v.load(lanes(I8, 64), strip.codes[0])
+    by_byte = [at // 16 * 16 + at % 4 * 4 + at % 16 // 4 for at in range(64)]
+    words = v.b.bitcast(v.shuffle(stored, stored, by_byte), v.integers)
 
-    def half_vector(i: int, offset: int) -> Value:
-        words = v.load(lanes(I32, 8), v.add(strip.codes[0], offset))
-        codes = v.lshr(words, 4 * _nibble(i))
-        low, high = (_look_up(v, table, codes, "permps") for table in tables)
-        return v.b.select(v.b.icmp_signed("<", v.shl(codes, 28), codes.type(0)), high, low)
+    def vector(i: int) -> Value:
+        byte, half = divmod(_nibble(i), 2)
+        codes = v.and_(v.lshr(words, 4 * half), 0x0F0F0F0F)
+        parts = [_look_up(v, table, codes) for table in tables]
+        low, high = (_interleave(v, *parts[at : at + 2], I8, byte // 2) for at in (0, 2))
+        return v.b.bitcast(_interleave(v, low, high, I16, byte % 2), v.floats)
 
-    return lambda i: v.shuffle(half_vector(i, 0), half_vector(i, 32), range(LANES))
+    return vector
+
+
+def _interleave(v: Vectors, a: Value, b: Value, kind: Value, half: int) -> Value:
+    """The first or second half of each 16 bytes, an item of `a` and one of `b` in turn."""
+    count, each = 512 // kind.width, 128 // kind.width
+    order = [i // each * each + (i % each + half * each) // 2 + i % 2 * count for i in range(count)]
+    return v.shuffle(v.b.bitcast(a, lanes(kind, count)), v.b.bitcast(b, lanes(kind, count)), order)
 
 
 def _bytes(v: Vectors, strip: Strip, i: int, kind: object) -> Value:

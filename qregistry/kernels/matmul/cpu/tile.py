@@ -53,7 +53,7 @@ def strip_of(v: Vectors, variant: Variant, a: PackedTile, row: Value, strip: Val
 def _height_of(variant: Variant, rows: int) -> int:
     """How many weight rows are read together. Memory is fastest in one stream."""
     if not variant.avx512:
-        return 2 if rows == 1 else 1
+        return 2 if rows == 1 and not variant.planes else 1
     if rows == 1 and variant.bits == 8:
         return 1
     return 2 if rows != 2 and variant.bits in (5, 6) else 4

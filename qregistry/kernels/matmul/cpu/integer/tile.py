@@ -107,10 +107,10 @@ class Totals:
                     if self.variant.vnni:
                         sums[m, n] = _dot_quads(v, w, x, sums[m, n])
                     elif staging.wide:
-                        sums[m, n] = v.add(sums[m, n], _dot_words(v, w, x))
+                        sums[m, n] = v.pinned(v.add(sums[m, n], _dot_words(v, w, x)))
                     else:
                         pair = _dot_bytes(v, w, x)
-                        pairs[m, n] = v.add(pairs[m, n], pair) if i % run else pair
+                        pairs[m, n] = v.pinned(v.add(pairs[m, n], pair) if i % run else pair)
                         if (i + 1) % run == 0:
                             sums[m, n] = v.add(sums[m, n], _dot_words(v, pairs[m, n], pair.type(1)))
         return sums
