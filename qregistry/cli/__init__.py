@@ -65,6 +65,7 @@ def _skip_last_collection() -> None:
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is our own
         reuse_heap()
+        gc.set_threshold(100_000)  # or else imports would spend long in collections
         atexit.register(_skip_last_collection)
     logging.disable(logging.WARNING)  # model libraries would talk over the results
     if not sys.stderr.isatty():

@@ -33,6 +33,7 @@ from .ranks import Job
 from .source import companions
 
 PENDING_WRITES = 4  # a quantized layer's tensors
+SYNC_BYTES = 32 << 20  # that go to the disk at a time, while later tensors are made
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 Progress = Callable[[int, int], None]  # bytes written and bytes in all, by this process
@@ -155,18 +156,24 @@ def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], 
     for stale in path.parent.glob(f"{path.stem}.*.part"):
         stale.unlink(missing_ok=True)
     try:
-        with part.open("wb") as file, ThreadPoolExecutor(1, initializer=unpin) as writer:
-            start = file.write(heading)
+        with part.open("wb") as file, _thread() as writer, _thread() as syncer:
+            start, made = file.write(heading), 0
             pending: deque[Future] = deque()  # written while the next tensors are made
+            syncs: list[Future] = []
             for name, array in (pair for item in items for pair in item.make()):
                 data = _bytes(name, array, headers[name].dtype)
                 pending.append(writer.submit(_write_at, file, start + cursors[name], data))
                 cursors[name] += len(data)
+                made += len(data)
                 del array, data  # before the next one is made
                 while len(pending) > PENDING_WRITES:
                     advance(pending.popleft().result())
+                if made // SYNC_BYTES > len(syncs):
+                    syncs.append(syncer.submit(os.fsync, file.fileno()))
             for each in pending:
                 advance(each.result())
+            for each in syncs:
+                each.result()  # the system reports a failed write only once
             for name, cursor in cursors.items():
                 if cursor != spans[name][1]:
                     raise QuantizationError(f"{name} lacks the size that its scheme implies")
@@ -175,6 +182,10 @@ def _write_shard(path: Path, items: list[TensorGroup], advance: Callable[[int], 
         part.rename(path)
     finally:
         part.unlink(missing_ok=True)
+
+
+def _thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, initializer=unpin)
 
 
 def _write_at(file: BinaryIO, position: int, data: np.ndarray) -> int:

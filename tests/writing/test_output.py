@@ -63,6 +63,20 @@ def test_a_stopped_run_resumes(interrupt, llama, run, cli, disk, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"float", "whole", "out"}
 
 
+def test_a_failure_that_only_an_early_sync_reports(llama, cli, monkeypatch, tmp_path):
+    source, errors = llama(), [OSError(errno.EIO, "Input/output error")]
+
+    def fsync(_):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr("qregistry.writing.output.SYNC_BYTES", 10_000)
+    code, _, err = cli("quantize", source, "-q", "wint4", "-o", tmp_path / "out")
+    assert code == 2 and "Input/output error" in err
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("change", ["weights", "options"])
 def test_shards_of_another_job_are_not_reused(change, llama, run, cli, disk, tmp_path):
     source, disk.room, spec = llama(), 3, {"quantization": "wint4"}
