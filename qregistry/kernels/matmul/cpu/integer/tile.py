@@ -24,6 +24,7 @@ LEAD_BYTES = 4096  # how far prefetching runs ahead in bit planes, beyond a tile
 LEAD_STRIPS = 4  # and in scales, and in each row of 8-bit codes
 
 Weights = Iterator[list[Value]]  # along the columns, a vector for each few weight rows
+Sums = dict[tuple[int, int], Value]  # for each input row and vector of weight rows
 
 
 class TileArguments(NamedTuple):
@@ -73,9 +74,11 @@ class Totals:
         """
         v, variant, staging = self.v, self.variant, self.variant.staging
         records = [v.address(row, (step, staging.record_size)) for row in inputs]
-        parts: dict[tuple[int, int], Value] = {}
+        zeros = [self.tile.stored_zero(row, step) if variant.late_zeros else None for row in rows]
+        parts: Sums = {}
         for span in range(staging.step // staging.span):
-            for (m, n), sums in self._sums(records, weights, len(rows), span).items():
+            starts = self._corrections(records, zeros, span)
+            for (m, n), sums in self._sums(records, weights, starts, span).items():
                 if variant.token_scales:
                     parts[m, n] = sums if variant.integer_totals else v.to_float(sums)
                     continue
@@ -88,17 +91,25 @@ class Totals:
             total = v.add(part, total) if variant.integer_totals else v.fma(part, scales[n], total)
             v.store(total, at)
 
-    def _sums(
-        self, records: list[Value], weights: Weights, vectors: int, span: int
-    ) -> dict[tuple[int, int], Value]:
-        """One span's exact sums, for each input row and vector of weight rows."""
+    def _corrections(self, records: list[Value], zeros: list[Value | None], span: int) -> Sums:
+        """What one span's sums start from. A late zero takes the place of the staging's offset."""
+        v, staging = self.v, self.variant.staging
+        starts = {}
+        for (m, record), (n, zero) in product(enumerate(records), enumerate(zeros)):
+            start = v.broadcast(v.add(record, staging.correction_at(span)), I32)
+            if zero is not None:
+                start = v.ashr(v.mul(start, zero), staging.offset.bit_length() - 1)
+            starts[m, n] = start
+        return starts
+
+    def _sums(self, records: list[Value], weights: Weights, starts: Sums, span: int) -> Sums:
+        """One span's exact sums."""
         v, staging = self.v, self.variant.staging
         length = staging.span * staging.code_size // 4
         in_int16 = not (self.variant.vnni or staging.wide)
-        run = min(safe_products(staging.offset), length) if in_int16 else 1
-        starts = [v.broadcast(v.add(at, staging.correction_at(span)), I32) for at in records]
-        sums = {(m, n): starts[m] for m, n in product(range(len(records)), range(vectors))}
-        pairs: dict[tuple[int, int], Value] = {}
+        run = min(safe_products(self.variant.offset), length) if in_int16 else 1
+        sums = dict(starts)
+        pairs: Sums = {}
         for i in range(span * length, (span + 1) * length):
             own = next(weights)
             for m, record in enumerate(records):
@@ -136,6 +147,7 @@ class Totals:
 
 def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
     """Read the tile once, in the order of memory."""
+    variant = variant._replace(late_zeros=variant.zero_point and bool(variant.planes))
     work = Totals(v, variant, a, FEW_ROWS, TILE)
     vectors, steps = TILE // v.count, STRIP // variant.staging.step
 

@@ -53,6 +53,7 @@ class IntegerVariant(NamedTuple):
         shared_scales: A tile's rows have the same scales and zero points.
         row_scales: A weight's row has one scale.
         token_scales: An input's row has one.
+        late_zeros: Zero points apply to the sums and not to the weights, as suits few rows.
     """
 
     staging: Staging
@@ -63,6 +64,7 @@ class IntegerVariant(NamedTuple):
     row_scales: bool
     token_scales: bool
     vnni: bool
+    late_zeros: bool = False
 
     @property
     def bits(self) -> int:
@@ -71,6 +73,11 @@ class IntegerVariant(NamedTuple):
     @property
     def stored_offset(self) -> int:
         return 1 << self.bits - 1 if self.planes else 0
+
+    @property
+    def offset(self) -> int:
+        """Half the range of the weights, as they are multiplied."""
+        return self.stored_offset if self.late_zeros else self.staging.offset
 
     @property
     def integer_totals(self) -> bool:

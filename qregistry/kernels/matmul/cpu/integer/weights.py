@@ -1,7 +1,7 @@
 """Packed integer weights as the vectors that dot products take, with one weight row to a lane.
 
 A lane holds four neighbouring columns as unsigned bytes, less their zero point and plus the
-staging's offset. For wide inputs it holds two, as int16.
+staging's offset; with late zero points, as they are stored. For wide inputs it holds two, as int16.
 """
 
 from typing import NamedTuple
@@ -25,6 +25,11 @@ class TileReader(NamedTuple):
     def scale(self, row: Value, step: Value) -> Value:
         dtype = self.variant.scale
         return self.v.widen(self._per_chunk(self.scales, FLOAT_BITS[dtype], row, step), dtype)
+
+    def stored_zero(self, row: Value, step: Value) -> Value:
+        """The stored code that means zero, as int32."""
+        zeros = self.v.b.sext(self._per_chunk(self.zeros, I8, row, step), self.v.integers)
+        return self.v.add(zeros, self.variant.stored_offset)
 
     def scale_lines(self, row: Value, strip: Value) -> list[Value]:
         """These rows' share of the lines that hold a strip's scales and zero points."""
@@ -60,8 +65,8 @@ class TileReader(NamedTuple):
     def _shift(self, row: Value, step: Value) -> Value:
         """What to add to each stored byte."""
         v, variant = self.v, self.variant
-        shift = lanes(I8, 4 * v.count)(variant.staging.offset - variant.stored_offset)
-        if not variant.zero_point:
+        shift = lanes(I8, 4 * v.count)(variant.offset - variant.stored_offset)
+        if variant.late_zeros or not variant.zero_point:
             return shift
         zeros = self._per_chunk(self.zeros, I8, row, step)
         return v.sub(shift, v.shuffle(zeros, zeros, [i // 4 for i in range(4 * v.count)]))
