@@ -20,6 +20,7 @@ SCHEMES = {
     "int6": ("wint6", "a16"),
     "nvfp4": ("nvfp4", "a16"),
     "mxfp4": ("mxfp4", "a16"),
+    "nf4": ("nf4", "a16"),
     "int8": ("wint8", "a16"),
     "fp8": ("wfp8afp8", "a16"),
     "fp8 block": ("block_wise_fp8", "a16"),
@@ -49,7 +50,8 @@ FEW, SOME, MANY = (1, 8), (16, 64), (256, math.inf)
 HUMMING = ("humming",)
 
 
-CPU_SCHEMES = "int4", "w8a8 int8", "w4a8 int8", "int3", "int5", "int6", *FP4, "int8", "fp8 block"
+CPU_INTEGERS = "int4", "w8a8 int8", "w4a8 int8", "int3", "int5"
+CPU_SCHEMES = *CPU_INTEGERS, "int6", *FP4, "nf4", "int8", "fp8 block"
 SMALL = ("SmolLM2-135M",)
 CPU_TARGETS = [
     Target(INT4, (1, 1), ("torch int4",), 1.15, models=tuple(MODELS.keys() - SMALL)),

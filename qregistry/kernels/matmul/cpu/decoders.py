@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from qregistry.base.arrays import FLOATS
-from qregistry.kernels.cpu import host
 from qregistry.kernels.cpu.vectors import BF16, I8, I16, I32, I64, LANES, Value, Vectors, lanes
 from qregistry.numerics.elements import E2M1
 
@@ -25,6 +24,7 @@ class Variant(NamedTuple):
     planes: tuple[int, ...]
     chunk: int  # columns per scale within a strip
     zero_point: bool
+    avx2: bool
     avx512: bool
     pairs: bool  # codes meet bfloat16 inputs as bfloat16, two products to an instruction
     levels: tuple[float, ...] = ()  # of a table
@@ -130,27 +130,30 @@ def _integer_pairs(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     return vector
 
 
-def _look_up(v: Vectors, table: np.ndarray, octets: Value) -> Value:
-    """Each byte's entry in a table of 16 int8 values: by AVX2's shuffle, or else one by one."""
+def _lane_by_lane(v: Vectors, table: Value, codes: Value) -> Value:
+    """A look-up for any processor, in a table as long as the codes."""
+    found = table.type(None)
+    for lane in map(I32, range(table.type.count)):
+        code = v.and_(v.b.extract_element(codes, lane), table.type.count - 1)
+        found = v.b.insert_element(found, v.b.extract_element(table, code), lane)
+    return found
+
+
+def _look_up(v: Vectors, variant: Variant, table: np.ndarray, octets: Value) -> Value:
+    """Each byte's entry among 16 int8 values."""
     entries, codes = lanes(I8, 32)(table.tolist() * 2), v.b.bitcast(octets, lanes(I8, 64))
-
-    def look_up(half: Value) -> Value:
-        if "+avx2" in host.features():
-            return v.call("llvm.x86.avx2.pshuf.b", entries.type, entries, half)
-        found = entries.type(None)
-        for lane in map(I32, range(32)):
-            code = v.and_(v.b.extract_element(half, lane), 31)
-            found = v.b.insert_element(found, v.b.extract_element(entries, code), lane)
-        return found
-
-    low, high = (look_up(v.shuffle(codes, codes, range(at, at + 32))) for at in (0, 32))
-    return v.shuffle(low, high, range(64))
+    halves = [v.shuffle(codes, codes, range(at, at + 32)) for at in (0, 32)]
+    if variant.avx2:
+        found = [v.call("llvm.x86.avx2.pshuf.b", entries.type, entries, half) for half in halves]
+    else:
+        found = [_lane_by_lane(v, entries, half) for half in halves]
+    return v.shuffle(found[0], found[1], range(64))
 
 
 def _e2m1(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     """Twice a value is an int8, which is converted from the top of a lane."""
     doubled = (2 * E2M1.table).astype(np.int8)
-    octets = [_look_up(v, doubled, each) for each in _octets(v, variant, strip)]
+    octets = [_look_up(v, variant, doubled, each) for each in _octets(v, variant, strip)]
 
     def vector(i: int) -> Value:
         byte, half = divmod(_nibble(i), 2)
@@ -162,7 +165,10 @@ def _e2m1(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
 
 
 def _table(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
-    """A level's four bytes are looked up apart and interleaved: permuting floats takes longer."""
+    """AVX2 looks up a level's four bytes apart and interleaves them: permuting floats is slower."""
+    if not variant.avx2:
+        (nibbles,), levels = _nibbles(v, variant, strip), _levels(v, variant)
+        return lambda i: _lane_by_lane(v, levels, v.lshr(nibbles, 4 * _nibble(i)))
     tables = np.array(variant.levels, np.float32).view(np.int8).reshape(-1, 4).T
     stored = v.load(lanes(I8, 64), strip.codes[0])
     by_byte = [at // 16 * 16 + at % 4 * 4 + at % 16 // 4 for at in range(64)]
@@ -171,7 +177,7 @@ def _table(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
     def vector(i: int) -> Value:
         byte, half = divmod(_nibble(i), 2)
         codes = v.and_(v.lshr(words, 4 * half), 0x0F0F0F0F)
-        parts = [_look_up(v, table, codes) for table in tables]
+        parts = [_look_up(v, variant, table, codes) for table in tables]
         low, high = (_interleave(v, *parts[at : at + 2], I8, byte // 2) for at in (0, 2))
         return v.b.bitcast(_interleave(v, low, high, I16, byte % 2), v.floats)
 

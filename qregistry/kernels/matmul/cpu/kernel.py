@@ -39,6 +39,7 @@ class CpuMatmul(CompiledMatmul):
             layout.planes,
             min(layout.chunk, STRIP),
             grid.zero_point,
+            "+avx2" in host.features(),
             "+avx512f" in host.features(),
             pairs and bool(layout.planes) and (layout.bits <= 4 or layout.chunk > LANES),
             grid.number.levels,
