@@ -147,7 +147,8 @@ class Totals:
 
 def few_rows(v: Vectors, variant: IntegerVariant, a: TileArguments) -> None:
     """Read the tile once, in the order of memory."""
-    variant = variant._replace(late_zeros=variant.zero_point and bool(variant.planes))
+    if variant.zero_point and variant.planes and not variant.vnni:  # where arithmetic binds
+        variant = variant._replace(late_zeros=True)
     work = Totals(v, variant, a, FEW_ROWS, TILE)
     vectors, steps = TILE // v.count, STRIP // variant.staging.step
 
