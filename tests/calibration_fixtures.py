@@ -92,7 +92,7 @@ def tied_model(uneven_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def expert_model(language_model, tmp_path_factory):
-    """Qwen3 with four experts in each block. paddleformers cannot build that on a CPU."""
+    """Qwen3 with four experts in each block."""
     pytest.importorskip("torch")
 
     def edit(config, tensors):

@@ -178,7 +178,7 @@ def _table(v: Vectors, variant: Variant, strip: Strip) -> Decoder:
         byte, half = divmod(_nibble(i), 2)
         codes = v.and_(v.lshr(words, 4 * half), 0x0F0F0F0F)
         parts = [_look_up(v, variant, table, codes) for table in tables]
-        low, high = (_interleave(v, *parts[at : at + 2], I8, byte // 2) for at in (0, 2))
+        low, high = (_interleave(v, parts[at], parts[at + 1], I8, byte // 2) for at in (0, 2))
         return v.b.bitcast(_interleave(v, low, high, I16, byte % 2), v.floats)
 
     return vector
