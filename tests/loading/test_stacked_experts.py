@@ -316,7 +316,9 @@ def test_blocks_over_rows_that_take_turns_are_refused_by_name(tmp_path):
 
 def test_tied_stacks_and_layers_are_packed_once(run, tmp_path):
     text = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
-    model = Architecture("DiffusionGemmaForBlockDiffusion", {"text_config": text}).build()
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    settings = {"text_config": text, "vision_config": vision | {"position_embedding_size": 16}}
+    model = Architecture("DiffusionGemmaForBlockDiffusion", settings).build()
     model.save_pretrained(tmp_path / "source")
     expected = dict(quantized_layers(qr.quantize(model, "wint8")))
     run("quantize", tmp_path / "source", "-q", "wint8", "-o", tmp_path / "q")
