@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
@@ -24,6 +25,8 @@ def draw_layers(axes, records):
             times[record["name"]][record["rows"]][tuple(record["shape"])] = record["us"]
             peers |= {record["name"]} if record["peer"] else set()
     floats = times.pop("torch float32", None) or times.pop("float")
+    colors = colormaps["tab20"].colors
+    axes.set_prop_cycle(color=colors[::2] + colors[1::2])  # the default has too few
     for name, by_rows in times.items():
         rows = sorted(by_rows)
         speeds = [sum(map(floats[m].get, by_rows[m])) / sum(by_rows[m].values()) for m in rows]
