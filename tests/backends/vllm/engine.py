@@ -6,6 +6,7 @@ import multiprocessing.connection
 import os
 import shutil
 import tempfile
+import threading
 import traceback
 
 import numpy as np
@@ -14,6 +15,7 @@ import vllm
 import vllm.entrypoints.llm  # this and the next two, so that no fork has to
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker
+from tqdm import tqdm
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 
@@ -42,6 +44,10 @@ SETTINGS = {
 }
 
 cpu_operators.install()
+# tqdm's own lock spans processes, so an engine that is killed while it holds that would hang us.
+tqdm.set_lock(threading.RLock())
+tqdm.monitor_interval = 0  # and its thread might hold this one at a fork
+
 # This looks through every module, and fails on numba's. So it is done once, before they are there.
 current_platform.register_triton_kernel_overrides()
 current_platform.register_triton_kernel_overrides = lambda: None
